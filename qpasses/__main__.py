@@ -1,0 +1,3 @@
+from qpasses.cli.main import run
+
+run()

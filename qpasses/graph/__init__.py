@@ -1,0 +1,1 @@
+"""Facts about a graph: constants, operators, sizes and quantization parameters. Read-only."""

@@ -1,0 +1,57 @@
+"""Constants that no caller can override."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+_ARRAY = "qpasses.array"
+
+
+def is_constant(value: ir.Value) -> bool:
+    """An initializer that is also a graph input is only a default, and so not a constant."""
+    return value.const_value is not None and not value.is_graph_input()
+
+
+@dataclass(frozen=True, slots=True)
+class Const:
+    """A constant value. Its data stays on disk until `array` is read."""
+
+    value: ir.Value
+    tensor: ir.TensorProtocol
+
+    @classmethod
+    def of(cls, value: ir.Value | None) -> Const | None:
+        if value is None or not is_constant(value):
+            return None
+        assert value.const_value is not None
+        return cls(value, value.const_value)
+
+    @property
+    def array(self) -> Array:
+        meta = self.value.meta
+        if _ARRAY not in meta:
+            meta[_ARRAY] = self.tensor.numpy()
+        array: Array = meta[_ARRAY]
+        return array
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return self.tensor.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape.numpy())
+
+    @property
+    def size(self) -> int:
+        return self.tensor.size
+
+    def is_all(self, number: float) -> bool:
+        """Whether every element equals the number exactly."""
+        return bool((self.array == number).all())

@@ -1,0 +1,29 @@
+"""Names that nothing in the model has ever had."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+
+class Names:
+    """Never hands a name out twice, so a value that keeps its name keeps its meaning."""
+
+    def __init__(self, taken: Iterable[str | None]) -> None:
+        self._taken = set(taken)
+        self._issued: Counter[str] = Counter()
+
+    def fresh(self, stem: str) -> str:
+        while True:
+            self._issued[stem] += 1
+            name = f"{stem}_{self._issued[stem]}"
+            if name not in self._taken:
+                self._taken.add(name)
+                return name
+
+    def claim(self, name: str | None, stem: str) -> str:
+        """The name itself if it is still free, else a fresh one."""
+        if not name or name in self._taken:
+            return self.fresh(name or stem)
+        self._taken.add(name)
+        return name

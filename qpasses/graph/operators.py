@@ -1,0 +1,122 @@
+"""Reading a node through its schema, whichever opset it was written for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from qpasses.graph.constants import Const
+
+MICROSOFT = "com.microsoft"
+
+RANDOM = frozenset({
+    "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike",
+})  # fmt: skip
+
+COMMUTATIVE = frozenset({
+    "Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Mul", "Or", "Xor",
+})  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An ONNX schema, copied once out of its slow C++ accessors."""
+
+    schema: onnx.defs.OpSchema
+    inputs: tuple[str, ...]
+    input_types: tuple[str, ...]
+    """The type variable of each input."""
+    allowed_types: dict[str, frozenset[str]]
+    defaults: dict[str, Any]
+    """Every attribute, with None where it has no default."""
+
+    def type_variable(self, position: int) -> str:
+        return self.input_types[min(position, len(self.input_types) - 1)]
+
+    def accepts(self, position: int, dtype: ir.DataType) -> bool:
+        variable = self.type_variable(position)
+        allowed = self.allowed_types.get(variable, {variable})
+        return any(f"tensor({dtype.name.lower()})" in kind for kind in allowed)
+
+
+@cache
+def signature(domain: str, op_type: str, opset: int | None) -> Signature | None:
+    """None for an operator that ONNX does not define at this opset."""
+    if opset is None or not onnx.defs.has(op_type, opset, domain):
+        return None
+    schema = onnx.defs.get_schema(op_type, opset, domain)
+    return Signature(
+        schema,
+        inputs=tuple(formal.name for formal in schema.inputs),
+        input_types=tuple(formal.type_str for formal in schema.inputs),
+        allowed_types={
+            constraint.type_param_str: frozenset(constraint.allowed_type_strs)
+            for constraint in schema.type_constraints
+        },
+        defaults={
+            name: ir.serde.deserialize_attribute(formal.default_value).value
+            if formal.default_value.name
+            else None
+            for name, formal in schema.attributes.items()
+        },
+    )
+
+
+def signature_of(node: ir.Node) -> Signature | None:
+    return signature(node.domain, node.op_type, node.version)
+
+
+def operator(node: ir.Node) -> str:
+    """The operator's full name: `Relu`, or `com.microsoft.Gelu`."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def describe(node: ir.Node) -> str:
+    return f"node {node.name!r} ({operator(node)})"
+
+
+def producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    """The node that computes the value, if it is one of these operators."""
+    node = value.producer() if value is not None else None
+    return node if node is not None and operator(node) in operators else None
+
+
+def input_at(node: ir.Node, position: int) -> ir.Value | None:
+    """An optional input, whether it is left blank or left off."""
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def operand(node: ir.Node, position: int = 0) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[position]
+    assert value is not None
+    return value
+
+
+def named_input(node: ir.Node, name: str) -> ir.Value | None:
+    known = signature_of(node)
+    if known is None or name not in known.inputs:
+        return None
+    return input_at(node, known.inputs.index(name))
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """The attribute's value, else the schema's default, else `default`."""
+    if (stated := node.attributes.get(name)) is not None:
+        return stated.value
+    known = signature_of(node)
+    implied = known.defaults.get(name) if known else None
+    return default if implied is None else implied
+
+
+def integers(node: ir.Node, name: str) -> list[int] | None:
+    """A list such as `axes`, be it attribute or input: empty if absent, None if not constant."""
+    if (value := named_input(node, name)) is None:
+        return list(attribute(node, name, ()))
+    constant = Const.of(value)
+    return None if constant is None else constant.array.reshape(-1).tolist()

@@ -1,0 +1,48 @@
+"""How nodes, values and subgraphs hang together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for stated in node.attributes.data.values():
+        if stated.type is _GRAPH and not stated.is_ref():
+            found.append(stated.value)
+        elif stated.type is _GRAPHS and not stated.is_ref():
+            found.extend(stated.value)
+    return found
+
+
+def walk(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """Every node in an order that could run: a subgraph's nodes come before their owner."""
+    for node in nodes:
+        for subgraph in subgraphs(node):
+            yield from walk(subgraph)
+        yield node
+
+
+def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph and all those nested in it, outermost first."""
+    yield graph
+    for node in graph:
+        for subgraph in subgraphs(node):
+            yield from graphs(subgraph)
+
+
+def use_count(value: ir.Value) -> int:
+    """Node inputs and graph outputs that read the value."""
+    # Value.uses() copies its table, which is quadratic over a value with many users.
+    return len(value._uses) + value.is_graph_output()
+
+
+def sole_user(value: ir.Value) -> ir.Node | None:
+    """The only reader of the value, if it has one and is not a graph output."""
+    if use_count(value) != 1 or value.is_graph_output():
+        return None
+    return value.consumers()[0]

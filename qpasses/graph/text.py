@@ -1,0 +1,59 @@
+"""Nodes as short lines of text, for cases, traces and the rule catalogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import onnx_ir as ir
+
+from qpasses.graph.constants import is_constant
+from qpasses.graph.operators import operator
+
+_MAX_SHOWN_ELEMENTS = 8
+
+Namer = Callable[[ir.Value], str]
+
+
+def node_lines(nodes: Iterable[ir.Node], name: Namer = lambda value: value.name or "") -> list[str]:
+    """A line per node, with small constants in place and subgraphs indented below."""
+    lines = []
+    for node in nodes:
+        inputs = ", ".join(_operand(value, name) for value in node.inputs)
+        plain = [one for one in node.attributes.values() if one.type != ir.AttributeType.GRAPH]
+        stated = ", ".join(sorted(f"{one.name}={_attribute(one)}" for one in plain))
+        call = f"{operator(node)}<{stated}>" if stated else operator(node)
+        lines.append(f"{', '.join(map(name, node.outputs))} = {call}({inputs})")
+        for one in node.attributes.values():
+            if one.type == ir.AttributeType.GRAPH:
+                body = node_lines(one.value, name)
+                results = ", ".join(_operand(value, name) for value in one.value.outputs)
+                lines += [f"  {one.name} -> {results}:", *(f"    {line}" for line in body)]
+    return lines
+
+
+def _operand(value: ir.Value | None, name: Namer) -> str:
+    if value is None:
+        return '""'
+    return _tensor(value.const_value) if value.const_value and is_constant(value) else name(value)
+
+
+def _tensor(tensor: ir.TensorProtocol) -> str:
+    shape = tensor.shape.numpy()
+    kind = tensor.dtype.name.lower() + (f"[{','.join(map(str, shape))}]" if shape else "")
+    if tensor.size > _MAX_SHOWN_ELEMENTS:
+        return kind
+    return f"{kind} {{{', '.join(map(_element, tensor.numpy().reshape(-1).tolist()))}}}"
+
+
+def _element(element: object) -> str:
+    return f"{element:.6g}" if isinstance(element, float) else repr(element)
+
+
+def _attribute(stated: ir.Attr) -> str:
+    if stated.type == ir.AttributeType.TENSOR:
+        return _tensor(stated.value)
+    if stated.name in ("to", "output_dtype") and stated.value:
+        return ir.DataType(stated.value).name.lower()
+    if isinstance(stated.value, list | tuple):
+        return f"[{', '.join(map(_element, stated.value))}]"
+    return _element(stated.value)

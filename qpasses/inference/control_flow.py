@@ -1,0 +1,29 @@
+"""If, Loop and Scan. Their subgraphs are inferred first."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from qpasses.graph.operators import attribute
+from qpasses.graph.sizes import dims
+from qpasses.inference.facts import Fact, infers
+from qpasses.inference.symbols import Symbols
+
+
+@infers("If")
+def if_(node: ir.Node, symbols: Symbols) -> list[Fact]:
+    branches = attribute(node, "then_branch").outputs, attribute(node, "else_branch").outputs
+    return [_either(*pair) for pair in zip(*branches, strict=True)]
+
+
+def _either(first: ir.Value, second: ir.Value) -> Fact:
+    mine, theirs = dims(first), dims(second)
+    if mine is None or theirs is None or len(mine) != len(theirs):
+        return Fact(first.type)
+    return Fact(first.type, [a if a == b else None for a, b in zip(mine, theirs, strict=True)])
+
+
+@infers("Loop", "Scan")
+def repeated(node: ir.Node, symbols: Symbols) -> list[Fact]:
+    results = attribute(node, "body").outputs
+    return [Fact(value.type) for value in results[1 if node.op_type == "Loop" else 0 :]]

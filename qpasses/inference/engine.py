@@ -1,0 +1,81 @@
+"""Store facts on values. Stored shapes are never trusted: only the model's inputs are."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from qpasses.graph.contents import MAX_ELEMENTS, TRACKED_TYPES, contents, set_contents
+from qpasses.graph.operators import operator, signature_of
+from qpasses.graph.sizes import Dim, dims
+from qpasses.graph.structure import graphs, walk
+from qpasses.inference import contrib, control_flow, elementwise, layers, shapes  # noqa: F401
+from qpasses.inference.facts import TRANSFERS, Fact
+from qpasses.inference.from_schema import SchemaInference
+from qpasses.inference.symbols import Symbols
+
+# Exporters write these for "any size"; two of them need not agree.
+_PLACEHOLDERS = frozenset({None, "", "?", "*", "-1", "None", "unk", "unknown", "dynamic"})
+
+
+class Inference:
+    def __init__(self) -> None:
+        self.symbols = Symbols()
+        self._schemas = SchemaInference()
+
+    def infer_model(self, model: ir.Model) -> None:
+        for graph in graphs(model.graph):
+            for value in graph.inputs:
+                # A loop may feed its body another shape on each trip, whatever the body declares.
+                trusted = graph is model.graph and isinstance(value.type, ir.TensorType)
+                self._store(value, Fact(value.type, self._declared(value) if trusted else None))
+        for node in walk(model.graph):
+            self.infer(node)
+
+    def infer(self, node: ir.Node) -> bool:
+        """Bring the node's outputs up to date with its inputs; say whether any changed."""
+        facts = self._facts(node)
+        changed = False
+        for position, value in enumerate(node.outputs):
+            fact = facts[position] if position < len(facts) else Fact(None)
+            changed |= self._store(value, fact)
+        return changed
+
+    def _facts(self, node: ir.Node) -> list[Fact]:
+        if transfer := TRANSFERS.get(operator(node)):
+            try:
+                found = transfer(node, self.symbols)
+            except (IndexError, ValueError):
+                return []  # The node cannot run on these shapes; it may sit in a branch not taken.
+            if found is not None:
+                return found if isinstance(found, list) else [found]
+        signature = signature_of(node)
+        return self._schemas.infer(node, signature) if signature else []
+
+    def _declared(self, value: ir.Value) -> list[Dim | None] | None:
+        if value.shape is None:
+            return None
+        return [self._declared_size(size) for size in value.shape]
+
+    def _declared_size(self, size: int | ir.SymbolicDim) -> Dim | None:
+        if isinstance(size, int):
+            return size if size >= 0 else None
+        return None if size.value in _PLACEHOLDERS else self.symbols.opaque("input", size.value)
+
+    def _store(self, value: ir.Value, fact: Fact) -> bool:
+        before = value.dtype, dims(value), contents(value)
+        if isinstance(fact.type, ir.DataType):
+            value.type = ir.TensorType(fact.type)
+        elif fact.type is not None:
+            value.type = fact.type
+        sizes = None
+        if fact.dims is not None:
+            # A value that keeps its name keeps its meaning, so the name identifies its sizes.
+            sizes = tuple(
+                self.symbols.opaque(value.name, axis) if size is None else size
+                for axis, size in enumerate(fact.dims)
+            )
+        value.shape = None if sizes is None else ir.Shape(sizes)
+        if value.dtype in TRACKED_TYPES:
+            followed = fact.contents is not None and len(fact.contents) <= MAX_ELEMENTS
+            set_contents(value, fact.contents if followed else None)
+        return before != (value.dtype, sizes, contents(value))

@@ -1,0 +1,33 @@
+"""What a caller may ask of a run. The command line and the Python keywords both fill this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any, TypeAlias
+
+StrPath: TypeAlias = str | PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    target: str = "generic"
+    inputs: Sequence[Mapping[str, Any] | StrPath] = ()
+    """Samples to validate on: arrays by input name, or .npz files. Generated when empty."""
+    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    """Values to cut the model down to."""
+    freeze_initializers: bool = False
+    """Treat initializers that are also inputs as constants."""
+    only: Sequence[str] = ()
+    disable: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    """Names of nodes that no rule may rewrite or remove."""
+    rules: Sequence[StrPath] = ()
+    """Python files that define more rules, passes and targets."""
+    exact: bool = False
+    opset: int | None = None
+    float8: str | None = None
+    verify: bool = True

@@ -1,0 +1,22 @@
+"""The rule language and the machinery that applies it. Rules import from here."""
+
+from qpasses.graph.constants import Array, Const
+from qpasses.graph.quantization import Dequantized, Quantized, QuantParams
+from qpasses.numerics import Numerics
+from qpasses.rewrite.builder import Builder
+from qpasses.rewrite.editor import Editor
+from qpasses.rewrite.pattern import any_of
+from qpasses.rewrite.refusal import known, require
+from qpasses.rewrite.steps import Pass, Rule, Step, graph_pass, lowering, rule, steps_in
+from qpasses.rewrite.target import Objection, Target
+
+EXACT = Numerics.EXACT
+ROUNDING = Numerics.ROUNDING
+ONE_STEP = Numerics.ONE_STEP
+LOSSY = Numerics.LOSSY
+
+__all__ = [
+    "EXACT", "LOSSY", "ONE_STEP", "ROUNDING", "Array", "Builder", "Const", "Dequantized", "Editor",
+    "Numerics", "Objection", "Pass", "QuantParams", "Quantized", "Rule", "Step", "Target", "any_of",
+    "graph_pass", "known", "lowering", "require", "rule", "steps_in",
+]  # fmt: skip

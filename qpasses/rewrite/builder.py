@@ -1,0 +1,196 @@
+"""The `b` of a rule: it records a replacement and leaves the graph alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qpasses.graph.constants import Array
+from qpasses.graph.names import Names
+from qpasses.graph.operators import Signature, signature
+from qpasses.graph.quantization import QuantParams
+from qpasses.history import Statement
+from qpasses.inference.engine import Inference
+from qpasses.options import Options
+from qpasses.rewrite.refusal import NeedsOpset, Refusal
+
+
+class View(Protocol):
+    """`Const`, `Dequantized` and the like."""
+
+    @property
+    def value(self) -> ir.Value: ...
+
+
+Operand: TypeAlias = ir.Value | View | Array | np.generic | float | Sequence[float] | None
+
+
+class Builder:
+    """`b.Mul(x, 2)` adds a standard node and gives its output, with type and shape inferred.
+
+    A numpy operand becomes a constant of its own type. A Python number or list takes the type
+    of the operand it must agree with, else int64 or float32. A keyword is an attribute or an
+    input, whichever the model's opset makes it: `b.Unsqueeze(x, axes=[0])`.
+    """
+
+    def __init__(
+        self, root: ir.Node, opsets: dict[str, int], names: Names, inference: Inference,
+        options: Options,
+    ) -> None:  # fmt: skip
+        self.root = root
+        self.options = options
+        self.nodes: list[ir.Node] = []
+        self.constants: list[ir.Value] = []
+        self.other_replacements: dict[ir.Value, ir.Value] = {}
+        self.notes: list[tuple[str, dict[str, Any]]] = []
+        self.statement: Statement | None = None
+        self._opsets, self._names, self._inference = opsets, names, inference
+
+    @property
+    def opset(self) -> int:
+        return self._opsets[""]
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return lambda *inputs, **keywords: self.op(op_type, *inputs, **keywords)
+
+    def op(self, operator: str, /, *inputs: Operand, **keywords: Any) -> ir.Value:
+        """Add a node by its full name, such as `com.microsoft.Gelu`."""
+        return self.multi(operator, 1, *inputs, **keywords)[0]
+
+    def multi(
+        self, operator: str, outputs: int, /, *inputs: Operand, **keywords: Any
+    ) -> Sequence[ir.Value]:
+        """Add a node with several outputs."""
+        domain, _, op_type = operator.rpartition(".")
+        attributes = {name: given for name, given in keywords.items() if given is not None}
+        operands = list(inputs)
+        formal = None if domain else self._standard_signature(op_type, operands, attributes)
+        for position, name in enumerate(formal.inputs if formal else ()):
+            if name in attributes:
+                operands += [None] * (position + 1 - len(operands))
+                operands[position] = attributes.pop(name)
+        while operands and operands[-1] is None:
+            operands.pop()
+        values = [
+            self._value(one, position, operands, formal) for position, one in enumerate(operands)
+        ]
+        node = ir.Node(
+            domain,
+            op_type,
+            values,
+            [_attribute(name, given) for name, given in attributes.items()],
+            outputs=[ir.Value(name=self._names.fresh(op_type.lower())) for _ in range(outputs)],
+            version=self._opsets.get(domain, 1),
+        )
+        return self.adopt(node).outputs
+
+    def adopt(self, node: ir.Node) -> ir.Node:
+        """Add a node made elsewhere. Its outputs need names from `fresh_name`."""
+        node.name = self._names.fresh(node.op_type)
+        self.nodes.append(node)
+        self._inference.infer(node)
+        return node
+
+    def fresh_name(self, stem: str) -> str:
+        return self._names.fresh(stem)
+
+    def like(self, node: ir.Node, *inputs: Operand, **changes: Any) -> ir.Value:
+        """The same operator and attributes on other inputs. A change to None drops an attribute."""
+        operator = f"{node.domain}.{node.op_type}"
+        return self.multi(operator, len(node.outputs), *inputs, **{**node.attributes, **changes})[0]
+
+    def like_root(self, *inputs: Operand, **changes: Any) -> ir.Value:
+        return self.like(self.root, *inputs, **changes)
+
+    def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
+        """A new constant from anything numpy takes, or from an IR tensor."""
+        if not isinstance(data, ir.TensorProtocol):
+            data = ir.Tensor(np.asarray(data, dtype.numpy() if dtype else None, order="C"))
+        value = ir.Value(name=self._names.fresh("const"), const_value=data)
+        value.type, value.shape = ir.TensorType(data.dtype), data.shape
+        self.constants.append(value)
+        return value
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """The value in this type; no node if it has the type already."""
+        return value if value.dtype == dtype else self.Cast(value, to=dtype)
+
+    def quantize(self, x: Operand, params: QuantParams) -> ir.Value:
+        return self.QuantizeLinear(x, params.scale, params.zero_point, **params.attributes)
+
+    def dequantize(self, codes: Operand, params: QuantParams) -> ir.Value:
+        return self.DequantizeLinear(codes, params.scale, params.zero_point, **params.attributes)
+
+    def require_opset(self, opset: int, feature: str) -> None:
+        """Decline below this opset. For a lowering, the model is upgraded instead."""
+        if self.opset < opset:
+            raise NeedsOpset(opset, feature)
+
+    def also_replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Replace a value that is not an output of the root, in the same rewrite."""
+        self.other_replacements[old] = new
+
+    def note(self, section: str, **entry: Any) -> None:
+        """Add an entry to a section of the report."""
+        self.notes.append((section, entry))
+
+    def state(self, compute: Callable[..., Array], *operands: ir.Value) -> None:
+        """Give validation the numpy definition of a lossy rewrite's result."""
+        self.statement = Statement(tuple(value.name or "" for value in operands), compute)
+
+    def _standard_signature(
+        self, op_type: str, operands: list[Operand], keywords: dict[str, Any]
+    ) -> Signature:
+        """The signature at the model's opset; declines if only a later one fits the call."""
+        types = [(position, _dtype(one)) for position, one in enumerate(operands)]
+        for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1):
+            formal = signature("", op_type, opset)
+            if (
+                formal is not None
+                and len(operands) <= formal.schema.max_input
+                and all(name in formal.defaults or name in formal.inputs for name in keywords)
+                and all(dtype is None or formal.accepts(at, dtype) for at, dtype in types)
+            ):
+                self.require_opset(opset, f"this form of {op_type}")
+                return formal
+        raise Refusal(f"ONNX has no such form of {op_type}")
+
+    def _value(
+        self, given: Operand, position: int, operands: list[Operand], formal: Signature | None
+    ) -> ir.Value | None:
+        if given is None or isinstance(given, ir.Value):
+            return given
+        if isinstance(given, np.ndarray | np.generic):
+            return self.constant(given)
+        if not isinstance(given, int | float | Sequence):
+            return given.value
+        for other, peer in enumerate(operands):
+            agrees = formal and formal.type_variable(other) == formal.type_variable(position)
+            if agrees and (dtype := _dtype(peer)):
+                return self.constant(given, dtype)
+        is_float = np.size(given) and np.asarray(given).dtype.kind == "f"
+        return self.constant(given, ir.DataType.FLOAT if is_float else ir.DataType.INT64)
+
+
+def _dtype(given: Operand) -> ir.DataType | None:
+    if isinstance(given, ir.Value):
+        return given.dtype
+    if isinstance(given, np.ndarray | np.generic):
+        return ir.DataType.from_numpy(given.dtype)
+    if given is None or isinstance(given, int | float | Sequence):
+        return None
+    return given.value.dtype
+
+
+def _attribute(name: str, given: Any) -> ir.Attr:
+    if isinstance(given, ir.Attr):
+        return given
+    if isinstance(given, int | np.integer):
+        return ir.AttrInt64(name, int(given))
+    return ir.convenience.convert_attribute(name, given)

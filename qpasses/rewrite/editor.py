@@ -1,0 +1,261 @@
+"""The one place that changes a graph. It names, types, records, and removes what dies."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+import onnx_ir as ir
+
+from qpasses.graph.constants import is_constant
+from qpasses.graph.names import Names
+from qpasses.graph.structure import graphs, subgraphs, use_count, walk
+from qpasses.history import History
+from qpasses.inference.engine import Inference
+from qpasses.options import Options
+from qpasses.rewrite import provenance
+from qpasses.rewrite.builder import Builder
+from qpasses.rewrite.refusal import NeedsOpset, Refusal, require
+from qpasses.rewrite.steps import Replacement, Step
+from qpasses.rewrite.target import Target
+from qpasses.runtime.client import Runtime
+
+
+class Observer(Protocol):
+    """Watches each attempt, for traces and tests."""
+
+    def declined(self, step: Step, root: ir.Node, reason: str) -> None: ...
+
+    def rewriting(
+        self, step: Step, matched: Sequence[ir.Node], b: Builder, results: dict[ir.Value, ir.Value]
+    ) -> None:
+        """Called just before the graph changes."""
+
+
+class Editor:
+    step: Step
+    """The step that is running, to which edits are credited."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        target: Target,
+        options: Options,
+        runtime: Runtime,
+        observer: Observer | None = None,
+    ) -> None:
+        self.model, self.target, self.options, self.runtime = model, target, options, runtime
+        self.history = History()
+        self.inference = Inference()
+        self.names = Names(_names_in(model.graph))
+        self.edits = 0
+        self.stale: set[ir.Node] = set()
+        """Nodes whose inputs have changed since they were inferred."""
+        self.disturbed: list[ir.Node] = []
+        """Nodes near the latest edits, where a rule may now match. The driver empties it."""
+        self.unsorted = False
+        self.wanted_opset = 0
+        """The latest opset that a lowering declined for want of."""
+        self.lowering_refusals: dict[ir.Node, str] = {}
+        self._kept = frozenset(options.keep)
+        self._observer = observer
+
+    def nodes(self) -> list[ir.Node]:
+        """Every node, subgraphs included, producers first. Erased ones get `graph` None."""
+        return list(walk(self.model.graph))
+
+    def is_kept(self, node: ir.Node) -> bool:
+        return node.name in self._kept
+
+    def refresh(self, node: ir.Node) -> list[ir.Node]:
+        """Infer a stale node again; give the users that this makes stale in turn."""
+        if node not in self.stale:
+            return []
+        self.stale.remove(node)
+        if not self.inference.infer(node):
+            return []
+        users = list(node.successors())
+        self.stale.update(users)
+        return users
+
+    def rewrite(
+        self,
+        root: ir.Node,
+        build: Callable[[Builder], Replacement],
+        matched: Sequence[ir.Node] = (),
+    ) -> bool:
+        """Replace the root's outputs by what `build` returns, unless it declines."""
+        b = Builder(root, self.model.opset_imports, self.names, self.inference, self.options)
+        matched = matched or [root]
+        try:
+            require(not any(map(self.is_kept, matched)), "a matched node is kept")
+            results = _pair_up(root, build(b)) | b.other_replacements
+            self._check_progress(b, results)
+        except Refusal as refusal:
+            for node in b.nodes:
+                _detach(node)
+            self._declined(root, refusal)
+            return False
+        if self._observer:
+            self._observer.rewriting(self.step, matched, b, results)
+        self._commit(b, results, matched)
+        return True
+
+    def forward(self, old: ir.Value, new: ir.Value) -> None:
+        """Make the nodes that read one value read an equal one."""
+        readers = self._redirect(old, new)
+        erased = self._release([old])
+        self._credit(readers if erased else [], erased)
+        self.count_edit()
+
+    def erase_if_dead(self, value: ir.Value) -> None:
+        """Remove the value if nothing reads it, and whatever only it needed."""
+        if value.graph is not None and not use_count(value):
+            self._release([value])
+            if value.graph is None:
+                self.count_edit()
+
+    def count_edit(self) -> None:
+        """Credit the running step with a change. For a pass that edits the IR directly."""
+        self.edits += 1
+        self.history.applied[self.step.name] += 1
+        self.history.numerics[self.step.name] = self.step.numerics
+
+    def _check_progress(self, b: Builder, results: dict[ir.Value, ir.Value]) -> None:
+        if b.root.op_type in ("Identity", "Constant") and not b.nodes:
+            needed = any(
+                _needs_own_node(old, new, b) and (new in b.root.inputs or new in b.constants)
+                for old, new in results.items()
+            )
+            require(not needed, "a graph output needs a node of its own")
+        if self.target.objections and not self.step.lowers:
+            objection = next(filter(None, map(self.target.objection_to, b.nodes)), None)
+            require(not objection or self.target.objection_to(b.root), f"the result {objection}")
+
+    def _declined(self, root: ir.Node, refusal: Refusal) -> None:
+        if self.step.lowers:
+            self.lowering_refusals[root] = str(refusal)
+            if isinstance(refusal, NeedsOpset):
+                self.wanted_opset = max(self.wanted_opset, refusal.opset)
+        if self._observer:
+            self._observer.declined(self.step, root, str(refusal))
+
+    def _commit(
+        self, b: Builder, results: dict[ir.Value, ir.Value], matched: Sequence[ir.Node]
+    ) -> None:
+        root, graph = b.root, b.root.graph
+        assert graph is not None
+        claims = Counter(results.values())
+        for old, new in results.items():
+            if _needs_own_node(old, new, b) or (old.is_graph_output() and claims[new] > 1):
+                results[old] = b.Identity(new)
+        for constant in b.constants:
+            graph.register_initializer(constant)
+        graph.insert_before(root, b.nodes)
+        for node in b.nodes:
+            self.model.opset_imports.setdefault(node.domain, 1)
+        self.disturbed += walk(b.nodes)
+        if b.nodes:
+            b.nodes[-1].name, root.name = root.name, b.nodes[-1].name
+            b.nodes[-1].doc_string = root.doc_string
+        self._keep_notes(b)
+        built = {*b.constants, *(value for node in b.nodes for value in node.outputs)}
+        touched = list(b.nodes)
+        for old, new in results.items():
+            readers = self._substitute(old, new, inherit_name=new in built)
+            if new not in built or new.producer() is None:
+                touched += readers  # With no new node to carry the record, the readers do.
+            built.discard(new)
+        erased = self._release([*results, *root.outputs, *built])
+        self._credit(touched, [*matched, *erased], provenance.provenance(root).generation + 1)
+        self.unsorted |= bool(b.other_replacements)
+        self.count_edit()
+
+    def _keep_notes(self, b: Builder) -> None:
+        for section, entry in b.notes:
+            self.history.notes.setdefault(section, []).append(entry)
+        if b.statement:
+            self.history.statements[b.root.outputs[0].name or ""] = b.statement
+
+    def _credit(self, touched: list[ir.Node], replaced: list[ir.Node], generation: int = 0) -> None:
+        rules = dict.fromkeys([*provenance.rules_behind(replaced), self.step.name])
+        for node in touched:
+            provenance.record(node, rules, generation)
+
+    def _substitute(self, old: ir.Value, new: ir.Value, inherit_name: bool) -> list[ir.Node]:
+        readers = self._redirect(old, new)
+        if inherit_name or old.is_graph_output():
+            name, old.name = old.name, self.names.fresh("replaced")
+            new.name = name
+            new.type = new.type or old.type
+        if old.is_graph_output():
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            return [*readers, *filter(None, [new.producer()])]
+        return readers
+
+    def _redirect(self, old: ir.Value, new: ir.Value) -> list[ir.Node]:
+        readers = []
+        for user, position in old.uses():
+            user.replace_input_with(position, new)
+            readers.append(user)
+        self.stale.update(readers)
+        self.disturbed += readers
+        return readers
+
+    def _release(self, values: Iterable[ir.Value]) -> list[ir.Node]:
+        """Remove the values that nothing reads, and what only they needed; give the nodes."""
+        pending, erased = list(values), []
+        while pending:
+            value = pending.pop()
+            node, graph = value.producer(), value.graph
+            if graph is None or (uses := use_count(value)) > 1:
+                continue
+            if uses:
+                self.disturbed += value.consumers()  # A rule may have wanted a single reader.
+            elif node is None:
+                if is_constant(value):
+                    del graph.initializers[value.name or ""]
+            elif not any(map(use_count, node.outputs)) and not self.is_kept(node):
+                pending += _detach(node)
+                graph.remove(node)
+                erased.append(node)
+        return erased
+
+
+def _pair_up(root: ir.Node, replacement: Replacement) -> dict[ir.Value, ir.Value]:
+    given = [replacement] if isinstance(replacement, ir.Value) else replacement
+    results = {old: new for old, new in zip(root.outputs, given, strict=False) if new is not None}
+    for old in root.outputs:
+        require(old in results or not use_count(old), "an extra output is in use")
+    return results
+
+
+def _needs_own_node(old: ir.Value, new: ir.Value, b: Builder) -> bool:
+    """Whether `new` cannot simply take over the name and place of a graph output."""
+    if not old.is_graph_output():
+        return False
+    source = new.producer()
+    if source is None:
+        return True
+    return source not in b.nodes and (new.is_graph_output() or source.graph is not old.graph)
+
+
+def _detach(node: ir.Node) -> list[ir.Value]:
+    """Stop the node and those inside it from reading anything; give what they read."""
+    read = [value for value in node.inputs if value is not None]
+    node.resize_inputs(0)
+    for subgraph in subgraphs(node):
+        for inner in subgraph:
+            read += _detach(inner)
+            inner.graph = None
+    return read
+
+
+def _names_in(main: ir.Graph) -> Iterable[str | None]:
+    for graph in graphs(main):
+        yield from graph.initializers
+        yield from (value.name for value in graph.inputs)
+        for node in graph:
+            yield node.name
+            yield from (value.name for value in node.outputs)

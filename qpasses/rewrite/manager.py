@@ -1,0 +1,119 @@
+"""Run a target's stages over a model until nothing changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from qpasses.errors import UsageError
+from qpasses.graph.quantizer_check import check_quantizers
+from qpasses.history import History
+from qpasses.model.interface import inferred_view
+from qpasses.options import Options
+from qpasses.rewrite.driver import Driver, never_settles
+from qpasses.rewrite.editor import Editor, Observer
+from qpasses.rewrite.provenance import provenance
+from qpasses.rewrite.steps import Pass, Rule, Step
+from qpasses.rewrite.target import Target
+from qpasses.runtime.client import Runtime
+
+_MAX_ROUNDS = 100
+
+_Job = Callable[[Editor], None]
+
+
+class Blocker(NamedTuple):
+    """A node that the target still objects to."""
+
+    node: ir.Node
+    objection: str
+    refusal: str | None
+    """Why the last lowering tried on it declined."""
+
+
+class Outcome(NamedTuple):
+    history: History
+    blockers: list[Blocker]
+
+
+def rewrite(
+    model: ir.Model,
+    target: Target,
+    options: Options,
+    runtime: Runtime,
+    observer: Observer | None = None,
+) -> Outcome:
+    """Rewrite a normalized model in place, with every step of the target."""
+    editor = Editor(model, target, options, runtime, observer)
+    if missing := set(options.keep) - {node.name for node in editor.nodes()}:
+        raise UsageError(f"--keep: the model has no node named {min(missing)!r}")
+    with inferred_view(model, editor.inference):
+        check_quantizers(model.graph)
+        _Manager(editor).run()
+        blockers = [
+            Blocker(node, objection, editor.lowering_refusals.get(node))
+            for node in editor.nodes()
+            if (objection := target.objection_to(node))
+        ]
+    editor.history.touched = {
+        value.name: rules
+        for node in editor.nodes()
+        if (rules := provenance(node).rules)
+        for value in node.outputs
+        if value.name
+    }
+    return Outcome(editor.history, blockers)
+
+
+class _Manager:
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._quiet_since: dict[_Job, int] = {}
+
+    def run(self) -> None:
+        stages = [partial(self._settle, _jobs(stage)) for stage in self._editor.target.stages]
+        self._settle(stages, self._editor)
+
+    def _settle(self, jobs: Sequence[_Job], editor: Editor) -> None:
+        """Repeat the jobs until each has seen the graph as it stands and left it alone."""
+        for _ in range(_MAX_ROUNDS):
+            applied_before = editor.history.applied.copy()
+            for job in jobs:
+                if self._quiet_since.get(job) != editor.edits:
+                    self._quiet_since[job] = editor.edits
+                    job(editor)
+                    _tidy(editor)
+            if applied_before == editor.history.applied:
+                return
+        raise never_settles(editor.history.applied - applied_before)
+
+
+def _jobs(stage: Sequence[Step]) -> list[_Job]:
+    """A job per pass, and one for all the rules, where the first of them stands."""
+    rules = [step for step in stage if isinstance(step, Rule)]
+    jobs: list[_Job] = []
+    for step in stage:
+        if isinstance(step, Pass):
+            jobs.append(partial(_run_pass, step))
+        elif step is rules[0]:
+            jobs.append(Driver(rules).run)
+    return jobs
+
+
+def _run_pass(step: Pass, editor: Editor) -> None:
+    editor.step = step
+    step.function(editor)
+
+
+def _tidy(editor: Editor) -> None:
+    """Give the next job a sorted graph with current facts."""
+    if editor.unsorted:
+        editor.model.graph.sort()
+        editor.unsorted = False
+    if editor.stale:
+        for node in editor.nodes():
+            editor.refresh(node)
+        editor.stale.clear()

@@ -1,0 +1,35 @@
+"""A target is data: which nodes are legal, and which steps run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from qpasses.rewrite.steps import Step
+
+Objection: TypeAlias = Callable[[ir.Node], str | None]
+"""Why a runtime cannot take the node, or None if it can."""
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    summary: str
+    stages: Sequence[Sequence[Step]]
+    """Each stage runs to a fixed point before the next. Earlier rules are tried first."""
+    objections: Sequence[Objection] = ()
+    check_deployed: bool = False
+    """Validation also runs the result with onnxruntime's optimizer on."""
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(dict.fromkeys(step for stage in self.stages for step in stage))
+
+    def objection_to(self, node: ir.Node) -> str | None:
+        for objection in self.objections:
+            if reason := objection(node):
+                return reason
+        return None

@@ -1,0 +1,1 @@
+"""onnxruntime, in a child process because a model can abort it."""

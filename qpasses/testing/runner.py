@@ -1,0 +1,94 @@
+"""Run one rule on one case, and hold it to its text and its numerics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import onnx_ir as ir
+
+from qpasses.graph.structure import graphs
+from qpasses.graph.text import node_lines
+from qpasses.history import History
+from qpasses.model.normalize import to_ir
+from qpasses.model.stored import StoredModel, read
+from qpasses.numerics import Numerics
+from qpasses.options import Options
+from qpasses.rewrite import Builder, Step, Target
+from qpasses.rewrite.manager import rewrite
+from qpasses.runtime.client import Runtime
+from qpasses.testing.cases import Case
+from qpasses.validation.validator import Validator
+
+
+@dataclass
+class _Refusals:
+    reasons: list[str] = field(default_factory=list)
+
+    def declined(self, step: Step, root: ir.Node, reason: str) -> None:
+        self.reasons.append(reason)
+
+    def rewriting(
+        self, step: Step, matched: Sequence[ir.Node], b: Builder, results: dict[ir.Value, ir.Value]
+    ) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class CaseRun:
+    result: StoredModel
+    text: str
+    history: History
+    refusals: list[str]
+
+
+def run_case(case: Case, step: Step, model: StoredModel | None = None) -> CaseRun:
+    """Apply the step alone. For a lowering, every node of the case counts as illegal."""
+    working = to_ir(model or read(case.model()))
+    given = {value.name for graph in graphs(working.graph) for value in _defined_in(graph)}
+    originals = set(working.graph.all_nodes()) if step.lowers and model is None else set()
+    target = Target("case", "", [[step]], [lambda node: "is given" if node in originals else None])
+    refusals = _Refusals()
+    history, _ = rewrite(working, target, Options(**case.options), _runtime(), refusals)
+    return CaseRun(read(working), _canonical_text(working, given), history, refusals.reasons)
+
+
+def check_case(case: Case, step: Step) -> None:
+    """Raise AssertionError unless the step does what the case says and keeps its promise."""
+    original = read(case.model())
+    run = run_case(case, step)
+    if case.after is None:
+        assert not run.history.applied, f"the rule fired:\n{run.text}"
+        assert case.refusal in (None, *run.refusals), f"it declined with {run.refusals}"
+        return
+    assert run.history.applied, f"the rule did not fire; it declined with {run.refusals}"
+    assert run.text == case.after, f"the result is\n{run.text}"
+    validator = Validator(original, Options(**case.options), _runtime())
+    verdict = validator.judge(run.result, run.history)
+    allowed = ("exact",) if step.numerics == Numerics.EXACT else ("exact", "close")
+    assert verdict.status in allowed, f"{verdict.status}: {verdict.summary}"
+    assert not run_case(case, step, run.result).history.applied, "a second run changed it again"
+
+
+@cache
+def _runtime() -> Runtime:
+    """One child for all cases; it ends when this process does."""
+    return Runtime()
+
+
+def _defined_in(graph: ir.Graph) -> list[ir.Value]:
+    computed = (value for node in graph for value in node.outputs)
+    return [*graph.inputs, *graph.initializers.values(), *computed]
+
+
+def _canonical_text(model: ir.Model, given: set[str | None]) -> str:
+    """The nodes, with the values that rules named called t1, t2 and so on."""
+    made: dict[ir.Value, str] = {}
+
+    def name(value: ir.Value) -> str:
+        if value.name in given:
+            return value.name or '""'
+        return made.setdefault(value, f"t{len(made) + 1}")
+
+    return "\n".join(node_lines(model.graph, name))

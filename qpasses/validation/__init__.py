@@ -1,0 +1,1 @@
+"""Show that a candidate computes what the original does."""

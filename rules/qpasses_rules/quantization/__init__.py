@@ -1,0 +1,1 @@
+"""Rewrites of quantizers and their parameters, which several targets draw on."""

@@ -1,0 +1,81 @@
+"""What is never used, and what is there twice."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from onnx_ir import Attr, AttributeType, DataType, Node
+
+from qpasses.graph.operators import COMMUTATIVE, MICROSOFT, RANDOM
+from qpasses.graph.structure import graphs, subgraphs
+from qpasses.rewrite import EXACT, Const, Editor, graph_pass
+
+_PREFIX_ELEMENTS = 64
+
+
+@graph_pass(numerics=EXACT)
+def remove_dead_code(editor: Editor) -> None:
+    """Remove the nodes and constants that no output depends on."""
+    for node in reversed(editor.nodes()):
+        for value in node.outputs:
+            editor.erase_if_dead(value)
+    for graph in graphs(editor.model.graph):
+        for value in list(graph.initializers.values()):
+            editor.erase_if_dead(value)
+
+
+@graph_pass(numerics=EXACT)
+def merge_duplicate_constants(editor: Editor) -> None:
+    """Store once the constants that have the same type, shape and bytes."""
+    for graph in graphs(editor.model.graph):
+        lookalikes: dict[Hashable, list[Const]] = defaultdict(list)
+        for value in list(graph.initializers.values()):
+            constant = Const.of(value)
+            if constant is None or constant.dtype == DataType.STRING or value.is_graph_output():
+                continue
+            earlier = lookalikes[_fingerprint(constant)]
+            if twin := next((one for one in earlier if _same_bytes(one, constant)), None):
+                editor.forward(value, twin.value)
+            else:
+                earlier.append(constant)
+
+
+@graph_pass(numerics=EXACT)
+def merge_common_subexpressions(editor: Editor) -> None:
+    """Compute once what two nodes compute from the same inputs.
+
+    Random operators draw afresh and unknown ones might, so neither is merged.
+    """
+    first_seen: dict[Hashable, Node] = {}
+    for node in editor.nodes():
+        if node.graph is None or not _is_pure(node):
+            continue
+        first = first_seen.setdefault(_computation(node), node)
+        if first is not node and first.graph is not None:
+            editor.rewrite(node, lambda b, first=first: first.outputs)  # type: ignore[misc]
+
+
+def _fingerprint(constant: Const) -> Hashable:
+    return constant.dtype, constant.shape, constant.array.flat[:_PREFIX_ELEMENTS].tobytes()
+
+
+def _same_bytes(first: Const, second: Const) -> bool:
+    return first.size <= _PREFIX_ELEMENTS or first.tensor.tobytes() == second.tensor.tobytes()
+
+
+def _is_pure(node: Node) -> bool:
+    return node.domain in ("", MICROSOFT) and node.op_type not in RANDOM and not subgraphs(node)
+
+
+def _computation(node: Node) -> Hashable:
+    inputs = frozenset(node.inputs) if node.op_type in COMMUTATIVE else tuple(node.inputs)
+    attributes = frozenset(map(_attribute_key, node.attributes.values()))
+    outputs = tuple(bool(value.name) for value in node.outputs)
+    return node.graph, node.domain, node.op_type, inputs, attributes, outputs
+
+
+def _attribute_key(stated: Attr) -> Hashable:
+    if stated.type != AttributeType.TENSOR:
+        return stated.name, repr(stated.value)  # Unlike ==, repr tells 0.0 from -0.0.
+    tensor = stated.value
+    data = tuple(tensor.string_data()) if tensor.dtype == DataType.STRING else tensor.tobytes()
+    return stated.name, tensor.dtype, tensor.shape.numpy(), data

@@ -1,0 +1,1 @@
+"""Rewrites that put onnxruntime on its integer kernels."""

@@ -1,0 +1,1 @@
+"""Benchmarks and generators. Run each as `python -m tools.NAME`."""
