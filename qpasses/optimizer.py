@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from qpasses.errors import IllegalNodesError, QpassesError
-from qpasses.graph.operators import describe
+from qpasses.errors import QpassesError
 from qpasses.model.normalize import to_ir
 from qpasses.model.staging import Staging
 from qpasses.model.stored import ModelSource, read
 from qpasses.options import Options, StrPath
-from qpasses.report.data import Report, census
+from qpasses.report import blockers
+from qpasses.report.data import Report, Surveyor
 from qpasses.rewrite.library import Library
-from qpasses.rewrite.manager import Blocker, rewrite
+from qpasses.rewrite.manager import rewrite
+from qpasses.rewrite.observer import Observer
 from qpasses.runtime.client import Runtime
 from qpasses.validation.validator import Validator
 from qpasses.validation.verdict import Verdict
+
+_SKIPPED = Verdict("skipped", "The result was not run.")
 
 
 @dataclass(frozen=True)
@@ -44,24 +48,30 @@ def optimize(model: ModelSource, **options: Any) -> Result:
         return run(model, None, Options(**options), runtime)
 
 
-def run(source: ModelSource, output: Path | None, options: Options, runtime: Runtime) -> Result:
-    target = Library.installed().select(options)
+def run(
+    source: ModelSource,
+    output: Path | None,
+    options: Options,
+    runtime: Runtime,
+    observers: Sequence[Observer] = (),
+) -> Result:
+    target = Library.installed(options.rules).select(options)
     original = read(source)
     staging = Staging(output)
-    report: Report = {"target": target.name}
+    report: Report = {"model": original.label, "target": target.name}
     try:
         model = to_ir(original)
         validator = Validator(original, options, runtime) if options.verify else None
-        report["before"] = census(model) | {"bytes": original.size}
-        history, blockers = rewrite(model, target, options, runtime)
-        if blockers:
-            raise _illegal(blockers, target.name)
+        history, illegal = rewrite(model, target, options, runtime, [Surveyor(report), *observers])
+        report["before"]["bytes"] = original.size
+        report |= {"rules": dict(history.applied.most_common()), **history.notes}
+        if illegal:
+            report["blockers"] = blockers.entries(illegal)
+            raise blockers.error(illegal, target.name)
         staging.write(model)
         candidate = read(staging.path)
-        report["after"] = census(model) | {"bytes": candidate.size}
-        report["rules"] = dict(history.applied.most_common())
-        report |= history.notes
-        verdict = validator.judge(candidate, history) if validator else Verdict("skipped", "")
+        report["after"]["bytes"] = candidate.size
+        verdict = validator.judge(candidate, history) if validator else _SKIPPED
         report["validation"] = verdict.to_report()
         if failure := verdict.error():
             raise failure
@@ -72,11 +82,3 @@ def run(source: ModelSource, output: Path | None, options: Options, runtime: Run
             error.report = report
         raise
     return Result(report, staging)
-
-
-def _illegal(blockers: list[Blocker], target: str) -> IllegalNodesError:
-    node, objection, refusal = blockers[0]
-    return IllegalNodesError(
-        f"{len(blockers)} nodes cannot run on {target}: {describe(node)} {objection}"
-        + (f", and cannot be lowered: {refusal}" if refusal else "")
-    )

@@ -14,11 +14,15 @@ _MAX_SHOWN_ELEMENTS = 8
 Namer = Callable[[ir.Value], str]
 
 
-def node_lines(nodes: Iterable[ir.Node], name: Namer = lambda value: value.name or "") -> list[str]:
+def _own_name(value: ir.Value) -> str:
+    return value.name or ""
+
+
+def node_lines(nodes: Iterable[ir.Node], name: Namer = _own_name) -> list[str]:
     """A line per node, with small constants in place and subgraphs indented below."""
     lines = []
     for node in nodes:
-        inputs = ", ".join(_operand(value, name) for value in node.inputs)
+        inputs = ", ".join(operand_text(value, name) for value in node.inputs)
         plain = [one for one in node.attributes.values() if one.type != ir.AttributeType.GRAPH]
         stated = ", ".join(sorted(f"{one.name}={_attribute(one)}" for one in plain))
         call = f"{operator(node)}<{stated}>" if stated else operator(node)
@@ -26,12 +30,12 @@ def node_lines(nodes: Iterable[ir.Node], name: Namer = lambda value: value.name 
         for one in node.attributes.values():
             if one.type == ir.AttributeType.GRAPH:
                 body = node_lines(one.value, name)
-                results = ", ".join(_operand(value, name) for value in one.value.outputs)
+                results = ", ".join(operand_text(value, name) for value in one.value.outputs)
                 lines += [f"  {one.name} -> {results}:", *(f"    {line}" for line in body)]
     return lines
 
 
-def _operand(value: ir.Value | None, name: Namer) -> str:
+def operand_text(value: ir.Value | None, name: Namer = _own_name) -> str:
     if value is None:
         return '""'
     return _tensor(value.const_value) if value.const_value and is_constant(value) else name(value)

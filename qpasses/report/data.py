@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
 from qpasses.graph.operators import operator
 from qpasses.graph.structure import walk
+from qpasses.graph.text import operand_text
+from qpasses.rewrite.observer import Change, Observer
 
 Report: TypeAlias = dict[str, Any]
+
+_MAX_SKETCHED_NODES = 14
 
 
 def census(model: ir.Model) -> Report:
@@ -21,4 +26,42 @@ def census(model: ir.Model) -> Report:
         "nodes": counts.total(),
         "opset": model.opset_imports.get(""),
         "ops": dict(counts.most_common()),
+    }
+
+
+class Surveyor(Observer):
+    """Fills in a report's `before`, `after` and `examples`: the first rewrite by each rule."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._examples: Report = {}
+
+    def started(self, model: ir.Model) -> None:
+        self._report.setdefault("before", {}).update(census(model))
+
+    def rewriting(self, change: Change) -> None:
+        if change.step.name not in self._examples:
+            self._examples[change.step.name] = {
+                "summary": change.step.summary,
+                "node": change.root.name,
+                "before": _sketch(change.replaced, list(change.results)),
+                "after": _sketch(change.built, list(change.results.values())),
+            }
+
+    def finished(self, model: ir.Model) -> None:
+        self._report.setdefault("after", {}).update(census(model))
+        self._report["examples"] = self._examples
+
+
+def _sketch(nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> Report:
+    return {
+        "nodes": [
+            {
+                "op": node.op_type,
+                "inputs": [operand_text(value) for value in node.inputs if value is not None],
+                "outputs": [value.name for value in node.outputs],
+            }
+            for node in nodes[-_MAX_SKETCHED_NODES:]
+        ],
+        "results": [operand_text(value) for value in results],
     }

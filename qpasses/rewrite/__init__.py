@@ -5,6 +5,7 @@ from qpasses.graph.quantization import Dequantized, Quantized, QuantParams
 from qpasses.numerics import Numerics
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.editor import Editor
+from qpasses.rewrite.onnxscript_rules import from_onnxscript
 from qpasses.rewrite.pattern import any_of
 from qpasses.rewrite.refusal import known, require
 from qpasses.rewrite.steps import Pass, Rule, Step, graph_pass, lowering, rule, steps_in
@@ -18,5 +19,5 @@ LOSSY = Numerics.LOSSY
 __all__ = [
     "EXACT", "LOSSY", "ONE_STEP", "ROUNDING", "Array", "Builder", "Const", "Dequantized", "Editor",
     "Numerics", "Objection", "Pass", "QuantParams", "Quantized", "Rule", "Step", "Target", "any_of",
-    "graph_pass", "known", "lowering", "require", "rule", "steps_in",
+    "from_onnxscript", "graph_pass", "known", "lowering", "require", "rule", "steps_in",
 ]  # fmt: skip

@@ -38,21 +38,22 @@ class Builder:
     """
 
     def __init__(
-        self, root: ir.Node, opsets: dict[str, int], names: Names, inference: Inference,
+        self, root: ir.Node, model: ir.Model, names: Names, inference: Inference,
         options: Options,
     ) -> None:  # fmt: skip
         self.root = root
+        self.model = model
         self.options = options
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
         self.other_replacements: dict[ir.Value, ir.Value] = {}
         self.notes: list[tuple[str, dict[str, Any]]] = []
         self.statement: Statement | None = None
-        self._opsets, self._names, self._inference = opsets, names, inference
+        self._names, self._inference = names, inference
 
     @property
     def opset(self) -> int:
-        return self._opsets[""]
+        return self.model.opset_imports[""]
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -86,7 +87,7 @@ class Builder:
             values,
             [_attribute(name, given) for name, given in attributes.items()],
             outputs=[ir.Value(name=self._names.fresh(op_type.lower())) for _ in range(outputs)],
-            version=self._opsets.get(domain, 1),
+            version=self.model.opset_imports.get(domain, 1),
         )
         return self.adopt(node).outputs
 

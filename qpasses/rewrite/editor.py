@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
 
 import onnx_ir as ir
 
@@ -16,21 +15,11 @@ from qpasses.inference.engine import Inference
 from qpasses.options import Options
 from qpasses.rewrite import provenance
 from qpasses.rewrite.builder import Builder
+from qpasses.rewrite.observer import Change, Observer
 from qpasses.rewrite.refusal import NeedsOpset, Refusal, require
 from qpasses.rewrite.steps import Replacement, Step
 from qpasses.rewrite.target import Target
 from qpasses.runtime.client import Runtime
-
-
-class Observer(Protocol):
-    """Watches each attempt, for traces and tests."""
-
-    def declined(self, step: Step, root: ir.Node, reason: str) -> None: ...
-
-    def rewriting(
-        self, step: Step, matched: Sequence[ir.Node], b: Builder, results: dict[ir.Value, ir.Value]
-    ) -> None:
-        """Called just before the graph changes."""
 
 
 class Editor:
@@ -43,7 +32,7 @@ class Editor:
         target: Target,
         options: Options,
         runtime: Runtime,
-        observer: Observer | None = None,
+        observers: Sequence[Observer] = (),
     ) -> None:
         self.model, self.target, self.options, self.runtime = model, target, options, runtime
         self.history = History()
@@ -59,7 +48,7 @@ class Editor:
         """The latest opset that a lowering declined for want of."""
         self.lowering_refusals: dict[ir.Node, str] = {}
         self._kept = frozenset(options.keep)
-        self._observer = observer
+        self._observers = observers
 
     def nodes(self) -> list[ir.Node]:
         """Every node, subgraphs included, producers first. Erased ones get `graph` None."""
@@ -86,7 +75,7 @@ class Editor:
         matched: Sequence[ir.Node] = (),
     ) -> bool:
         """Replace the root's outputs by what `build` returns, unless it declines."""
-        b = Builder(root, self.model.opset_imports, self.names, self.inference, self.options)
+        b = Builder(root, self.model, self.names, self.inference, self.options)
         matched = matched or [root]
         try:
             require(not any(map(self.is_kept, matched)), "a matched node is kept")
@@ -97,8 +86,8 @@ class Editor:
                 _detach(node)
             self._declined(root, refusal)
             return False
-        if self._observer:
-            self._observer.rewriting(self.step, matched, b, results)
+        for observer in self._observers:
+            observer.rewriting(Change(self.step, root, matched, b.nodes, results))
         self._commit(b, results, matched)
         return True
 
@@ -138,8 +127,8 @@ class Editor:
             self.lowering_refusals[root] = str(refusal)
             if isinstance(refusal, NeedsOpset):
                 self.wanted_opset = max(self.wanted_opset, refusal.opset)
-        if self._observer:
-            self._observer.declined(self.step, root, str(refusal))
+        for observer in self._observers:
+            observer.declined(self.step, root, str(refusal))
 
     def _commit(
         self, b: Builder, results: dict[ir.Value, ir.Value], matched: Sequence[ir.Node]

@@ -1,45 +1,70 @@
-"""Find the installed rules and targets, and choose those that a run uses."""
+"""Find the rules and targets on offer, and choose those that a run uses."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
+from importlib.machinery import SourceFileLoader
 from importlib.metadata import entry_points
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
 from types import ModuleType
 
-from qpasses.errors import UsageError
+from qpasses.errors import RuleError
 from qpasses.numerics import Numerics
-from qpasses.options import Options
+from qpasses.options import Options, StrPath
+from qpasses.rewrite.onnxscript_rules import from_onnxscript
 from qpasses.rewrite.steps import Step
 from qpasses.rewrite.target import Target
+from qpasses.spelling import spelled_right
 
 ENTRY_POINT = "qpasses.rules"
 
 
 @dataclass
 class Library:
-    targets: dict[str, Target] = field(default_factory=dict)
     steps: dict[str, Step] = field(default_factory=dict)
+    _targets: dict[str, Target] = field(default_factory=dict)
+    _everywhere: list[Step] = field(default_factory=list)
 
     @classmethod
-    def installed(cls) -> Library:
+    def installed(cls, files: Iterable[StrPath] = ()) -> Library:
+        """What the installed packages register, and what these Python files define."""
         library = cls()
-        for entry in entry_points(group=ENTRY_POINT):
-            library.add(entry.load())
+        entries = entry_points(group=ENTRY_POINT)
+        for entry in sorted(entries, key=lambda entry: (entry.name != "builtin", entry.name)):
+            try:
+                module = entry.load()
+            except Exception as error:
+                raise RuleError(f"rule package {entry.value}: {error!r}") from error
+            library.add(module)
+        for file in files:
+            library.add(_load(Path(file)))
         return library
 
     def add(self, module: ModuleType) -> None:
-        for item in vars(module).values():
-            if isinstance(item, Target):
-                self.targets[item.name] = item
-                self.steps.update((step.name, step) for step in item.steps)
+        """Take the module's targets. Steps that no target lists run under all of them."""
+        for target in vars(module).values():
+            if isinstance(target, Target):
+                if self._targets.setdefault(target.name, target) is not target:
+                    raise RuleError(f"two targets are named {target.name!r}; rename one")
+                for step in target.steps:
+                    self._register(step)
+        self._everywhere += [step for step in _steps_of(module) if self._register(step)]
+
+    @property
+    def targets(self) -> list[Target]:
+        return [self.target(name) for name in self._targets]
 
     def target(self, name: str) -> Target:
-        return self.targets[_spelled_right("target", name, self.targets)]
+        target = self._targets[spelled_right("target", name, self._targets)]
+        first, *rest = target.stages or [()]
+        return replace(target, stages=[(*self._everywhere, *first), *rest])
 
     def step(self, name: str) -> Step:
-        return self.steps[_spelled_right("rule", name.replace("-", "_"), self.steps)]
+        return self.steps[spelled_right("rule", name.replace("-", "_"), self.steps)]
 
     def select(self, options: Options) -> Target:
         """The chosen target, less the steps that the options rule out."""
@@ -55,10 +80,38 @@ class Library:
         target = self.target(options.target)
         return replace(target, stages=[list(filter(runs, stage)) for stage in target.stages])
 
+    def _register(self, step: Step) -> bool:
+        """Whether the step is new."""
+        is_new = step.name not in self.steps
+        if self.steps.setdefault(step.name, step) is not step:
+            raise RuleError(f"two rules are named {step.name!r}; rename one")
+        return is_new
 
-def _spelled_right(kind: str, name: str, choices: Collection[str]) -> str:
-    if name in choices:
-        return name
-    nearest: Iterable[str] = get_close_matches(name, choices, n=1)
-    advice = "".join(f"did you mean {one}?" for one in nearest) or "`qpasses rules` lists them"
-    raise UsageError(f"there is no {kind} named {name!r}; {advice}")
+
+def _steps_of(module: ModuleType) -> Iterator[Step]:
+    from onnxscript.rewriter.pattern import RewriteRule, RewriteRuleSet
+
+    adopted = set()
+    for name, item in vars(module).items():
+        if isinstance(item, Step):
+            yield item
+        elif isinstance(item, RewriteRule | RewriteRuleSet) and not name.startswith("_"):
+            members = item.rules if isinstance(item, RewriteRuleSet) else [item]
+            for number, foreign in enumerate(members, 1):
+                if foreign not in adopted:
+                    adopted.add(foreign)
+                    yield from_onnxscript(foreign, f"{name}_{number}" if members[1:] else name)
+
+
+def _load(path: Path) -> ModuleType:
+    loader = SourceFileLoader(f"qpasses_rules_from_{path.stem}", str(path))
+    spec = spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = sys.modules[loader.name] = module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        line = "".join([f":{one.lineno}" for one in frames if one.filename == str(path)][-1:])
+        raise RuleError(f"{path}{line}: {type(error).__name__}: {error}") from error
+    return module

@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qpasses.errors import UsageError
 from qpasses.graph.quantizer_check import check_quantizers
 from qpasses.history import History
 from qpasses.model.interface import inferred_view
 from qpasses.options import Options
 from qpasses.rewrite.driver import Driver, never_settles
-from qpasses.rewrite.editor import Editor, Observer
+from qpasses.rewrite.editor import Editor
+from qpasses.rewrite.observer import Observer
 from qpasses.rewrite.provenance import provenance
 from qpasses.rewrite.steps import Pass, Rule, Step
 from qpasses.rewrite.target import Target
 from qpasses.runtime.client import Runtime
+from qpasses.spelling import spelled_right
 
 _MAX_ROUNDS = 100
 
@@ -44,15 +45,19 @@ def rewrite(
     target: Target,
     options: Options,
     runtime: Runtime,
-    observer: Observer | None = None,
+    observers: Sequence[Observer] = (),
 ) -> Outcome:
     """Rewrite a normalized model in place, with every step of the target."""
-    editor = Editor(model, target, options, runtime, observer)
-    if missing := set(options.keep) - {node.name for node in editor.nodes()}:
-        raise UsageError(f"--keep: the model has no node named {min(missing)!r}")
+    editor = Editor(model, target, options, runtime, observers)
+    for name in options.keep:
+        spelled_right("node", name, {node.name or "" for node in editor.nodes()})
     with inferred_view(model, editor.inference):
         check_quantizers(model.graph)
+        for observer in observers:
+            observer.started(model)
         _Manager(editor).run()
+        for observer in observers:
+            observer.finished(model)
         blockers = [
             Blocker(node, objection, editor.lowering_refusals.get(node))
             for node in editor.nodes()

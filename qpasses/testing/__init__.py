@@ -1,6 +1,7 @@
 """Test rules against cases in ONNX text syntax, on onnxruntime."""
 
 from qpasses.testing.cases import Case, load_cases, parse_model
+from qpasses.testing.examples import examples_json
 from qpasses.testing.runner import check_case, run_case
 
-__all__ = ["Case", "check_case", "load_cases", "parse_model", "run_case"]
+__all__ = ["Case", "check_case", "examples_json", "load_cases", "parse_model", "run_case"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -15,24 +14,20 @@ from qpasses.model.normalize import to_ir
 from qpasses.model.stored import StoredModel, read
 from qpasses.numerics import Numerics
 from qpasses.options import Options
-from qpasses.rewrite import Builder, Step, Target
+from qpasses.rewrite import Step, Target
 from qpasses.rewrite.manager import rewrite
+from qpasses.rewrite.observer import Observer
 from qpasses.runtime.client import Runtime
 from qpasses.testing.cases import Case
 from qpasses.validation.validator import Validator
 
 
 @dataclass
-class _Refusals:
+class _Refusals(Observer):
     reasons: list[str] = field(default_factory=list)
 
     def declined(self, step: Step, root: ir.Node, reason: str) -> None:
         self.reasons.append(reason)
-
-    def rewriting(
-        self, step: Step, matched: Sequence[ir.Node], b: Builder, results: dict[ir.Value, ir.Value]
-    ) -> None:
-        pass
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ def run_case(case: Case, step: Step, model: StoredModel | None = None) -> CaseRu
     originals = set(working.graph.all_nodes()) if step.lowers and model is None else set()
     target = Target("case", "", [[step]], [lambda node: "is given" if node in originals else None])
     refusals = _Refusals()
-    history, _ = rewrite(working, target, Options(**case.options), _runtime(), refusals)
+    history, _ = rewrite(working, target, Options(**case.options), _runtime(), [refusals])
     return CaseRun(read(working), _canonical_text(working, given), history, refusals.reasons)
 
 

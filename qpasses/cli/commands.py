@@ -1,0 +1,84 @@
+"""What each command does with its arguments. Each imports what it needs when it runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+from qpasses.errors import QpassesError
+from qpasses.options import Options
+from qpasses.report import files
+from qpasses.runtime.client import Runtime
+
+Arguments: TypeAlias = dict[str, Any]
+
+
+def optimize(arguments: Arguments) -> None:
+    with Runtime() as runtime:
+        from qpasses import optimizer
+        from qpasses.report.terminal import render
+        from qpasses.report.trace import Trace
+
+        options = Options(**_keywords(arguments))
+        trace = Trace(sys.stderr, "trace" in arguments, arguments.get("why", ()))
+        _reporting(
+            arguments,
+            lambda: (
+                optimizer.run(
+                    arguments["model"], arguments["output"], options, runtime, [trace]
+                ).report
+            ),
+            lambda report: render(report, _use_color()),
+        )
+
+
+def rules(arguments: Arguments) -> None:
+    from qpasses.report import catalogue
+    from qpasses.rewrite.library import Library
+
+    library = Library.installed(arguments.get("rules", ()))
+    name = arguments.get("name")
+    print(catalogue.explanation(library, name) if name else catalogue.listing(library))
+
+
+COMMANDS: dict[str, Callable[[Arguments], None]] = {"optimize": optimize, "rules": rules}
+
+
+def _keywords(arguments: Arguments) -> dict[str, Any]:
+    pins = {name: dict(arguments[name]) for name in ("input_shapes", "dims") if name in arguments}
+    return {
+        one.name: arguments[one.name] for one in fields(Options) if one.name in arguments
+    } | pins
+
+
+def _reporting(
+    arguments: Arguments, job: Callable[[], dict[str, Any]], render: Callable[[dict[str, Any]], str]
+) -> None:
+    """Run the job, then print and write its report, whether it succeeds or fails."""
+    paths = arguments.get("report", ())
+    models = [arguments[key] for key in ("model", "output", "candidate") if key in arguments]
+    for path in paths:
+        files.check_writable(path, models)
+
+    def publish(report: dict[str, Any]) -> None:
+        for path in paths:
+            files.write(path, report)
+        if "quiet" not in arguments and (text := render(report)):
+            print(text)
+
+    try:
+        report = job()
+    except QpassesError as error:
+        if error.report is not None:
+            publish(error.report | {"error": str(error)})
+        raise
+    publish(report)
+
+
+def _use_color() -> bool:
+    return (
+        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    )

@@ -1,0 +1,37 @@
+"""Build the page as a tree, so that whatever a model calls things stays text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from xml.etree.ElementTree import Element
+
+from qpasses.report.plain import printable
+
+
+def tag(name: str, *content: Element | str, **attributes: object) -> Element:
+    """Text comes before any child. `class_` and `text_anchor` give `class` and `text-anchor`."""
+    element = Element(
+        name, {key.rstrip("_").replace("_", "-"): str(one) for key, one in attributes.items()}
+    )
+    element.text = "".join(printable(part) for part in content if isinstance(part, str))
+    element.extend([part for part in content if not isinstance(part, str)])
+    return element
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Element:
+    return tag(
+        "table",
+        tag("tr", *(tag("th", title) for title in header)),
+        *(tag("tr", *(tag("td", _cell(cell)) for cell in row)) for row in rows),
+    )
+
+
+def svg(width: float, height: float, label: str, *content: Element) -> Element:
+    box = f"0 0 {width:g} {height:g}"
+    return tag("svg", *content, viewBox=box, width=f"{width:g}", role="img", aria_label=label)
+
+
+def _cell(cell: object) -> str:
+    if isinstance(cell, list):
+        return ", ".join(map(_cell, cell))
+    return f"{cell:.3g}" if isinstance(cell, float) else "" if cell is None else str(cell)

@@ -1,0 +1,62 @@
+"""The figures and sentences that the terminal and the page both show."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from qpasses.report.data import Report
+
+
+class Row(NamedTuple):
+    label: str
+    before: str
+    after: str
+
+
+def totals(report: Report) -> list[Row]:
+    if "before" not in report or "after" not in report:
+        return []
+    before, after = report["before"], report["after"]
+    rows = [
+        Row(key, f"{before[key]:,}", f"{after[key]:,}")
+        for key in ("nodes", "bytes", "opset")
+        if key in before and key in after and (key != "opset" or before[key] != after[key])
+    ]
+    if before.get("layers") or after.get("layers"):
+        shares = (f"{one['integer_layers']} of {one['layers']}" for one in (before, after))
+        rows.append(Row("layers in integer kernels", *shares))
+    return rows
+
+
+def changed_operators(report: Report) -> list[Row]:
+    """The largest change first."""
+    if not totals(report):
+        return []
+    before, after = Counter(report["before"]["ops"]), Counter(report["after"]["ops"])
+    changed = (before - after) + (after - before)
+    return [Row(name, f"{before[name]:,}", f"{after[name]:,}") for name, _ in changed.most_common()]
+
+
+def blockers(report: Report) -> list[str]:
+    """A sentence for each group of nodes that are illegal for the same reason."""
+    groups: dict[tuple[str, str, str | None], list[str]] = {}
+    for entry in report.get("blockers", ()):
+        groups.setdefault((entry["op"], entry["reason"], entry["refusal"]), []).append(
+            entry["node"]
+        )
+    return [
+        f"{op} {reason}{f' ({refusal})' if refusal else ''}: {len(nodes)}, such as {nodes[0]!r}"
+        for (op, reason, refusal), nodes in groups.items()
+    ]
+
+
+def remarks(report: Report) -> list[str]:
+    """Whatever else a reader should know, a sentence each."""
+    found = list(report.get("remarks", ()))
+    if timing := report.get("benchmark"):
+        found.append(
+            "Runs {speedup:.2f}x as fast ({low:.2f} to {high:.2f} over {rounds} rounds): "
+            "{before_ms:.3g} ms to {after_ms:.3g} ms.".format(**timing)
+        )
+    return found
