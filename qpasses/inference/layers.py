@@ -40,16 +40,23 @@ def conv(node: ir.Node, symbols: Symbols) -> Fact | None:
         return None
     if (before := dims(x)) is None:
         return Fact(dtype, [None, weight[0], *[None] * (len(weight) - 2)])
-    count = len(weight) - 2
+    return Fact(
+        dtype, [before[0], weight[0], *windowed_dims(node, before[2:], weight[2:], symbols)]
+    )
+
+
+def windowed_dims(node: ir.Node, image: Dims, kernel: Dims, symbols: Symbols) -> list[Dim]:
+    """How many windows fit along each axis, under explicit padding."""
+    count = len(kernel)
     strides = attribute(node, "strides", [1] * count)
     dilations = attribute(node, "dilations", [1] * count)
     pads = attribute(node, "pads", [0] * 2 * count)
-    after = [before[0], weight[0]]
+    after = []
     for axis in range(count):
-        window = dilations[axis] * (weight[axis + 2] - 1) + 1
-        slack = before[axis + 2] + pads[axis] + pads[axis + count] - window
+        window = dilations[axis] * (kernel[axis] - 1) + 1
+        slack = image[axis] + pads[axis] + pads[axis + count] - window
         after.append(_floor_quotient(slack, strides[axis], symbols) + 1)
-    return Fact(dtype, after)
+    return after
 
 
 def _floor_quotient(size: Dim, divisor: int, symbols: Symbols) -> Dim:
