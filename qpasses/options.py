@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, TypeAlias
@@ -25,9 +25,16 @@ class Options:
     disable: Sequence[str] = ()
     keep: Sequence[str] = ()
     """Names of nodes that no rule may rewrite or remove."""
-    rules: Sequence[StrPath] = ()
-    """Python files that define more rules, passes and targets."""
+    rules: Sequence[object] = ()
+    """More rules, passes and targets, or Python files that define them."""
     exact: bool = False
     opset: int | None = None
     float8: str | None = None
     verify: bool = True
+
+    def __post_init__(self) -> None:
+        # One item where a list is expected would otherwise be taken apart, letter by letter.
+        for name in ("inputs", "outputs", "only", "disable", "keep", "rules"):
+            given = getattr(self, name)
+            if isinstance(given, str) or not isinstance(given, Sequence | Set):
+                object.__setattr__(self, name, [] if given is None else [given])

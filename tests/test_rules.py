@@ -8,7 +8,7 @@ import pytest
 
 import qpasses_rules
 from qpasses.rewrite.library import Library
-from qpasses.testing import check_case, load_cases
+from qpasses.testing import check_case, check_variants, load_cases
 
 LIBRARY = Library.installed()
 CASES = load_cases(Path(__file__).with_name("cases"))
@@ -28,6 +28,11 @@ def guards_in(source):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case(case):
     check_case(case, LIBRARY.step(case.rule))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.after is not None], ids=str)
+def test_variants(case):
+    check_variants(case, LIBRARY.step(case.rule))
 
 
 @pytest.mark.parametrize("name", LIBRARY.steps)

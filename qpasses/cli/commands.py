@@ -6,12 +6,15 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from qpasses.errors import QpassesError
 from qpasses.options import Options
 from qpasses.report import files
 from qpasses.runtime.client import Runtime
+
+if TYPE_CHECKING:
+    from qpasses.rewrite.library import Library
 
 Arguments: TypeAlias = dict[str, Any]
 
@@ -23,7 +26,7 @@ def optimize(arguments: Arguments) -> None:
         from qpasses.report.trace import Trace
 
         options = Options(**_keywords(arguments))
-        trace = Trace(sys.stderr, "trace" in arguments, arguments.get("why", ()))
+        trace = Trace(sys.stderr, "trace" in arguments, _explained(arguments))
         _reporting(
             arguments,
             lambda: (
@@ -37,10 +40,8 @@ def optimize(arguments: Arguments) -> None:
 
 def rules(arguments: Arguments) -> None:
     from qpasses.report import catalogue
-    from qpasses.rewrite.library import Library
 
-    library = Library.installed(arguments.get("rules", ()))
-    name = arguments.get("name")
+    library, name = _library(arguments), arguments.get("name")
     print(catalogue.explanation(library, name) if name else catalogue.listing(library))
 
 
@@ -52,6 +53,19 @@ def _keywords(arguments: Arguments) -> dict[str, Any]:
     return {
         one.name: arguments[one.name] for one in fields(Options) if one.name in arguments
     } | pins
+
+
+def _library(arguments: Arguments) -> Library:
+    from qpasses.rewrite.library import Library
+
+    return Library.installed(arguments.get("rules", ()))
+
+
+def _explained(arguments: Arguments) -> list[str]:
+    if "why" not in arguments:
+        return []
+    library = _library(arguments)
+    return [library.step(name).name for name in arguments["why"]]
 
 
 def _reporting(

@@ -17,7 +17,7 @@ from qpasses.rewrite.steps import Step
 class Trace(Observer):
     def __init__(self, stream: TextIO, every_rewrite: bool, explained: Collection[str]) -> None:
         self._stream, self._every_rewrite = stream, every_rewrite
-        self._explained = {name.replace("-", "_") for name in explained}
+        self._explained = set(explained)
         self._matched: set[str] = set()
         self._said: set[str] = set()
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_loader
+from os import PathLike
 from pathlib import Path
 from types import ModuleType
 
 from qpasses.errors import RuleError
 from qpasses.numerics import Numerics
-from qpasses.options import Options, StrPath
+from qpasses.options import Options
 from qpasses.rewrite.onnxscript_rules import from_onnxscript
 from qpasses.rewrite.steps import Step
 from qpasses.rewrite.target import Target
@@ -30,8 +31,8 @@ class Library:
     _everywhere: list[Step] = field(default_factory=list)
 
     @classmethod
-    def installed(cls, files: Iterable[StrPath] = ()) -> Library:
-        """What the installed packages register, and what these Python files define."""
+    def installed(cls, extras: Iterable[object] = ()) -> Library:
+        """What the installed packages register, and these: Python files, steps or targets."""
         library = cls()
         entries = entry_points(group=ENTRY_POINT)
         for entry in sorted(entries, key=lambda entry: (entry.name != "builtin", entry.name)):
@@ -39,20 +40,21 @@ class Library:
                 module = entry.load()
             except Exception as error:
                 raise RuleError(f"rule package {entry.value}: {error!r}") from error
-            library.add(module)
-        for file in files:
-            library.add(_load(Path(file)))
+            library.add(vars(module))
+        for number, extra in enumerate(extras, 1):
+            is_file = isinstance(extra, str | PathLike)
+            library.add(vars(_load(Path(str(extra)))) if is_file else {f"rule_{number}": extra})
         return library
 
-    def add(self, module: ModuleType) -> None:
-        """Take the module's targets. Steps that no target lists run under all of them."""
-        for target in vars(module).values():
+    def add(self, names: Mapping[str, object]) -> None:
+        """Take a module's targets. Steps that no target lists run under all of them."""
+        for target in names.values():
             if isinstance(target, Target):
                 if self._targets.setdefault(target.name, target) is not target:
                     raise RuleError(f"two targets are named {target.name!r}; rename one")
                 for step in target.steps:
                     self._register(step)
-        self._everywhere += [step for step in _steps_of(module) if self._register(step)]
+        self._everywhere += [step for step in _steps_of(names) if self._register(step)]
 
     @property
     def targets(self) -> list[Target]:
@@ -88,11 +90,11 @@ class Library:
         return is_new
 
 
-def _steps_of(module: ModuleType) -> Iterator[Step]:
+def _steps_of(names: Mapping[str, object]) -> Iterator[Step]:
     from onnxscript.rewriter.pattern import RewriteRule, RewriteRuleSet
 
     adopted = set()
-    for name, item in vars(module).items():
+    for name, item in names.items():
         if isinstance(item, Step):
             yield item
         elif isinstance(item, RewriteRule | RewriteRuleSet) and not name.startswith("_"):

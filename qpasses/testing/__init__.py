@@ -2,6 +2,14 @@
 
 from qpasses.testing.cases import Case, load_cases, parse_model
 from qpasses.testing.examples import examples_json
-from qpasses.testing.runner import check_case, run_case
+from qpasses.testing.runner import check_case, check_variants, run_case
 
-__all__ = ["Case", "check_case", "examples_json", "load_cases", "parse_model", "run_case"]
+__all__ = [
+    "Case",
+    "check_case",
+    "check_variants",
+    "examples_json",
+    "load_cases",
+    "parse_model",
+    "run_case",
+]

@@ -19,7 +19,9 @@ from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.observer import Observer
 from qpasses.runtime.client import Runtime
 from qpasses.testing.cases import Case
+from qpasses.testing.variants import variants
 from qpasses.validation.validator import Validator
+from qpasses.validation.verdict import Verdict
 
 
 @dataclass
@@ -38,12 +40,14 @@ class CaseRun:
     refusals: list[str]
 
 
-def run_case(case: Case, step: Step, model: StoredModel | None = None) -> CaseRun:
-    """Apply the step alone. For a lowering, every node of the case counts as illegal."""
+def run_case(
+    case: Case, step: Step, model: StoredModel | None = None, *, lowered: bool = False
+) -> CaseRun:
+    """Apply the step alone. For a lowering, every node given is illegal unless `lowered`."""
     working = to_ir(model or read(case.model()))
     given = {value.name for graph in graphs(working.graph) for value in _defined_in(graph)}
-    originals = set(working.graph.all_nodes()) if step.lowers and model is None else set()
-    target = Target("case", "", [[step]], [lambda node: "is given" if node in originals else None])
+    illegal = set(working.graph.all_nodes()) if step.lowers and not lowered else set()
+    target = Target("case", "", [[step]], [lambda node: "is given" if node in illegal else None])
     refusals = _Refusals()
     history, _ = rewrite(working, target, Options(**case.options), _runtime(), [refusals])
     return CaseRun(read(working), _canonical_text(working, given), history, refusals.reasons)
@@ -51,7 +55,6 @@ def run_case(case: Case, step: Step, model: StoredModel | None = None) -> CaseRu
 
 def check_case(case: Case, step: Step) -> None:
     """Raise AssertionError unless the step does what the case says and keeps its promise."""
-    original = read(case.model())
     run = run_case(case, step)
     if case.after is None:
         assert not run.history.applied, f"the rule fired:\n{run.text}"
@@ -59,11 +62,25 @@ def check_case(case: Case, step: Step) -> None:
         return
     assert run.history.applied, f"the rule did not fire; it declined with {run.refusals}"
     assert run.text == case.after, f"the result is\n{run.text}"
-    validator = Validator(original, Options(**case.options), _runtime())
-    verdict = validator.judge(run.result, run.history)
+    verdict = _judge(case, read(case.model()), run)
     allowed = ("exact",) if step.numerics == Numerics.EXACT else ("exact", "close")
     assert verdict.status in allowed, f"{verdict.status}: {verdict.summary}"
-    assert not run_case(case, step, run.result).history.applied, "a second run changed it again"
+    again = run_case(case, step, run.result, lowered=True)
+    assert not again.history.applied, f"a second run changed it again:\n{again.text}"
+
+
+def check_variants(case: Case, step: Step) -> None:
+    """Raise AssertionError if the step breaks a model derived from the case."""
+    for setting, variant in variants(case.model()):
+        original = read(variant)
+        run = run_case(case, step, original)
+        if run.history.applied:
+            verdict = _judge(case, original, run)
+            assert verdict.status != "failed", f"{setting}: {verdict.summary}\n{run.text}"
+
+
+def _judge(case: Case, original: StoredModel, run: CaseRun) -> Verdict:
+    return Validator(original, Options(**case.options), _runtime()).judge(run.result, run.history)
 
 
 @cache

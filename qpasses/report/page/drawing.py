@@ -17,7 +17,7 @@ def drawing(sketch: Report, label: str) -> Element:
     graph = _dataflow(sketch)
     # Counting from the results down puts each operand just above its first reader.
     rows = [list(row) for row in nx.topological_generations(graph.reverse())][::-1]
-    widths = {key: len(_shortened(text)) * _LETTER_WIDTH + 14 for key, text in graph.nodes("text")}
+    widths = {key: len(_shortened(graph.nodes[key]["text"])) * _LETTER_WIDTH + 14 for key in graph}
     spans = [sum(widths[key] + _GAP for key in row) for row in rows]
     width = max(spans, default=0)
     places = {}

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 from qpasses.report.plain import printable
 
 
-def tag(name: str, *content: Element | str, **attributes: object) -> Element:
+def tag(name: str, /, *content: Element | str, **attributes: object) -> Element:
     """Text comes before any child. `class_` and `text_anchor` give `class` and `text-anchor`."""
     element = Element(
         name, {key.rstrip("_").replace("_", "-"): str(one) for key, one in attributes.items()}

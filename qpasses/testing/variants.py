@@ -1,0 +1,56 @@
+"""The settings in which rules most often go wrong, derived from a case that fires."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from copy import deepcopy
+
+import onnx
+from onnx import helper
+
+
+def variants(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.ModelProto]]:
+    """The rule may fire on these or decline, but must keep their values."""
+    yield "with its inner values as outputs", _exposed(model)
+    yield "with its constants overridable", _overridable(model)
+    if not {value.name for value in model.graph.input} & {one.name for one in model.graph.output}:
+        yield "inside an If", _in_a_branch(model)
+
+
+def _exposed(model: onnx.ModelProto) -> onnx.ModelProto:
+    variant = deepcopy(model)
+    inner = onnx.shape_inference.infer_shapes(model).graph.value_info
+    computed = {name for node in model.graph.node for name in node.output}
+    for value in inner:
+        if value.name in computed and (dtype := value.type.tensor_type.elem_type):
+            variant.graph.output.append(helper.make_tensor_value_info(value.name, dtype, None))
+    return variant
+
+
+def _overridable(model: onnx.ModelProto) -> onnx.ModelProto:
+    variant = deepcopy(model)
+    inputs = {value.name for value in model.graph.input}
+    variant.graph.input.extend(
+        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in model.graph.initializer
+        if tensor.name not in inputs
+    )
+    return variant
+
+
+def _in_a_branch(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Inputs and constants stay outside, so the rule reads them across the graph's boundary."""
+    variant = deepcopy(model)
+    graph = variant.graph
+    computed = {name for node in graph.node for name in node.output}
+    results = [value for value in graph.output if value.name in computed]
+    branch = helper.make_graph(graph.node, "branch", [], results)
+    for value in results:
+        value.name += "_of_branch"
+    names = [value.name for value in results]
+    del graph.node[:]
+    graph.node.append(
+        helper.make_node("If", ["which_branch"], names, then_branch=branch, else_branch=branch)
+    )
+    graph.input.append(helper.make_tensor_value_info("which_branch", onnx.TensorProto.BOOL, []))
+    return variant
