@@ -43,8 +43,8 @@ class Surveyor(Observer):
         if change.step.name not in self._examples:
             self._examples[change.step.name] = {
                 "summary": change.step.summary,
-                "node": change.root.name,
-                "before": _sketch(change.replaced, list(change.results)),
+                "node": change.root.name if change.root else None,
+                "before": _sketch(change.replaced, change.old_values),
                 "after": _sketch(change.built, list(change.results.values())),
             }
 

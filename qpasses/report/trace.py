@@ -33,7 +33,8 @@ class Trace(Observer):
             for old, new in change.results.items()
             if new not in heirs
         ]
-        self._print([f"{change.step.name} at {describe(change.root)}"])
+        place = describe(change.root) if change.root else repr(change.old_values[0].name)
+        self._print([f"{change.step.name} at {place}"])
         self._print(f"  - {line}" for line in node_lines(change.replaced))
         self._print(f"  + {line}" for line in after)
 

@@ -86,13 +86,13 @@ class Editor:
                 _detach(node)
             self._declined(root, refusal)
             return False
-        for observer in self._observers:
-            observer.rewriting(Change(self.step, root, matched, b.nodes, results))
+        self._announce(Change(self.step, root, matched, b.nodes, results))
         self._commit(b, results, matched)
         return True
 
     def forward(self, old: ir.Value, new: ir.Value) -> None:
         """Make the nodes that read one value read an equal one."""
+        self._announce(Change(self.step, old.producer(), results={old: new}))
         readers = self._redirect(old, new)
         erased = self._release([old])
         self._credit(readers if erased else [], erased)
@@ -100,16 +100,27 @@ class Editor:
 
     def erase_if_dead(self, value: ir.Value) -> None:
         """Remove the value if nothing reads it, and whatever only it needed."""
-        if value.graph is not None and not use_count(value):
+        if self._is_dead(value):
+            self._announce(Change(self.step, value.producer(), removed=value))
             self._release([value])
-            if value.graph is None:
-                self.count_edit()
+            self.count_edit()
 
     def count_edit(self) -> None:
         """Credit the running step with a change. For a pass that edits the IR directly."""
         self.edits += 1
         self.history.applied[self.step.name] += 1
         self.history.numerics[self.step.name] = self.step.numerics
+
+    def _announce(self, change: Change) -> None:
+        for observer in self._observers:
+            observer.rewriting(change)
+
+    def _is_dead(self, value: ir.Value) -> bool:
+        if value.graph is None or use_count(value):
+            return False
+        if (node := value.producer()) is None:
+            return is_constant(value)
+        return not any(map(use_count, node.outputs)) and not self.is_kept(node)
 
     def _check_progress(self, b: Builder, results: dict[ir.Value, ir.Value]) -> None:
         if b.root.op_type in ("Identity", "Constant") and not b.nodes:
@@ -198,14 +209,13 @@ class Editor:
         while pending:
             value = pending.pop()
             node, graph = value.producer(), value.graph
-            if graph is None or (uses := use_count(value)) > 1:
-                continue
-            if uses:
+            if use_count(value) == 1:
                 self.disturbed += value.consumers()  # A rule may have wanted a single reader.
-            elif node is None:
-                if is_constant(value):
-                    del graph.initializers[value.name or ""]
-            elif not any(map(use_count, node.outputs)) and not self.is_kept(node):
+            if graph is None or not self._is_dead(value):
+                continue
+            if node is None:
+                del graph.initializers[value.name or ""]
+            else:
                 pending += _detach(node)
                 graph.remove(node)
                 erased.append(node)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -17,11 +17,18 @@ class Change:
     """One rewrite, just before it is made."""
 
     step: Step
-    root: ir.Node
-    matched: Sequence[ir.Node]
-    built: Sequence[ir.Node]
-    results: Mapping[ir.Value, ir.Value]
+    root: ir.Node | None
+    """None where only a constant is merged or removed."""
+    matched: Sequence[ir.Node] = ()
+    built: Sequence[ir.Node] = ()
+    results: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
     """Each value that is replaced, and what replaces it."""
+    removed: ir.Value | None = None
+    """A value that goes with nothing in its place."""
+
+    @property
+    def old_values(self) -> list[ir.Value]:
+        return [self.removed] if self.removed else list(self.results)
 
     @property
     def replaced(self) -> list[ir.Node]:
@@ -30,7 +37,7 @@ class Change:
         found: dict[ir.Node, None] = {}
 
         def visit(node: ir.Node, depth: int) -> bool:
-            bypassed = node in self.matched or not still_read.isdisjoint(node.inputs)
+            bypassed = node in (self.root, *self.matched) or not still_read.isdisjoint(node.inputs)
             for value in node.inputs if depth and node not in found else ():
                 if value and value not in still_read and (source := value.producer()):
                     bypassed |= visit(source, depth - 1)
@@ -38,7 +45,8 @@ class Change:
                 found[node] = None
             return bypassed
 
-        visit(self.root, _MAX_DEPTH)
+        if self.root:
+            visit(self.root, _MAX_DEPTH)
         return list(found)
 
 

@@ -15,6 +15,8 @@ _MAX_LETTERS = 22
 
 def drawing(sketch: Report, label: str) -> Element:
     graph = _dataflow(sketch)
+    if not graph:
+        return tag("p", "nothing", class_="soft")
     # Counting from the results down puts each operand just above its first reader.
     rows = [list(row) for row in nx.topological_generations(graph.reverse())][::-1]
     widths = {key: len(_shortened(graph.nodes[key]["text"])) * _LETTER_WIDTH + 14 for key in graph}
