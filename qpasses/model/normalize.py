@@ -6,12 +6,17 @@ initializers, and an initializer that is also an input is a default that callers
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from qpasses.graph.names import Names
 from qpasses.graph.structure import graphs
+from qpasses.model.sources import swap_tensors
 from qpasses.model.stored import StoredModel
+from qpasses.model.tensors import FileTensor
 
 _FIRST_IR_WITH_OVERRIDES = 4
 _CONSTANT_TYPES = {
@@ -23,8 +28,17 @@ _CONSTANT_TYPES = {
 
 
 def to_ir(stored: StoredModel) -> ir.Model:
-    model = ir.serde.deserialize_model(stored.proto)
-    ir.external_data.set_base_dir(model.graph, stored.folder)
+    proto = onnx.ModelProto()
+    proto.CopyFrom(stored.proto)  # The IR writes new names through to the tensors' messages.
+    model = ir.serde.deserialize_model(proto)
+
+    def on_disk(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        return FileTensor(tensor, stored.folder / tensor.location, tensor.offset or 0, stored.owner)
+
+    for graph in graphs(model.graph):
+        swap_tensors(graph, on_disk, ExitStack())
     model.graph.sort()
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
-from qpasses.errors import InvalidModelError
+from qpasses.errors import InvalidModelError, OutputError, UsageError
+from qpasses.model import sources
+from qpasses.model.external import DataFiles
+from qpasses.model.scratch import Scratch
+from qpasses.model.skeleton import Skeleton, embed
+from qpasses.model.tensors import FileTensor, refer
 from qpasses.options import StrPath
 
 ModelSource: TypeAlias = StrPath | onnx.ModelProto | ir.Model
+
+_IN_MEMORY = "the model"
+_EMBEDDED_BYTES, _MOST_EMBEDDED_BYTES = 2**24, 2**29
 
 
 @dataclass(frozen=True)
@@ -25,16 +35,91 @@ class StoredModel:
     """Bytes on disk, external data included."""
     label: str
     """What messages call the model."""
+    path: Path | None = None
+    data_files: frozenset[Path] = frozenset()
+    """The real paths of the external data that the source named."""
+    owner: object = field(default=None, repr=False)
+    """Keeps `folder` in being, if it is temporary."""
+
+    def skeleton(self) -> Skeleton:
+        return sources.from_proto(self.proto, DataFiles(self.folder, owner=self.owner))
 
 
 def read(source: ModelSource) -> StoredModel:
-    if isinstance(source, ir.Model):
-        source = ir.serde.serialize_model(source)
-    if isinstance(source, onnx.ModelProto):
-        return StoredModel(source, Path.cwd(), source.ByteSize(), "the model")
-    path = Path(source)
+    """Cheap whatever the model's size: weights that are on disk stay there."""
+    if isinstance(source, str | os.PathLike):
+        with blaming(os.fspath(source)):
+            return _read_file(Path(source))
+    with blaming(_IN_MEMORY):
+        if isinstance(source, ir.Model):
+            return _read_ir(source)
+        if isinstance(source, onnx.ModelProto):
+            return _read_proto(source)
+    raise UsageError(
+        f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(source).__name__}"
+    )
+
+
+@contextmanager
+def blaming(label: str) -> Iterator[None]:
+    """Put the model's name before what is wrong with it."""
     try:
-        proto = onnx.load(path)
-    except (OSError, DecodeError) as error:
-        raise InvalidModelError(f"{path}: {error}") from error
-    return StoredModel(proto, path.resolve().parent, path.stat().st_size, str(path))
+        yield
+    except InvalidModelError as error:
+        raise InvalidModelError(f"{label}: {error}") from error
+    except OSError as error:
+        raise InvalidModelError(f"{label}: {(error.strerror or str(error)).lower()}") from error
+
+
+def _read_file(path: Path) -> StoredModel:
+    size, real = path.stat().st_size, path.resolve()
+    files = DataFiles(path.parent, real.parent)
+    stored = _store(sources.from_file(path, files), size, str(path))
+    files.sizes.pop(real, None)
+    size += sum(files.sizes.values())
+    return replace(stored, size=size, path=real, data_files=frozenset(files.sizes))
+
+
+def _read_proto(proto: onnx.ModelProto) -> StoredModel:
+    if not proto.HasField("graph"):
+        raise InvalidModelError("it has no graph")
+    files = DataFiles(Path())
+    skeleton = sources.from_proto(proto, files)
+    return replace(_store(skeleton, skeleton.size, _IN_MEMORY), data_files=frozenset(files.sizes))
+
+
+def _read_ir(model: ir.Model) -> StoredModel:
+    skeleton, data_files = sources.from_ir(model)
+    return replace(_store(skeleton, skeleton.size, _IN_MEMORY), data_files=data_files)
+
+
+def _store(skeleton: Skeleton, size: int, label: str) -> StoredModel:
+    """Refer to the weights that are on disk. Embed the others, unless they are the bulk."""
+    on_disk = [one.data for one in skeleton.weights if isinstance(one.data, FileTensor)]
+    disk_bytes = sum(tensor.nbytes for tensor in on_disk)
+    memory_bytes = sum(map(len, skeleton.weights)) - disk_bytes
+    if memory_bytes > min(disk_bytes + _EMBEDDED_BYTES, _MOST_EMBEDDED_BYTES):
+        return _spill(skeleton, size, label)
+    paths = {Path(location) for location in {tensor.location for tensor in on_disk}}
+    folder = Path(os.path.commonpath([path.parent for path in paths])) if paths else Path.cwd()
+    locations = {path: path.relative_to(folder).as_posix() for path in paths}
+    if not all(map(str.isprintable, locations.values())):
+        return _spill(skeleton, size, label)  # Such a name may not be text that protobuf takes.
+    for weight in skeleton.weights:
+        if isinstance(data := weight.data, FileTensor):
+            refer(weight.slot, locations[Path(data.location)], data.offset or 0, len(weight))
+        else:
+            embed(weight)
+    return StoredModel(skeleton.proto, folder, size, label, owner=[one.owner for one in on_disk])
+
+
+def _spill(skeleton: Skeleton, size: int, label: str) -> StoredModel:
+    try:
+        scratch = Scratch()
+        with (scratch.path / "weights").open("wb") as file:
+            proto = skeleton.referring_to("weights", skeleton.write_weights(file))
+    except OSError as error:
+        raise OutputError(
+            f"the temporary folder: {error.strerror}; set TMPDIR to one with room for {label}"
+        ) from error
+    return StoredModel(proto, scratch.path, size, label, owner=scratch)

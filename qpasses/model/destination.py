@@ -1,0 +1,94 @@
+"""Where a model and its data may be written, at no other model's cost."""
+
+from __future__ import annotations
+
+import filecmp
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from qpasses.errors import InvalidModelError, OutputError
+from qpasses.model import formats
+from qpasses.model.stored import StoredModel, read
+
+
+class Destination:
+    def __init__(self, named: Path, source: StoredModel | None, external: bool) -> None:
+        self.path = _through_link(named, external)
+        in_place = source is not None and source.path == Path(os.path.realpath(named))
+        self._source_data = source.data_files if source and not in_place else frozenset()
+        if fault := self._fault():
+            raise OutputError(f"{named}: {fault}")
+
+    def _fault(self) -> str | None:
+        path = self.path
+        if path.suffix.lower() == ".ort":
+            return "qpasses does not write the .ort form; name it .onnx and convert that"
+        if not path.parent.is_dir():
+            return "its folder does not exist"
+        if not path.exists():
+            return None
+        if not path.is_file():
+            return "it is a folder; name a file in it" if path.is_dir() else "it is not a file"
+        if not os.access(path, os.W_OK):
+            return "the file is read-only"
+        if path in self._source_data or (not formats.form_of(path) and path in self._others_data):
+            return "it holds the external data of a model; choose another name"
+        return None
+
+    def data_path(self, staged: Path) -> Path:
+        """The first name that is free, holds these very bytes, or serves only the old model."""
+        own = _data_files(self.path)
+        return next(
+            path
+            for path in self._data_paths()
+            if not os.path.lexists(path)
+            or (path in own and path not in self._others_data and _is_plain_file(path))
+            or (_is_plain_file(path) and filecmp.cmp(path, staged, shallow=False))
+        )
+
+    def spare_data_path(self) -> Path:
+        return next(itertools.filterfalse(os.path.lexists, self._data_paths()))
+
+    def _data_paths(self) -> Iterator[Path]:
+        stem = "".join(letter if letter.isprintable() else "_" for letter in self.path.name)
+        yield self.path.with_name(f"{stem}.data")
+        for number in itertools.count(1):
+            yield self.path.with_name(f"{stem}.{number}.data")
+
+    @cached_property
+    def _others_data(self) -> frozenset[Path]:
+        """The data files of the input, and of the other models in this folder."""
+        others = (path for path in self.path.parent.iterdir() if _may_be_model(path, self.path))
+        return self._source_data.union(*map(_data_files, others))
+
+
+def _through_link(named: Path, external: bool) -> Path:
+    """A link is written through, with two exceptions in which the link itself is replaced.
+
+    Runtimes look for data beside the name they are given. And a target with another suffix is a
+    blob in a store such as the Hugging Face cache, which other names may share.
+    """
+    beside, real = Path(os.path.realpath(named.parent), named.name), Path(os.path.realpath(named))
+    if real.suffix != named.suffix or (external and real.parent != beside.parent):
+        return beside
+    return real
+
+
+def _may_be_model(path: Path, excepted: Path) -> bool:
+    """Backups such as model.onnx.bak count; links to the excepted file do not."""
+    named_so = formats.form_of(path) or ".onnx" in path.name.lower()
+    return bool(named_so) and path.is_file() and path.resolve() != excepted
+
+
+def _data_files(model: Path) -> frozenset[Path]:
+    with suppress(InvalidModelError):
+        return read(model).data_files
+    return frozenset()
+
+
+def _is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()

@@ -1,0 +1,104 @@
+"""The forms a model file takes, told apart by suffix, and what a file is when it is no model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+from google.protobuf import json_format, text_format
+from google.protobuf.message import DecodeError
+
+from qpasses.errors import InvalidModelError
+
+_BINARY = "protobuf"
+_PARSE_ERRORS = (
+    DecodeError, json_format.Error, text_format.Error, onnx.parser.ParseError, ValueError,
+    RuntimeError, IndexError,
+)  # fmt: skip
+
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the model; run `git lfs pull`",
+    b"<": "a web page, not a model; download the raw file",
+    b"PK\3\4": "a zip archive or PyTorch checkpoint; unpack it or export it to ONNX",
+    b"\x1f\x8b": "compressed with gzip; unpack it",
+    b"GGUF": "a GGUF file, not an ONNX model",
+}
+_FLATBUFFERS = {
+    b"ORTM": "an .ort file, which cannot be edited; use the .onnx file it was made from",
+    b"TFL3": "a TensorFlow Lite model; convert it to ONNX",
+}
+
+
+def form_of(path: Path) -> str | None:
+    """onnx's name for the form that the suffix stands for."""
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+
+
+def is_text(path: Path) -> bool:
+    return form_of(path) not in (None, _BINARY)
+
+
+def parse(path: Path, content: bytes) -> onnx.ModelProto:
+    with explaining(path), _serializer(path) as serializer:
+        given = content.decode("utf-8-sig") if is_text(path) else content
+        return require_graph(serializer.deserialize_proto(given, onnx.ModelProto()))
+
+
+def encode(path: Path, proto: onnx.ModelProto) -> bytes:
+    with _serializer(path) as serializer:
+        encoded: bytes = serializer.serialize_proto(proto)
+    return encoded
+
+
+def require_graph(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Almost any short run of bytes is some protobuf message."""
+    if not proto.HasField("graph"):
+        raise DecodeError("it has no graph")
+    return proto
+
+
+@contextmanager
+def explaining(path: Path) -> Iterator[None]:
+    """Turn a failure to parse the file into what is wrong with it."""
+    try:
+        yield
+    except _PARSE_ERRORS as error:
+        raise InvalidModelError(_diagnose(path, error)) from error
+
+
+def _diagnose(path: Path, error: Exception) -> str:
+    if not path.is_file():
+        return "the stream is not an ONNX model"
+    with path.open("rb") as file:
+        head = file.read(256)
+    if not head:
+        return "the file is empty"
+    if kind := _FLATBUFFERS.get(head[4:8]) or _lookalike(head):
+        return f"the file is {kind}"
+    if is_text(path):
+        return f"the file is not a model in {form_of(path)} form: {_one_line(error)}"
+    if head.startswith(b"\x08"):  # The tag of ir_version, which every writer puts first.
+        return f"the file is cut short or damaged ({_one_line(error)}); copy or download it again"
+    return "the file is not an ONNX model; a text form needs the suffix .onnxtxt, .json or .txtpb"
+
+
+def _lookalike(head: bytes) -> str | None:
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if start.startswith(b"<") and b"ir_version" in start:
+        return None  # ONNX's text syntax opens with the same bracket.
+    return next((kind for magic, kind in _LOOKALIKES.items() if start.startswith(magic)), None)
+
+
+def _one_line(error: Exception) -> str:
+    detail = error.args[0] if error.args and isinstance(error.args[0], bytes) else None
+    text = " ".join((detail.decode(errors="replace") if detail else str(error)).split())
+    return text if len(text) <= 240 else f"{text[:140]} ... {text[-95:]}"
+
+
+@contextmanager
+def _serializer(path: Path) -> Iterator[onnx.serialization.ProtoSerializer]:
+    with warnings.catch_warnings(action="ignore"):  # onnx calls its text syntax experimental.
+        yield onnx.serialization.registry.get(form_of(path) or _BINARY)

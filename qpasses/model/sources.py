@@ -1,0 +1,158 @@
+"""Make a skeleton from a file, a protobuf message or the IR, leaving the source as it is."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import Message
+from onnx import TensorProto
+
+from qpasses.graph.structure import graphs
+from qpasses.model import formats
+from qpasses.model.external import DataFiles
+from qpasses.model.skeleton import Skeleton, Tokens
+from qpasses.model.tensor_check import check_data, check_header, check_length
+from qpasses.model.tensors import LARGE_BYTES, FileTensor, byte_count, is_large
+from qpasses.model.wire import Splicer
+
+_Message = TypeVar("_Message", bound=Message)
+
+
+def from_file(path: Path, files: DataFiles) -> Skeleton:
+    """Large weights are not read: they become ranges of the file itself."""
+    if formats.is_text(path) or not path.is_file():
+        return from_proto(formats.parse(path, path.read_bytes()), files)
+    tokens, real = Tokens(), path.resolve()
+    ranges: list[range] = []
+
+    def set_aside(start: int, end: int) -> bytes:
+        ranges.append(range(start, end))
+        return tokens.make(len(ranges) - 1)
+
+    def elsewhere(tensor: TensorProto) -> FileTensor | None:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return files.follow(tensor)
+        if (number := tokens.number(tensor.raw_data)) is None:
+            return None
+        check_length(tensor, len(ranges[number]))
+        return FileTensor(tensor, real, ranges[number].start)
+
+    with path.open("rb") as file, formats.explaining(path):
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as encoded:
+            splicer = Splicer(encoded, lambda start, end: end - start >= LARGE_BYTES, set_aside)
+            proto = onnx.ModelProto.FromString(b"".join(splicer.pieces()))
+        formats.require_graph(proto)
+    return Skeleton.gather(proto, elsewhere)
+
+
+def from_proto(source: onnx.ModelProto, files: DataFiles) -> Skeleton:
+    """The main graph's large initializers, which may be gigabytes, are not copied."""
+    proto, tokens = _without(source, "graph"), Tokens()
+    proto.graph.CopyFrom(_without(source.graph, "initializer"))
+    for number, tensor in enumerate(source.graph.initializer):
+        check_header(tensor)
+        if _is_external(tensor) or not is_large(tensor.data_type, byte_count(tensor)):
+            proto.graph.initializer.append(tensor)
+            continue
+        check_data(tensor)
+        header = _without(tensor, "raw_data", onnx.helper.tensor_dtype_to_field(tensor.data_type))
+        header.raw_data = tokens.make(number)
+        proto.graph.initializer.append(header)
+
+    def elsewhere(tensor: TensorProto) -> ir.TensorProtocol | None:
+        if _is_external(tensor):
+            return files.follow(tensor)
+        if (number := tokens.number(tensor.raw_data)) is None:
+            return None
+        return ir.serde.TensorProtoTensor(source.graph.initializer[number])
+
+    return Skeleton.gather(proto, elsewhere)
+
+
+def from_ir(model: ir.Model) -> tuple[Skeleton, frozenset[Path]]:
+    """The skeleton, and the data files that the model's own external tensors name.
+
+    onnx-ir copies a tensor's data unless it is external, so large ones briefly pose as that.
+    """
+    aside: list[ir.TensorProtocol] = []
+    folders: dict[Path, DataFiles] = {}
+
+    def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor) and not _is_large(tensor):
+            return tensor
+        aside.append(tensor)
+        return FileTensor(tensor, Path(), offset=len(aside) - 1)
+
+    with ExitStack() as undo:
+        for graph in all_graphs(model):
+            swap_tensors(graph, stand_in, undo)
+        proto = ir.serde.serialize_model(model)
+
+    def elsewhere(tensor: TensorProto) -> ir.TensorProtocol | None:
+        if not _is_external(tensor):
+            return None
+        data = aside[next(int(one.value) for one in tensor.external_data if one.key == "offset")]
+        if isinstance(data, FileTensor) or not isinstance(data, ir.ExternalTensor):
+            return data
+        folder = Path(data.base_dir)
+        files = folders.get(folder) or folders.setdefault(folder, DataFiles(folder))
+        return files.follow(ir.serde.serialize_tensor(data))
+
+    skeleton = Skeleton.gather(proto, elsewhere)
+    return skeleton, frozenset(path for files in folders.values() for path in files.sizes)
+
+
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    yield from graphs(model.graph)
+    for function in model.functions.values():
+        yield from graphs(function.graph)
+
+
+def swap_tensors(
+    graph: ir.Graph, swap: Callable[[ir.TensorProtocol], ir.TensorProtocol], undo: ExitStack
+) -> None:
+    for value in graph.initializers.values():
+        if (old := value.const_value) is None:
+            continue
+        if (new := swap(old)) is not old:
+            undo.callback(setattr, value, "const_value", old)
+            value.const_value = new
+        elif old.name != value.name:
+            undo.callback(setattr, old, "name", old.name)  # Serializing renames it.
+    for node in graph:
+        for name, stated in node.attributes.data.items():
+            if stated.type in _TENSOR_TYPES and not stated.is_ref():
+                held = stated.value
+                swapped = swap(held) if stated.type is _TENSOR_TYPES[0] else list(map(swap, held))
+                if swapped is not held:
+                    undo.callback(node.attributes.add, stated)
+                    node.attributes.add(
+                        ir.Attr(name, stated.type, swapped, doc_string=stated.doc_string)
+                    )
+
+
+_TENSOR_TYPES = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
+
+
+def _is_large(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype != ir.DataType.STRING and is_large(tensor.dtype, tensor.nbytes)
+
+
+def _is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def _without(message: _Message, *names: str) -> _Message:
+    """A copy that leaves out some fields, which are never touched."""
+    kept = {
+        name: getattr(message, name)
+        for name, field in message.DESCRIPTOR.fields_by_name.items()
+        if name not in names and (field.is_repeated or message.HasField(name))
+    }
+    return type(message)(**kept)
