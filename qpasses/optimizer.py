@@ -12,7 +12,7 @@ import onnx
 from qpasses.errors import QpassesError
 from qpasses.model.normalize import to_ir
 from qpasses.model.staging import Staging
-from qpasses.model.stored import ModelSource, read
+from qpasses.model.stored import ModelSource, StoredModel, read
 from qpasses.options import Options, StrPath
 from qpasses.report import blockers
 from qpasses.report.data import Report, Surveyor
@@ -32,14 +32,20 @@ class Result:
 
     report: Report
     _staging: Staging
+    _original: StoredModel
 
     def to_proto(self) -> onnx.ModelProto:
-        return onnx.load(self._staging.path)
+        return read(self._staging.path).skeleton().whole()
 
     def save(self, path: StrPath) -> None:
-        staging = Staging(Path(path))
-        staging.write(to_ir(read(self._staging.path)))
-        staging.commit()
+        """Write the model, with its data file if it has one. The suffix chooses the form."""
+        validated = read(self._staging.path)
+        staging = Staging(Path(path), self._original, external=bool(validated.data_files))
+        try:
+            staging.write(validated)
+            staging.commit()
+        finally:
+            staging.discard()
 
 
 def optimize(model: ModelSource, **options: Any) -> Result:
@@ -57,7 +63,7 @@ def run(
 ) -> Result:
     target = Library.installed(options.rules).select(options)
     original = read(source)
-    staging = Staging(output)
+    staging = Staging(output, original, options.external_data)
     report: Report = {"model": original.label, "target": target.name}
     try:
         model = to_ir(original)
@@ -81,4 +87,4 @@ def run(
         if isinstance(error, QpassesError):
             error.report = report
         raise
-    return Result(report, staging)
+    return Result(report, staging, original)

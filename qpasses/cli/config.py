@@ -41,6 +41,8 @@ def _flags(key: str, value: object, folder: Path) -> Iterator[str]:
     match value:
         case bool() if key == "verify":
             yield from () if value else ["--no-verify"]
+        case False if flag == "--external-data":
+            yield "--no-external-data"
         case bool():
             yield from [flag] if value else ()
         case list():

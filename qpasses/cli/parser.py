@@ -41,6 +41,11 @@ def _optimize(command: Parser) -> None:
     _report(command)
     flag = command.add_argument
     flag("--config", metavar="FILE", type=Path, help="read [tool.qpasses] (default pyproject.toml)")
+    flag(
+        "--external-data",
+        action=argparse.BooleanOptionalAction,
+        help="write the weights to OUT.data (default: as IN has them)",
+    )
     flag("--no-verify", dest="verify", action="store_false", help="skip validation")
 
     _pins(command)
