@@ -59,6 +59,13 @@ def dims(value: ir.Value | None) -> Dims | None:
     return cast(Dims, value.shape.dims)
 
 
+def static_dims(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape, if every size in it is a number."""
+    shape = dims(value)
+    static = shape is not None and all(isinstance(size, int) for size in shape)
+    return cast(tuple[int, ...], shape) if static else None
+
+
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 

@@ -8,7 +8,14 @@ from qpasses.graph.contents import MAX_ELEMENTS, TRACKED_TYPES, contents, set_co
 from qpasses.graph.operators import operator, signature_of
 from qpasses.graph.sizes import Dim, dims
 from qpasses.graph.structure import graphs, walk
-from qpasses.inference import contrib, control_flow, elementwise, layers, shapes  # noqa: F401
+from qpasses.inference import (  # noqa: F401
+    contrib,
+    control_flow,
+    elementwise,
+    layers,
+    movement,
+    shapes,
+)
 from qpasses.inference.facts import TRANSFERS, Fact
 from qpasses.inference.from_schema import SchemaInference
 from qpasses.inference.symbols import Symbols
@@ -44,7 +51,7 @@ class Inference:
         if transfer := TRANSFERS.get(operator(node)):
             try:
                 found = transfer(node, self.symbols)
-            except (IndexError, ValueError):
+            except (IndexError, ValueError, ZeroDivisionError):
                 return []  # The node cannot run on these shapes; it may sit in a branch not taken.
             if found is not None:
                 return found if isinstance(found, list) else [found]

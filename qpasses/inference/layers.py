@@ -1,12 +1,18 @@
-"""Convolutions, pools and matrix products, whose sizes ONNX gives up on when they are dynamic."""
+"""Convolutions, pools, reductions and matrix products, under dynamic sizes too."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
-from qpasses.graph.operators import attribute, operand
-from qpasses.graph.sizes import Dim, Dims, dims
+from qpasses.graph.constants import Const
+from qpasses.graph.contents import contents
+from qpasses.graph.operators import attribute, integers, named_input, operand
+from qpasses.graph.sizes import Dim, Dims, dims, product
+from qpasses.inference.arithmetic import fits
 from qpasses.inference.facts import Fact, infers
+from qpasses.inference.shapes import requested_shape
 from qpasses.inference.symbols import Symbols
 
 
@@ -24,20 +30,14 @@ def matmul(node: ir.Node, symbols: Symbols) -> Fact:
     return Fact(dtype, matmul_dims(dims(left), dims(right), symbols))
 
 
-@infers("Transpose")
-def transpose(node: ir.Node, symbols: Symbols) -> Fact:
-    x, perm = operand(node), attribute(node, "perm")
-    if (before := dims(x)) is None:
-        return Fact(x.dtype, perm and [None] * len(perm))
-    return Fact(x.dtype, [before[axis] for axis in perm] if perm else before[::-1])
-
-
-@infers("Conv", "ConvInteger")
-def conv(node: ir.Node, symbols: Symbols) -> Fact | None:
-    x, weight = operand(node), dims(operand(node, 1))
-    dtype = ir.DataType.INT32 if node.op_type == "ConvInteger" else x.dtype
-    if weight is None or attribute(node, "auto_pad") != "NOTSET":
-        return None
+@infers("Conv", "ConvInteger", "QLinearConv")
+def conv(node: ir.Node, symbols: Symbols) -> Fact:
+    quantized = node.op_type == "QLinearConv"
+    x, weight = operand(node), dims(operand(node, 3 if quantized else 1))
+    typed = operand(node, 7) if quantized else x
+    dtype = ir.DataType.INT32 if node.op_type == "ConvInteger" else typed.dtype
+    if weight is None:
+        return Fact(dtype)
     if (before := dims(x)) is None:
         return Fact(dtype, [None, weight[0], *[None] * (len(weight) - 2)])
     return Fact(
@@ -45,21 +45,110 @@ def conv(node: ir.Node, symbols: Symbols) -> Fact | None:
     )
 
 
-def windowed_dims(node: ir.Node, image: Dims, kernel: Dims, symbols: Symbols) -> list[Dim]:
-    """How many windows fit along each axis, under explicit padding."""
-    count = len(kernel)
-    strides = attribute(node, "strides", [1] * count)
-    dilations = attribute(node, "dilations", [1] * count)
-    pads = attribute(node, "pads", [0] * 2 * count)
-    after = []
+@infers("AveragePool", "LpPool", "MaxPool")
+def pool(node: ir.Node, symbols: Symbols) -> list[Fact]:
+    x, kernel = operand(node), attribute(node, "kernel_shape")
+    after = None
+    if before := dims(x):
+        after = [*before[:2], *windowed_dims(node, before[2:], kernel, symbols)]
+    return [Fact(x.dtype, after), Fact(ir.DataType.INT64, after)]
+
+
+def windowed_dims(
+    node: ir.Node, sizes: Dims, kernel: Sequence[Dim], symbols: Symbols
+) -> list[Dim | None]:
+    """How many places the window takes along each spatial axis."""
+    count, padding = len(kernel), attribute(node, "auto_pad", "NOTSET")
+    strides = attribute(node, "strides") or [1] * count
+    dilations = attribute(node, "dilations") or [1] * count
+    pads = (padding == "NOTSET" and attribute(node, "pads")) or [0] * 2 * count
+    found: list[Dim | None] = []
+    for axis, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations, strict=True)):
+        slack = size + pads[axis] + pads[axis + count] - dilation * (kernel[axis] - 1) - 1
+        if stride < 1 or (padding.startswith("SAME") and dilation > 1):
+            found.append(None)
+        elif padding.startswith("SAME"):
+            found.append(symbols.floor_quotient(size + (stride - 1), stride))
+        elif node.op_type.endswith("Pool") and stride > 1:
+            found.append(_pooled(node, slack, stride, size + pads[axis], symbols))
+        else:
+            found.append(symbols.floor_quotient(slack, stride) + 1)
+    return found
+
+
+def _pooled(node: ir.Node, slack: Dim, stride: int, reach: Dim, symbols: Symbols) -> Dim | None:
+    """Runtimes differ on a window wider than the input, and on one that starts in the padding."""
+    rounds_up = attribute(node, "ceil_mode", 0)
+    if not isinstance(slack, int) or not isinstance(reach, int):
+        return symbols.opaque("pool", slack, stride, reach, rounds_up)
+    steps = -(-slack // stride) if rounds_up else slack // stride
+    return steps + 1 if slack >= 0 and steps * stride < reach else None
+
+
+@infers("ConvTranspose")
+def conv_transpose(node: ir.Node, symbols: Symbols) -> Fact:
+    x = operand(node)
+    before, weight = dims(x), dims(operand(node, 1))
+    if before is None or weight is None:
+        return Fact(x.dtype)
+    count = len(weight) - 2
+    after: list[Dim | None] = [before[0], weight[1] * attribute(node, "group")]
+    if attribute(node, "auto_pad") != "NOTSET" or "output_shape" in node.attributes:
+        return Fact(x.dtype, after + [None] * count)
+    strides = attribute(node, "strides") or [1] * count
+    dilations = attribute(node, "dilations") or [1] * count
+    pads = attribute(node, "pads") or [0] * 2 * count
+    extra = attribute(node, "output_padding") or [0] * count
     for axis in range(count):
-        window = dilations[axis] * (kernel[axis] - 1) + 1
-        slack = image[axis] + pads[axis] + pads[axis + count] - window
-        after.append(_floor_quotient(slack, strides[axis], symbols) + 1)
-    return after
+        window = dilations[axis] * (weight[axis + 2] - 1) + 1
+        spread = strides[axis] * (before[axis + 2] - 1) + window + extra[axis]
+        after.append(spread - pads[axis] - pads[axis + count])
+    return Fact(x.dtype, after)
 
 
-def _floor_quotient(size: Dim, divisor: int, symbols: Symbols) -> Dim:
-    if divisor <= 1:
-        return size
-    return size // divisor if isinstance(size, int) else symbols.opaque("floor", size, divisor)
+@infers(
+    "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean",
+    "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare",
+)  # fmt: skip
+def reduce(node: ir.Node, symbols: Symbols) -> Fact:
+    x, axes, keeps = operand(node), integers(node, "axes"), attribute(node, "keepdims")
+    if (before := dims(x)) is None or axes is None:
+        return Fact(x.dtype, [None] * len(before) if before and keeps else None)
+    if not axes and attribute(node, "noop_with_empty_axes"):
+        return Fact(x.dtype, before)
+    every = range(len(before))
+    reduced = {every[axis] for axis in axes} or set(every)
+    after = [
+        1 if axis in reduced else before[axis] for axis in every if keeps or axis not in reduced
+    ]
+    if node.op_type == "ReduceProd" and len(before) == 1 and (elements := contents(x)) and x.dtype:
+        total = product(elements)
+        return Fact(x.dtype, after, (total,) if fits(total, x.dtype) else None)
+    return Fact(x.dtype, after)
+
+
+@infers("Resize")
+def resize(node: ir.Node, symbols: Symbols) -> Fact:
+    x = operand(node)
+    if (before := dims(x)) is None:
+        return Fact(x.dtype)
+    axes = attribute(node, "axes") or range(len(before))
+    sizes, scales = requested_shape(named_input(node, "sizes")), named_input(node, "scales")
+    factors = Const.of(scales)
+    after: list[Dim | None] = list(before)
+    for position, axis in enumerate(axes):
+        after[axis] = None
+        if sizes and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
+            after[axis] = sizes[position]
+        elif factors and factors.size and named_input(node, "sizes") is None:
+            after[axis] = _scaled(before[axis], factors.array[position], node, symbols)
+    return Fact(x.dtype, after)
+
+
+def _scaled(size: Dim, factor: float, node: ir.Node, symbols: Symbols) -> Dim | None:
+    """Runtimes multiply in float32 or in float64, so only a size that both agree on is known."""
+    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    if isinstance(size, int):
+        return int(size * factor) if int(size * factor) == int(size * float(factor)) else None
+    return size if factor == 1 else symbols.opaque("scaled", size, float(factor))

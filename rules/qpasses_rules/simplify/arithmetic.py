@@ -1,0 +1,124 @@
+"""Arithmetic and logic that do less than they seem to."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+from onnx_ir import Value
+
+from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.graph.structure import use_count
+from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, known, require, rule
+from qpasses_rules.simplify.no_ops import keeps_shape
+
+_MAX_UNIFORM_ELEMENTS = 1 << 16
+_SEES_SIGN_OF_ZERO = ("Div", "Pow", "Reciprocal")
+
+
+@dataclass(frozen=True)
+class _Uniform:
+    """A constant with one number throughout. A large one is not read to find out."""
+
+    number: ClassVar[float]
+    constant: Const
+
+    @classmethod
+    def of(cls, value: Value) -> Self | None:
+        constant = Const.of(value)
+        if constant is None or not 0 < constant.size <= _MAX_UNIFORM_ELEMENTS:
+            return None
+        array = constant.array
+        return cls(constant) if array.flat[0] == cls.number == array.min() == array.max() else None
+
+
+class Zeros(_Uniform):
+    number = 0
+
+
+class Ones(_Uniform):
+    number = 1
+
+
+def _leaves_shape(b: Builder, x: Value, other: Const) -> bool:
+    return not other.shape or keeps_shape(b, x)
+
+
+@rule(
+    lambda op, x, one: op.Mul(x, one),
+    lambda op, x, one: op.Div(x, one),
+    lambda op, x, one: op.Pow(x, one),
+    lambda op, x, one: op.And(x, one),
+    numerics=EXACT,
+)
+def drop_times_one(b: Builder, x: Value, one: Ones) -> Value:
+    """Remove a multiplication, division or power by exactly 1, or an And with true."""
+    require(_leaves_shape(b, x, one.constant), "the constant may broadcast the operand")
+    return x
+
+
+@rule(
+    lambda op, x, zero: op.Add(x, zero),
+    lambda op, x, zero: op.Sub(x, zero),
+    lambda op, x, zero: op.Or(x, zero),
+    lambda op, x, zero: op.Xor(x, zero),
+    numerics=EXACT,
+)
+def drop_plus_zero(b: Builder, x: Value, zero: Zeros) -> Value:
+    """Remove an addition or subtraction of 0 that keeps every bit, or an Or with false."""
+    require(_leaves_shape(b, x, zero.constant), "the constant may broadcast the operand")
+    if zero.constant.dtype.is_floating_point():
+        harmless = np.signbit(zero.constant.array) == (b.root.op_type == "Add")
+        require(harmless.all(), "it turns -0.0 into 0.0")
+    return x
+
+
+@rule(lambda op, x, zero: op.Add(x, zero), numerics=ROUNDING)
+def drop_plus_float_zero(b: Builder, x: Value, zero: Zeros) -> Value:
+    """Remove the addition of 0.0, which changes only the sign of a zero."""
+    require(_leaves_shape(b, x, zero.constant), "the constant may broadcast the operand")
+    readers = {node.op_type for node in b.root.successors()}
+    require(readers.isdisjoint(_SEES_SIGN_OF_ZERO), "a reader may divide by the zero")
+    return x
+
+
+@rule(lambda op, choice, yes, no: op.Where(op.Not(choice), yes, no), numerics=EXACT)
+def swap_negated_where(b: Builder, choice: Value, yes: Value, no: Value) -> Value:
+    """Swap the operands of a Where instead of negating its condition."""
+    require(use_count(operand(b.root)) == 1, "the negation has other readers")
+    return b.Where(choice, no, yes)
+
+
+@rule(
+    lambda op, x: op.Clip(op.Clip(x, _allow_other_inputs=True), _allow_other_inputs=True),
+    lambda op, x: op.Clip(op.Relu(x), _allow_other_inputs=True),
+    lambda op, x: op.Relu(op.Clip(x, _allow_other_inputs=True)),
+    numerics=EXACT,
+)
+def merge_clips(b: Builder, x: Value) -> Value:
+    """Clamp once where a Clip follows or precedes another Clip or a Relu.
+
+    The bounds of the first are clamped by the second, which is right even if the two ranges do
+    not meet.
+    """
+    inner = operand(b.root)
+    require(use_count(inner) == 1, "the first clamp has other readers")
+    first = known(_bounds(inner), "a bound is not constant")
+    low, high = known(_bounds(b.root.outputs[0]), "a bound is not constant")
+    low, high = (min(max(bound, low), high) for bound in (min(first), first[1]))
+    return b.Clip(x, min=low, max=high)
+
+
+def _bounds(clamped: Value) -> tuple[float, float] | None:
+    node, dtype = clamped.producer(), clamped.dtype
+    if node is None or dtype is None:
+        return None
+    if node.op_type == "Relu":
+        return (0.0, np.inf) if dtype.is_floating_point() else (0, dtype.max)
+    bounds = []
+    for position, name, end in ((1, "min", dtype.min), (2, "max", dtype.max)):
+        given = input_at(node, position)
+        constant = Const.of(given)
+        if given is not None and constant is None:
+            return None
+        bounds.append(constant.array.item() if constant else attribute(node, name, end))
+    return bounds[0], bounds[1]

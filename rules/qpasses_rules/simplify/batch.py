@@ -1,0 +1,52 @@
+"""Compute nodes whose inputs are all constant on onnxruntime, many in one session."""
+
+from collections.abc import Sequence
+
+import onnx
+import onnx_ir as ir
+
+from qpasses.rewrite import Array, Const
+from qpasses.runtime.client import RunFailure, Runtime
+
+_IR_VERSION = 10
+
+
+def compute(nodes: Sequence[ir.Node], runtime: Runtime) -> Sequence[list[Array] | None]:
+    """The results of each node, or None for one that onnxruntime cannot run."""
+    try:
+        (found,) = runtime.run(_model_of(nodes).SerializeToString(), [{}])
+    except RunFailure:
+        if len(nodes) == 1:
+            return [None]
+        half = len(nodes) // 2
+        return [*compute(nodes[:half], runtime), *compute(nodes[half:], runtime)]
+    return [[found[_fetched(value)] for value in node.outputs] for node in nodes]
+
+
+def _model_of(nodes: Sequence[ir.Node]) -> onnx.ModelProto:
+    inputs = dict.fromkeys(value for node in nodes for value in node.inputs)
+    outputs = [value for node in nodes for value in node.outputs]
+    graph = onnx.helper.make_graph(
+        [*map(ir.serde.serialize_node, nodes), *map(_fetch, outputs)],
+        "constants",
+        inputs=[],
+        outputs=[onnx.helper.make_empty_tensor_value_info(_fetched(value)) for value in outputs],
+        initializer=[
+            onnx.numpy_helper.from_array(constant.array, constant.value.name)
+            for value in inputs
+            if (constant := Const.of(value))
+        ],
+    )
+    opsets = [onnx.helper.make_opsetid("", nodes[0].version or 1)]
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+
+
+def _fetch(value: ir.Value) -> onnx.NodeProto:
+    """A type that numpy lacks comes back as float32, which holds each of its values."""
+    assert value.dtype is not None
+    to = value.dtype if value.dtype.numpy().isbuiltin == 1 else ir.DataType.FLOAT
+    return onnx.helper.make_node("Cast", [value.name or ""], [_fetched(value)], to=int(to))
+
+
+def _fetched(value: ir.Value) -> str:
+    return f"{value.name} (folded)"

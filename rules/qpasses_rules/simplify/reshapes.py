@@ -1,0 +1,145 @@
+"""Reshape, Flatten, Squeeze and Unsqueeze: the same elements in the same order."""
+
+from onnx_ir import Node, Value
+
+from qpasses.graph.constants import is_constant
+from qpasses.graph.contents import contents
+from qpasses.graph.operators import attribute, operand, producer
+from qpasses.graph.sizes import Dim, Dims, dims
+from qpasses.inference.shapes import requested_shape
+from qpasses.inference.symbols import at_least
+from qpasses.rewrite import EXACT, Builder, Const, any_of, known, require, rule
+
+RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+
+
+class Computed:
+    """A value that is not a constant."""
+
+    @staticmethod
+    def of(value: Value) -> Value | None:
+        return None if is_constant(value) else value
+
+
+class Reshaped:
+    """A value that holds the elements of `source` in their order."""
+
+    def __init__(self, value: Value, source: Value) -> None:
+        self.value, self.source = value, source
+
+    @classmethod
+    def of(cls, value: Value) -> "Reshaped | None":
+        node = producer(value, *RESHAPING, "Transpose")
+        if node is None or (node.op_type == "Transpose" and not moves_only_ones(node)):
+            return None
+        return cls(value, operand(node))
+
+
+def moves_only_ones(transpose: Node) -> bool:
+    """Whether a Transpose leaves the elements in their order."""
+    if (before := dims(operand(transpose))) is None:
+        return False
+    perm = attribute(transpose, "perm") or range(len(before))[::-1]
+    moved = [axis for axis in perm if before[axis] != 1]
+    return moved == sorted(moved)
+
+
+def constant_target(before: Dims | None, after: Dims) -> list[int] | None:
+    """A Reshape target in numbers: 0 copies the size at that place, and -1 takes what is left.
+
+    A -1 beside a size that may be 0 could not be worked out for an empty tensor.
+    """
+    target = [_spelled(size, before[axis:] if before else ()) for axis, size in enumerate(after)]
+    others = [size for size, number in zip(after, target, strict=True) if number != -1]
+    if len(others) == len(after):
+        return target
+    solvable = len(others) == len(after) - 1 and all(at_least(size, 1) for size in others)
+    return target if solvable else None
+
+
+def _spelled(size: Dim, from_here: Dims) -> int:
+    if isinstance(size, int) and size > 0:
+        return size
+    return 0 if from_here[:1] == (size,) else -1
+
+
+def reshape_to(b: Builder, x: Value, after: Dims) -> Value | None:
+    """`x` in the given shape, in one node at most, which reads no other computed value."""
+    before = dims(x)
+    if before == after:
+        return x
+    if before is not None:
+        if axes := _added_ones(before, after):
+            return b.Unsqueeze(x, axes=axes)
+        if axes := _added_ones(after, before):
+            return b.Squeeze(x, axes=axes)
+    target = constant_target(before, after)
+    return None if target is None else b.Reshape(x, target)
+
+
+def _added_ones(short: Dims, long: Dims) -> list[int] | None:
+    """The axes of `long` to leave out, if leaving out ones gives `short`."""
+    rest, axes = list(short), []
+    for axis, size in enumerate(long):
+        if rest and rest[0] == size:
+            del rest[0]
+        elif size == 1:
+            axes.append(axis)
+        else:
+            return None
+    return None if rest else axes
+
+
+@rule(lambda op, x, target: op.Reshape(x, target), numerics=EXACT)
+def reshape_by_constant(b: Builder, x: Value, target: Computed) -> Value:
+    """Give a Reshape a constant target where 0 and -1 can stand for its dynamic sizes."""
+    after = known(dims(b.root.outputs[0]), "the shape is unknown")
+    numbers = constant_target(dims(x), after) or _around_minus_one(b.root)
+    return b.Reshape(x, known(numbers, "0 and -1 cannot express the shape"))
+
+
+def _around_minus_one(reshape: Node) -> list[int] | None:
+    """The target with its own -1 kept, which then fails on just the inputs it failed on."""
+    before, asked = dims(operand(reshape)) or (), requested_shape(operand(reshape, 1)) or ()
+    sizes = [size for size in asked if size is not None]
+    if len(sizes) < len(asked) or -1 not in sizes:
+        return None
+    copies = not attribute(reshape, "allowzero")
+    target = [
+        0 if size == 0 and copies else _spelled(size, before[axis:])
+        for axis, size in enumerate(sizes)
+    ]
+    return target if target.count(-1) == 1 else None
+
+
+@rule(any_of(*RESHAPING, "Transpose"), numerics=EXACT)
+def merge_reshapes(b: Builder, x: Reshaped) -> Value:
+    """Reshape once where two nodes did.
+
+    The new target is worked out from the shapes, since a 0 in the old one copied a size of the
+    tensor in between.
+    """
+    require(b.root.op_type != "Transpose" or moves_only_ones(b.root), "the Transpose moves data")
+    require(not _spreads_attention_mask(b.root, x), "onnxruntime's attention fusion needs both")
+    after = dims(b.root.outputs[0])
+    if after is not None and (merged := reshape_to(b, x.source, after)):
+        return merged
+    require(b.root.op_type == "Reshape" and _copies_nothing(b.root), "no one target will do")
+    return b.like_root(x.source, b.root.inputs[1])
+
+
+def _copies_nothing(reshape: Node) -> bool:
+    asked = contents(operand(reshape, 1))
+    plain = asked is not None and all(size == -1 or at_least(size, 1) for size in asked)
+    return plain or bool(attribute(reshape, "allowzero"))
+
+
+def _spreads_attention_mask(root: Node, x: Reshaped) -> bool:
+    """BERT's `1 - mask[:, None, None, :]`, which onnxruntime recognises node by node."""
+    if root.op_type != "Unsqueeze" or not producer(x.value, "Unsqueeze"):
+        return False
+    if not x.source.is_graph_input() or len(dims(x.source) or ()) != 2:
+        return False
+    readers = list(root.successors())
+    readers += [after for one in readers if one.op_type == "Cast" for after in one.successors()]
+    return any(one.op_type == "Sub" and Const.of(one.inputs[0]) for one in readers)
