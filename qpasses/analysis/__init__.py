@@ -1,0 +1,1 @@
+"""How onnxruntime will run the matmuls and convolutions of a model."""

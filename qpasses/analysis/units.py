@@ -1,0 +1,184 @@
+"""Which Q/DQ units onnxruntime's optimizer turns into integer kernels on x86-64.
+
+A unit is a float operator with a DequantizeLinear on each operand and, usually, a QuantizeLinear
+on its result. This follows `optimizer/qdq_transformer` in onnxruntime's source.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx_ir import DataType, Node, Value
+
+from qpasses.graph.constants import Const
+from qpasses.graph.operators import attribute, input_at, operand, operator, producer
+from qpasses.graph.quantization import QUANTIZE, Dequantized, Quantized, QuantParams
+from qpasses.graph.sizes import dims, rank
+from qpasses.graph.structure import sole_user, use_count
+
+EIGHT_BIT = (DataType.INT8, DataType.UINT8)
+
+# onnxruntime copies a per-tensor quantizer across these, in both directions.
+_PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_CLAMPS = ("Clip", "Relu")
+_SCALE_TOLERANCE = 1e-2
+
+
+def dequantizer(value: Value | None) -> Dequantized | None:
+    """The DequantizeLinear that the value comes from, directly or through data movement."""
+    while mover := producer(value, *_PROPAGATED):
+        value = operand(mover)
+    return Dequantized.of(value)
+
+
+def quantizer(result: Value) -> Quantized | None:
+    """The QuantizeLinear that alone reads the result, perhaps through movement or an idle clamp."""
+    user = sole_user(result)
+    while user and operator(user) in _PROPAGATED:
+        user = sole_user(user.outputs[0])
+    if user and operator(user) in _CLAMPS and (after := sole_user(user.outputs[0])):
+        quantized = Quantized.of(after.outputs[0])
+        return quantized if quantized and _is_idle(user, quantized) else None
+    return Quantized.of(user.outputs[0]) if user else None
+
+
+def fuses(layer: Node) -> bool:
+    """Whether a Conv, Gemm or MatMul becomes an integer kernel."""
+    x, w = dequantizer(operand(layer)), dequantizer(operand(layer, 1))
+    if not (x and w and _is_plain(x) and _is_plain(w)):
+        return False
+    unsigned = _is_unsigned(x, operand(layer))
+    if layer.op_type == "Conv":
+        return unsigned and x.params.per_tensor and _conv_fuses(layer)
+    if not unsigned and w.codes.dtype != DataType.INT8:
+        return False
+    if layer.op_type == "Gemm":
+        return _gemm_fuses(layer, x, w, input_at(layer, 2), layer.outputs[0])
+    if add := bias_after(layer):
+        (bias,) = {*add.inputs} - {layer.outputs[0]}
+        return _gemm_fuses(layer, x, w, bias, add.outputs[0])
+    if not _is_quantized(layer.outputs[0]):
+        return unsigned
+    return unsigned and has_kernel_layout(layer) and _result_is_unsigned(layer.outputs[0])
+
+
+def output_axis(layer: Node) -> int:
+    """The axis of the weight that runs along the layer's output channels."""
+    if layer.op_type == "Conv" or attribute(layer, "transB", 0):
+        return 0
+    return (rank(operand(layer, 1)) or 2) - 1
+
+
+def has_kernel_layout(layer: Node) -> bool:
+    """Whether the scales are as integer kernels take them: one, and one per output channel."""
+    x, w = dequantizer(operand(layer)), dequantizer(operand(layer, 1))
+    if not (x and w and x.params.per_tensor):
+        return False
+    if w.params.per_tensor:
+        return True
+    weight_rank = rank(w.codes)
+    if w.params.block_size or not weight_rank or (layer.op_type != "Conv" and weight_rank != 2):
+        return False
+    axis = w.params.axis % weight_rank
+    if transpose := producer(operand(layer, 1), "Transpose"):
+        axis = list(attribute(transpose, "perm", range(weight_rank)[::-1])).index(axis)
+    return axis == output_axis(layer)
+
+
+def has_kernel_bias(layer: Node) -> bool:
+    """Whether the bias is int32 in steps of the accumulator, which integer kernels assume."""
+    x, w, bias = (dequantizer(input_at(layer, position)) for position in range(3))
+    if not (x and w and bias) or bias.codes.dtype != DataType.INT32:
+        return False
+    sx, sw, stated = (one.params.constant_scale for one in (x, w, bias))
+    if sx is None or sw is None or stated is None or sx.size != 1:
+        return False
+    comparable = 1 in (stated.size, sw.size) or stated.shape == sw.shape
+    return comparable and np.allclose(stated, sx * sw, rtol=_SCALE_TOLERANCE, atol=0)
+
+
+def bias_after(matmul: Node) -> Node | None:
+    """The Add that onnxruntime joins with a MatMul to make a Gemm, before it looks for units."""
+    add, rows = sole_user(matmul.outputs[0]), dims(operand(matmul))
+    if add is None or operator(add) != "Add" or rows is None or rank(operand(matmul, 1)) != 2:
+        return None
+    if len(rows) == 2:
+        return add if all(rank(one) in (1, 2) for one in add.inputs) else None
+    is_static = all(isinstance(size, int) for size in rows)
+    return add if is_static and any(rank(one) == 1 for one in add.inputs) else None
+
+
+def clamp_bounds(clamp: Node) -> tuple[float, float] | None:
+    """The range that a Relu or Clip keeps, if that is constant."""
+    if clamp.op_type == "Relu":
+        return 0.0, np.inf
+    bounds = [attribute(clamp, "min", -np.inf), attribute(clamp, "max", np.inf)]
+    for side, value in enumerate(clamp.inputs[1:]):
+        if value is not None:
+            if (constant := Const.of(value)) is None or constant.size != 1:
+                return None
+            bounds[side] = constant.array.item()
+    return bounds[0], bounds[1]
+
+
+def _conv_fuses(conv: Node) -> bool:
+    bias = input_at(conv, 2)
+    takes_bias = bias is None or bias.is_initializer() or has_kernel_bias(conv)
+    return takes_bias and _result_is_unsigned(conv.outputs[0])
+
+
+def _gemm_fuses(
+    layer: Node, x: Dequantized, w: Dequantized, bias: Value | None, result: Value
+) -> bool:
+    if x.params.zero_point is None or w.params.zero_point is None:
+        return False
+    if quantizer(result) and _result_is_unsigned(result) != _is_unsigned(x, operand(layer)):
+        return False
+    if bias is None:
+        return True
+    if attribute(layer, "alpha", 1) != 1 or attribute(layer, "beta", 1) != 1:
+        return False
+    if dequantized := Dequantized.of(bias):
+        return dequantized.codes.dtype == DataType.INT32
+    return bias.is_initializer() and quantizer(result) is not None
+
+
+def _is_plain(operand: Dequantized) -> bool:
+    is_float = operand.value.dtype == DataType.FLOAT
+    return is_float and operand.codes.dtype in EIGHT_BIT and not operand.params.block_size
+
+
+def _is_quantized(result: Value) -> bool:
+    return bool(quantizer(result)) or any(operator(one) in QUANTIZE for one in result.consumers())
+
+
+def _is_unsigned(x: Dequantized, read: Value) -> bool:
+    """onnxruntime makes an int8 pair uint8 if its codes reach just one reader."""
+    if x.codes.dtype == DataType.UINT8:
+        return True
+    has_own_pair = read is not x.value or (Quantized.of(x.codes) and use_count(x.codes) == 1)
+    return bool(has_own_pair) and use_count(read) == 1 and _is_convertible(x.params)
+
+
+def _result_is_unsigned(result: Value) -> bool:
+    quantized = quantizer(result)
+    if quantized is None or not quantized.params.per_tensor:
+        return False
+    if quantized.value.dtype != DataType.INT8:
+        return quantized.value.dtype == DataType.UINT8
+    reader = sole_user(quantized.value)
+    dequantized = Dequantized.of(reader.outputs[0]) if reader else None
+    return dequantized is not None and _is_unsigned(dequantized, dequantized.value)
+
+
+def _is_convertible(params: QuantParams) -> bool:
+    return params.per_tensor and Const.of(params.zero_point) is not None
+
+
+def _is_idle(clamp: Node, quantized: Quantized) -> bool:
+    """Whether the quantizer's own range lies within the clamp's."""
+    scale, zero = quantized.params.constant_scale, quantized.params.constant_zero_point
+    bounds, codes = clamp_bounds(clamp), quantized.value.dtype
+    if scale is None or zero is None or bounds is None or codes not in EIGHT_BIT:
+        return False
+    lowest, highest = (np.rint(bound / scale) + zero for bound in bounds)
+    return bool((lowest <= codes.min).all() and (highest >= codes.max).all())
