@@ -38,5 +38,6 @@ class Options:
             given = getattr(self, name)
             if isinstance(given, str) or not isinstance(given, Sequence | Set):
                 object.__setattr__(self, name, [] if given is None else [given])
+
     external_data: bool | None = None
     """Whether weights go to a file beside the model. By default, if the input's were there."""

@@ -1,0 +1,173 @@
+"""How much faster `--target onnxruntime` makes each quantized model, beside the alternatives.
+
+Every variant of a model is loaded with onnxruntime's default options, and they take turns so that
+all meet the same machine. A figure is the median over turns of the original's time over the
+variant's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+import qpasses
+from qpasses.analysis.layers import INTEGER_KERNELS
+from tools import corpus
+from tools.peers import PEERS, output_of
+from tools.tables import table
+
+Feeds = dict[str, Any]
+
+OURS, ORIGINAL, FLOAT = "qpasses", "original", "float"
+_FLOAT_SUFFIXES = ("_f32", "_dynamo")
+_SHORT_TEXT = 16
+_LARGE_BATCH = 2
+_MIN_TURNS = 3
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    size: str
+    threads: int
+    seconds: dict[str, list[float]]
+    """Each variant's time in each turn."""
+    integer_share: float
+
+    def speedup(self, variant: str) -> float | None:
+        if variant not in self.seconds:
+            return None
+        turns = zip(self.seconds[ORIGINAL], self.seconds[variant], strict=True)
+        return median(before / after for before, after in turns)
+
+
+def load(path: Path, threads: int, profile: Path | None = None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    # An idle session's threads would otherwise spin on the cores that the next one needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def variants(model: corpus.Model, optimized: Path, peers: Sequence[str]) -> dict[str, Path]:
+    found: dict[str, Path | None] = {ORIGINAL: model.path, OURS: optimized}
+    found[FLOAT] = model.path.with_stem(f"{model.name.partition('_')[0]}_f32")
+    found |= {peer: output_of(peer, model.path) for peer in peers}
+    return {name: path for name, path in found.items() if path and path.exists()}
+
+
+def sized_inputs(model: corpus.Model) -> dict[str, Feeds]:
+    """The stored inputs, beside a shorter text or a larger batch where the model allows one."""
+    stored = model.inputs()
+    if all(one.ndim == 2 and one.dtype.kind == "i" for one in stored.values()):
+        short = {name: one[:, :_SHORT_TEXT] for name, one in stored.items()}
+        return {"small": short, "large": stored}
+    if len(stored) == 1:
+        batch = {name: np.repeat(one, _LARGE_BATCH, axis=0) for name, one in stored.items()}
+        return {"small": stored, "large": batch}
+    return {"small": stored}
+
+
+def take_turns(sessions: Mapping[str, Any], feeds: Feeds, budget: float) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in sessions}
+    for session in sessions.values():
+        session.run(None, feeds)
+    order, end = list(sessions), time.perf_counter() + budget
+    while time.perf_counter() < end or len(seconds[ORIGINAL]) < _MIN_TURNS:
+        for name in order:
+            start = time.perf_counter()
+            sessions[name].run(None, feeds)
+            seconds[name].append(time.perf_counter() - start)
+        order.append(order.pop(0))
+    return seconds
+
+
+def time_by_operator(path: Path, feeds: Feeds, scratch: Path) -> Counter[str]:
+    """Microseconds on one thread, in a run that follows a warm-up."""
+    session = load(path, 1, profile=scratch / "profile")
+    for _ in range(2):
+        session.run(None, feeds)
+    events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
+    start = max(event["ts"] for event in events if event["name"] == "model_run")
+    totals: Counter[str] = Counter()
+    for event in events:
+        if event["ts"] >= start and event["name"].endswith("_kernel_time"):
+            totals[event["args"]["op_name"]] += event["dur"]
+    return totals
+
+
+def measure(model: corpus.Model, arguments: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+    optimized = scratch / "optimized.onnx"
+    qpasses.optimize(model.path, target="onnxruntime", verify=arguments.verify).save(optimized)
+    paths = variants(model, optimized, arguments.peers)
+    inputs = {size: feeds for size, feeds in sized_inputs(model).items() if size in arguments.sizes}
+    shares = {}
+    for size, feeds in inputs.items():
+        totals = time_by_operator(optimized, feeds, scratch)
+        shares[size] = sum(totals[kernel] for kernel in INTEGER_KERNELS) / totals.total()
+        print(model.name, size, dict(totals.most_common(10)), file=sys.stderr)
+    for threads in arguments.threads:
+        sessions = {name: load(path, threads) for name, path in paths.items()}
+        for size, feeds in inputs.items():
+            seconds = take_turns(sessions, feeds, arguments.seconds)
+            yield Row(model.name, size, threads, seconds, shares[size])
+
+
+def report(rows: Sequence[Row], compared: Sequence[str]) -> str:
+    header = ["model", "input", "threads", "original (ms)", *compared, "time in integer kernels"]
+    lines = [
+        [
+            row.model,
+            row.size,
+            row.threads,
+            f"{median(row.seconds[ORIGINAL]) * 1e3:.1f}",
+            *(_mean_speedup([row], variant) for variant in compared),
+            f"{row.integer_share:.0%}",
+        ]
+        for row in rows
+    ]
+    means = ["geometric mean", "", "", "", *(_mean_speedup(rows, one) for one in compared), ""]
+    return table(header, [*lines, means])
+
+
+def _mean_speedup(rows: Sequence[Row], variant: str) -> str:
+    speedups = [speedup for row in rows if (speedup := row.speedup(variant))]
+    return f"{geometric_mean(speedups):.2f}x" if speedups else "-"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    corpus.add_arguments(parser)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="none if empty")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--sizes", nargs="+", default=["small", "large"])
+    parser.add_argument("--seconds", type=float, default=2.0, help="to spend on each row")
+    parser.add_argument("--no-verify", dest="verify", action="store_false")
+    parser.add_argument("--json", type=Path, help="also write every timing here")
+    arguments = parser.parse_args()
+    rows: list[Row] = []
+    for model in corpus.models(arguments.names, arguments.corpus):
+        if arguments.names or not model.name.endswith(_FLOAT_SUFFIXES):
+            with tempfile.TemporaryDirectory() as scratch:
+                rows += measure(model, arguments, Path(scratch))
+    print(report(rows, [OURS, FLOAT, *arguments.peers]))
+    if arguments.json:
+        arguments.json.write_text(json.dumps([vars(row) for row in rows]), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
