@@ -1,0 +1,103 @@
+"""Faster forms of ConvInteger.
+
+Its kernel unfolds the input a few bytes at a time, packs both operands on every call, runs one
+small product for each group, and leaves the scale and bias to three more passes over the result.
+"""
+
+from typing import Any
+
+import numpy as np
+from onnx_ir import DataType, Node, Value
+
+from qpasses.graph.operators import attribute
+from qpasses.graph.structure import use_count
+from qpasses.rewrite import EXACT, ROUNDING, Array, Builder, Const, known, require, rule
+from qpasses_rules.fusion.channels import Channels, ScaleProduct
+from qpasses_rules.fusion.projections import MATMUL_TO_FLOAT
+from qpasses_rules.fusion.windows import Windows
+
+# With fewer channels than this, moving the data costs more than the matmul saves.
+_WIDE = 32
+
+
+def _scaled_conv(op: Any, x: Any, w: Any, zx: Any, zw: Any, scale: Any) -> Any:
+    sums = op.ConvInteger(x, w, zx, zw, _outputs=["conv"])
+    return op.Mul(op.Cast(sums, _outputs=["real"]), scale)
+
+
+def _require_one_layer(conv: Node, real: Value, w: Const, scale: ScaleProduct) -> None:
+    require(use_count(conv.outputs[0]) == use_count(real) == 1, "the sums have another reader")
+    channels = Channels(w.shape[0], len(w.shape), axis=1)
+    require(channels.fit(scale.value), "the scale is not per channel")
+
+
+def _unsigned(codes: Array) -> Array:
+    return codes.view(np.uint8) ^ np.uint8(128) if codes.dtype == np.int8 else codes
+
+
+@rule(_scaled_conv, numerics=EXACT)
+def integer_conv_as_matmul(
+    b: Builder, x: Value, w: Const, zx: Value | None, zw: Const | None, scale: ScaleProduct,
+    conv: Node, real: Value,
+) -> Value:  # fmt: skip
+    """Run ConvInteger, Cast and Mul as a fused integer matmul over windows, channels last.
+
+    The integer sums are the same, as padding with the zero point adds nothing to them. The weight
+    becomes uint8, because a matmul with int8 may saturate where ConvInteger does not. onnxruntime
+    cancels the Transposes between one such layer and the next.
+    """
+    filters, channels, *kernel = w.shape
+    require(attribute(conv, "group") == 1, "the convolution has groups")
+    require(min(filters, channels) >= _WIDE, "the convolution has few channels")
+    require(x.dtype == DataType.UINT8, "the input is not uint8")
+    _require_one_layer(conv, real, w, scale)
+    windows = known(Windows.of(conv, tuple(kernel)), "the padding depends on the input's size")
+    spatial = range(2, len(w.shape))
+    rows = windows.rows(b, b.Transpose(x, perm=[0, *spatial, 1]), channels, fill=zx)
+    matrix = _unsigned(w.array).transpose(*spatial, 1, 0).reshape(-1, filters)
+    zero = _unsigned(zw.array if zw else np.zeros((), w.dtype.numpy()))
+    y = b.op(MATMUL_TO_FLOAT, rows, matrix, scale.activation, scale.weight_operand(b), zx, zero)
+    return b.Transpose(y, perm=[0, spatial[-1], *range(1, spatial[-1])])
+
+
+@rule(_scaled_conv, numerics=ROUNDING)
+def narrow_integer_conv_in_float(
+    b: Builder, x: Value, w: Const, zx: Value | None, zw: Const | None, scale: ScaleProduct,
+    conv: Node, real: Value,
+) -> Value:  # fmt: skip
+    """Run a depthwise or narrow ConvInteger with the float kernel, on the same codes.
+
+    The input is still quantized, and the weight stays 8-bit in the file. It is dequantized by
+    Cast, Sub and Mul, which onnxruntime folds at load, as it does not fold DequantizeLinear.
+    """
+    _, channels, *kernel = w.shape
+    require(scale.is_dynamic, "the input is quantized statically")
+    require(channels < _WIDE, "the convolution has many channels")
+    require(attribute(conv, "group") > 1 or len(kernel) == 2, "the float kernel is no faster")
+    _require_one_layer(conv, real, w, scale)
+    per_filter = [-1] + [1] * (len(w.shape) - 1)
+    weight = b.Cast(w, to=DataType.FLOAT)
+    if zw is not None:
+        weight = b.Sub(weight, zw.array.astype(np.float32).reshape(per_filter))
+    weight = b.Mul(weight, scale.weight.array.reshape(per_filter))
+    return b.Conv(b.DequantizeLinear(x, scale.activation, zx), weight, **conv.attributes)
+
+
+@rule(
+    lambda op, x: op.Transpose(op.DynamicQuantizeLinear(x, _outputs=["codes", "scale", "zero"])[0]),
+    numerics=EXACT,
+)
+def transpose_before_dynamic_quantize(
+    b: Builder, x: Value, codes: Value, scale: Value, zero: Value
+) -> Value:
+    """Transpose the input of DynamicQuantizeLinear instead of its codes.
+
+    The range of a tensor does not depend on its layout. onnxruntime moves a Transpose through
+    float operators until it cancels, but not through this one.
+    """
+    require(use_count(codes) == 1, "the codes have another reader")
+    require(codes.graph is b.root.graph, "the quantizer is in an outer graph")
+    new_codes, new_scale, new_zero = b.multi("DynamicQuantizeLinear", 3, b.like_root(x))
+    b.also_replace(scale, new_scale)
+    b.also_replace(zero, new_zero)
+    return new_codes

@@ -1,0 +1,72 @@
+"""Lay out the windows of a convolution as the rows of a matrix."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Self
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from qpasses.graph.operators import attribute
+from qpasses.graph.sizes import dims
+from qpasses.rewrite import Builder
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Which positions each output of a convolution reads."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[int, ...]
+
+    @classmethod
+    def of(cls, conv: Node, kernel: tuple[int, ...]) -> Self | None:
+        """None if the padding depends on the input's size."""
+        if attribute(conv, "auto_pad") not in ("NOTSET", "VALID"):
+            return None
+        ones = (1,) * len(kernel)
+        strides, dilations = attribute(conv, "strides", ones), attribute(conv, "dilations", ones)
+        pads = attribute(conv, "pads", (0, 0) * len(kernel))
+        return cls(kernel, tuple(strides), tuple(dilations), tuple(pads))
+
+    def rows(self, b: Builder, x: Value, channels: int, fill: Value | None) -> Value:
+        """From `[batch, *input, channels]` to `[batch, *output, taps * channels]`.
+
+        One Gather copies all the channels of a position at a time. Its indices depend on sizes
+        alone, so the runtime folds them at load where those are fixed.
+        """
+        axes = len(self.kernel)
+        if any(self.pads):
+            pads = [0, *self.pads[:axes], 0, 0, *self.pads[axes:], 0]
+            x = b.Pad(x, pads=pads, constant_value=fill)
+        if {*self.kernel, *self.strides} == {1}:
+            return x
+        positions = self._positions(b, [_size(b, x, axis + 1) for axis in range(axes)])
+        flat = b.Reshape(x, [0, -1, channels]) if axes > 1 else x
+        taps = b.Gather(flat, positions, axis=1)
+        return b.Reshape(taps, [0] * (axes + 1) + [prod(self.kernel) * channels])
+
+    def _positions(self, b: Builder, sizes: list[Value]) -> Value:
+        """The flat position of every tap of every window, as `[*output, *kernel]`."""
+        along = [self._coordinates(b, axis, size) for axis, size in enumerate(sizes)]
+        positions = along[0]
+        for size, coordinates in zip(sizes[1:], along[1:], strict=True):
+            positions = b.Add(b.Mul(positions, size), coordinates)
+        return positions
+
+    def _coordinates(self, b: Builder, axis: int, size: Value) -> Value:
+        """The taps' coordinates along one axis, shaped to broadcast with those of the others."""
+        axes = len(self.kernel)
+        offsets = np.arange(self.kernel[axis], dtype=np.int64) * self.dilations[axis]
+        starts = b.Range(0, b.Sub(size, int(offsets[-1])), self.strides[axis])
+        column = b.Reshape(starts, [-1] + [1] * (2 * axes - axis - 1))
+        return b.Add(column, offsets.reshape([-1] + [1] * (axes - axis - 1)))
+
+
+def _size(b: Builder, x: Value, axis: int) -> Value:
+    shape = dims(x)
+    if shape is not None and isinstance(shape[axis], int):
+        return b.constant(np.int64(shape[axis]))
+    return b.Gather(b.Shape(x), axis)
