@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 
+from qpasses import progress
 from qpasses.errors import QpassesError
 from qpasses.model.normalize import to_ir
 from qpasses.model.staging import Staging
@@ -62,6 +63,7 @@ def run(
     observers: Sequence[Observer] = (),
 ) -> Result:
     target = Library.installed(options.rules).select(options)
+    progress.doing("reading")
     original = read(source)
     staging = Staging(output, original, options.external_data)
     report: Report = {"model": original.label, "target": target.name}
@@ -74,9 +76,11 @@ def run(
         if illegal:
             report["blockers"] = blockers.entries(illegal)
             raise blockers.error(illegal, target.name)
+        progress.doing("writing")
         staging.write(model)
         candidate = read(staging.path)
         report["after"]["bytes"] = candidate.size
+        progress.doing("validating")
         verdict = validator.judge(candidate, history) if validator else _SKIPPED
         report["validation"] = verdict.to_report()
         if failure := verdict.error():

@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from qpasses import progress
+from qpasses.cli.deferred import import_leanly
 from qpasses.errors import QpassesError
 from qpasses.options import Options
 from qpasses.report import files
@@ -21,6 +24,7 @@ Arguments: TypeAlias = dict[str, Any]
 
 def optimize(arguments: Arguments) -> None:
     with Runtime() as runtime:
+        import_leanly()
         from qpasses import optimizer
         from qpasses.report.terminal import render
         from qpasses.report.trace import Trace
@@ -39,6 +43,7 @@ def optimize(arguments: Arguments) -> None:
 
 
 def rules(arguments: Arguments) -> None:
+    import_leanly()
     from qpasses.report import catalogue
 
     library, name = _library(arguments), arguments.get("name")
@@ -83,8 +88,10 @@ def _reporting(
         if "quiet" not in arguments and (text := render(report)):
             print(text)
 
+    is_silent = arguments.keys() & {"quiet", "trace", "why"}  # A trace shares the stream.
     try:
-        report = job()
+        with nullcontext() if is_silent else progress.shown_on(sys.stderr):
+            report = job()
     except QpassesError as error:
         if error.report is not None:
             publish(error.report | {"error": str(error)})

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from qpasses.cli.parser import build_parser
+from qpasses.cli.process import run_to_exit
 from qpasses.errors import QpassesError
 from qpasses.report.plain import printable
 
@@ -28,4 +29,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
-    sys.exit(main())
+    run_to_exit(main)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from qpasses import progress
 from qpasses.graph.quantizer_check import check_quantizers
 from qpasses.history import History
 from qpasses.model.interface import inferred_view
@@ -89,6 +90,7 @@ class _Manager:
             for job in jobs:
                 if self._quiet_since.get(job) != editor.edits:
                     self._quiet_since[job] = editor.edits
+                    progress.doing(f"rewriting: {editor.edits:,} changes so far")
                     job(editor)
                     _tidy(editor)
             if applied_before == editor.history.applied:

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from typing import Any
 
 import onnx_ir as ir
-from onnxscript.rewriter import pattern as onnxscript_pattern
+from onnxscript.rewriter.pattern import Constant, OpsetPatternBuilder, Pattern, Var
 
 from qpasses.errors import RuleError
 from qpasses.graph.operators import COMMUTATIVE, input_at
@@ -77,7 +77,7 @@ class Matcher:
         self.rule = rule
         self._pattern, self._swaps = pattern, swaps
         self._parameters = _parameters(rule)
-        self._root = self._trace(onnxscript_pattern.OpsetPatternBuilder("")).producer()
+        self._root = self._trace(OpsetPatternBuilder("")).producer()
         self.operator: tuple[str, str] = self._root.op_identifier()[:2]
 
     @classmethod
@@ -109,7 +109,7 @@ class Matcher:
     def _trace(self, op: Any) -> Any:
         code = self._pattern.__code__
         variables = [
-            onnxscript_pattern.Var(name, can_match_none=self._may_be_absent(name))
+            Var(name, can_match_none=self._may_be_absent(name))
             for name in code.co_varnames[1 : code.co_argcount]
         ]
         commuting = _Commuting(op, self._swaps)
@@ -121,8 +121,8 @@ class Matcher:
         return name not in self._parameters or self._parameters[name].optional
 
     @cached_property
-    def _compiled(self) -> onnxscript_pattern.Pattern:
-        return onnxscript_pattern.Pattern(lambda op: self._trace(op))
+    def _compiled(self) -> Pattern:
+        return Pattern(lambda op: self._trace(op))
 
     @cached_property
     def _operand_tests(self) -> list[tuple[int, Callable[[ir.Value | None], bool]]]:
@@ -130,7 +130,7 @@ class Matcher:
         return [(position, test) for position, test in tests if test is not None]
 
     def _test(self, expected: Any) -> Callable[[ir.Value | None], bool] | None:
-        if isinstance(expected, onnxscript_pattern.Constant):
+        if isinstance(expected, Constant):
             raise RuleError(
                 f"rule {self.rule.name}: a literal in a pattern matches approximately; "
                 "bind a Const and test it"
