@@ -96,7 +96,6 @@ def transpose_before_dynamic_quantize(
     float operators until it cancels, but not through this one.
     """
     require(use_count(codes) == 1, "the codes have another reader")
-    require(codes.graph is b.root.graph, "the quantizer is in an outer graph")
     new_codes, new_scale, new_zero = b.multi("DynamicQuantizeLinear", 3, b.like_root(x))
     b.also_replace(scale, new_scale)
     b.also_replace(zero, new_zero)

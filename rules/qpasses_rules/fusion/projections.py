@@ -7,7 +7,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, operator, producer
 from qpasses.graph.sizes import dims, rank
-from qpasses.graph.structure import use_count
+from qpasses.graph.structure import sole_user, use_count
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, known, require, rule
 from qpasses_rules.fusion.channels import Channels, ScaleProduct
 
@@ -36,13 +36,15 @@ class Projection:
 
     @classmethod
     def of(cls, value: Value | None) -> Self | None:
-        if value is None or value.dtype != DataType.FLOAT or use_count(value) != 1:
+        if value is None or value.dtype != DataType.FLOAT or not (reader := sole_user(value)):
             return None
         transpose = producer(value, "Transpose")
         perm = attribute(transpose, "perm") if transpose else None
         product = operand(transpose) if transpose and perm else value
         node = producer(product, *_POSITIONS)
-        if node is None or use_count(product) != 1 or (columns := _columns(node)) is None:
+        if node is None or node.graph is not reader.graph or use_count(product) != 1:
+            return None
+        if (columns := _columns(node)) is None:
             return None
         axis = perm.index(columns.axis) if perm else columns.axis
         return cls(value, node, perm, Channels(columns.count, columns.rank, axis))
