@@ -1,6 +1,6 @@
 """Compute nodes whose inputs are all constant on onnxruntime, many in one session."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -9,35 +9,42 @@ from qpasses.rewrite import Array, Const
 from qpasses.runtime.client import RunFailure, Runtime
 
 _IR_VERSION = 10
+_CAST_OPSET = 13
 
 
 def compute(nodes: Sequence[ir.Node], runtime: Runtime) -> Sequence[list[Array] | None]:
     """The results of each node, or None for one that onnxruntime cannot run."""
     try:
-        (found,) = runtime.run(_model_of(nodes).SerializeToString(), [{}])
+        found = run_nodes(nodes, {}, runtime)
     except RunFailure:
         if len(nodes) == 1:
             return [None]
         half = len(nodes) // 2
         return [*compute(nodes[:half], runtime), *compute(nodes[half:], runtime)]
-    return [[found[_fetched(value)] for value in node.outputs] for node in nodes]
+    return [[found[value] for value in node.outputs] for node in nodes]
 
 
-def _model_of(nodes: Sequence[ir.Node]) -> onnx.ModelProto:
-    inputs = dict.fromkeys(value for node in nodes for value in node.inputs)
+def run_nodes(
+    nodes: Sequence[ir.Node], given: Mapping[ir.Value, Array], runtime: Runtime
+) -> dict[ir.Value, Array]:
+    """The results of nodes that read constants, the given values and one another."""
+    (found,) = runtime.run(_model_of(nodes, given).SerializeToString(), [{}])
+    return {value: found[_fetched(value)] for node in nodes for value in node.outputs}
+
+
+def _model_of(nodes: Sequence[ir.Node], given: Mapping[ir.Value, Array]) -> onnx.ModelProto:
+    constants = filter(None, (Const.of(value) for node in nodes for value in node.inputs))
+    inputs = {constant.value: constant.array for constant in constants} | dict(given)
     outputs = [value for node in nodes for value in node.outputs]
     graph = onnx.helper.make_graph(
         [*map(ir.serde.serialize_node, nodes), *map(_fetch, outputs)],
         "constants",
         inputs=[],
         outputs=[onnx.helper.make_empty_tensor_value_info(_fetched(value)) for value in outputs],
-        initializer=[
-            onnx.numpy_helper.from_array(constant.array, constant.value.name)
-            for value in inputs
-            if (constant := Const.of(value))
-        ],
+        initializer=[onnx.numpy_helper.from_array(inputs[value], value.name) for value in inputs],
     )
-    opsets = [onnx.helper.make_opsetid("", nodes[0].version or 1)]
+    versions = {node.domain: node.version or 1 for node in nodes}
+    opsets = [onnx.helper.make_opsetid(*one) for one in ({"": _CAST_OPSET} | versions).items()]
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
 
