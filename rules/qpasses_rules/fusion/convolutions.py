@@ -4,6 +4,7 @@ Its kernel unfolds the input a few bytes at a time, packs both operands on every
 small product for each group, and leaves the scale and bias to three more passes over the result.
 """
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,10 @@ from qpasses_rules.fusion.windows import Windows
 
 # With fewer channels than this, moving the data costs more than the matmul saves.
 _WIDE = 32
+
+# The most products for each output at which the float kernel is the faster, by the number of
+# spatial axes. It has direct code for images alone.
+_SHALLOW = {1: 8, 2: 160}
 
 
 def _scaled_conv(op: Any, x: Any, w: Any, zx: Any, zw: Any, scale: Any) -> Any:
@@ -72,8 +77,9 @@ def narrow_integer_conv_in_float(
     """
     _, channels, *kernel = w.shape
     require(scale.is_dynamic, "the input is quantized statically")
-    require(channels < _WIDE, "the convolution has many channels")
-    require(attribute(conv, "group") > 1 or len(kernel) == 2, "the float kernel is no faster")
+    narrow = channels == 1 or (channels < _WIDE and attribute(conv, "group") == 1)
+    require(narrow, "a filter reads many channels")
+    require(channels * prod(kernel) <= _SHALLOW.get(len(kernel), 0), "the filters are large")
     _require_one_layer(conv, real, w, scale)
     per_filter = [-1] + [1] * (len(w.shape) - 1)
     weight = b.Cast(w, to=DataType.FLOAT)
@@ -81,22 +87,3 @@ def narrow_integer_conv_in_float(
         weight = b.Sub(weight, zw.array.astype(np.float32).reshape(per_filter))
     weight = b.Mul(weight, scale.weight.array.reshape(per_filter))
     return b.Conv(b.DequantizeLinear(x, scale.activation, zx), weight, **conv.attributes)
-
-
-@rule(
-    lambda op, x: op.Transpose(op.DynamicQuantizeLinear(x, _outputs=["codes", "scale", "zero"])[0]),
-    numerics=EXACT,
-)
-def transpose_before_dynamic_quantize(
-    b: Builder, x: Value, codes: Value, scale: Value, zero: Value
-) -> Value:
-    """Transpose the input of DynamicQuantizeLinear instead of its codes.
-
-    The range of a tensor does not depend on its layout. onnxruntime moves a Transpose through
-    float operators until it cancels, but not through this one.
-    """
-    require(use_count(codes) == 1, "the codes have another reader")
-    new_codes, new_scale, new_zero = b.multi("DynamicQuantizeLinear", 3, b.like_root(x))
-    b.also_replace(scale, new_scale)
-    b.also_replace(zero, new_zero)
-    return new_codes

@@ -57,6 +57,11 @@ class Projection:
     def bias(self) -> Value | None:
         return input_at(self.node, _POSITIONS[operator(self.node)][1])
 
+    def plus(self, b: Builder, addend: Value) -> Value:
+        """The projection with one more term in its bias."""
+        term = self.channels.vector(b, addend)
+        return self.rebuilt(b, self.scale, term if self.bias is None else b.Add(self.bias, term))
+
     def rebuilt(self, b: Builder, scale: Value, bias: Value | None) -> Value:
         scale_at, bias_at = _POSITIONS[operator(self.node)]
         inputs = [input_at(self.node, position) for position in range(bias_at)]
@@ -115,10 +120,7 @@ def bias_into_projection(b: Builder, projection: Projection, addend: Value) -> V
     The bits are the same on x86; elsewhere the kernel may multiply and add in one rounding.
     """
     require(projection.channels.fit(addend), "the addend is not per column")
-    bias = projection.channels.vector(b, addend)
-    if projection.bias is not None:
-        bias = b.Add(projection.bias, bias)
-    return projection.rebuilt(b, projection.scale, bias)
+    return projection.plus(b, addend)
 
 
 @rule(

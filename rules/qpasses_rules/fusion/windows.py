@@ -5,11 +5,13 @@ from math import prod
 from typing import Self
 
 import numpy as np
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute
 from qpasses.graph.sizes import dims
 from qpasses.rewrite import Builder
+
+_INDEX = DataType.INT32
 
 
 @dataclass(frozen=True)
@@ -49,24 +51,29 @@ class Windows:
         return b.Reshape(taps, [0] * (axes + 1) + [prod(self.kernel) * channels])
 
     def _positions(self, b: Builder, sizes: list[Value]) -> Value:
-        """The flat position of every tap of every window, as `[*output, *kernel]`."""
-        along = [self._coordinates(b, axis, size) for axis, size in enumerate(sizes)]
-        positions = along[0]
-        for size, coordinates in zip(sizes[1:], along[1:], strict=True):
-            positions = b.Add(b.Mul(positions, size), coordinates)
-        return positions
+        """The flat position of every tap of every window, as `[*output, taps]`."""
+        starts, offsets = [], []
+        for size, taps, stride, dilation in zip(
+            sizes, self.kernel, self.strides, self.dilations, strict=True
+        ):
+            starts.append(b.Range(0, b.Sub(size, (taps - 1) * dilation), stride))
+            offsets.append(b.constant(np.arange(taps) * dilation, _INDEX))
+        column = b.Reshape(_flat_grid(b, offsets, sizes), [-1] + [1] * len(sizes))
+        # Broadcasting is slow when the last axis is short, so the taps move there afterwards.
+        positions = b.Add(column, _flat_grid(b, starts, sizes))
+        return b.Transpose(positions, perm=[*range(1, len(sizes) + 1), 0])
 
-    def _coordinates(self, b: Builder, axis: int, size: Value) -> Value:
-        """The taps' coordinates along one axis, shaped to broadcast with those of the others."""
-        axes = len(self.kernel)
-        offsets = np.arange(self.kernel[axis], dtype=np.int64) * self.dilations[axis]
-        starts = b.Range(0, b.Sub(size, int(offsets[-1])), self.strides[axis])
-        column = b.Reshape(starts, [-1] + [1] * (2 * axes - axis - 1))
-        return b.Add(column, offsets.reshape([-1] + [1] * (axes - axis - 1)))
+
+def _flat_grid(b: Builder, coordinates: list[Value], sizes: list[Value]) -> Value:
+    """The flat position of every combination of one coordinate on each axis."""
+    grid = coordinates[0]
+    for along, size in zip(coordinates[1:], sizes[1:], strict=True):
+        grid = b.Add(b.Unsqueeze(b.Mul(grid, size), axes=[-1]), along)
+    return grid
 
 
 def _size(b: Builder, x: Value, axis: int) -> Value:
     shape = dims(x)
     if shape is not None and isinstance(shape[axis], int):
-        return b.constant(np.int64(shape[axis]))
-    return b.Gather(b.Shape(x), axis)
+        return b.constant(shape[axis], _INDEX)
+    return b.cast(b.Gather(b.Shape(x), axis), _INDEX)

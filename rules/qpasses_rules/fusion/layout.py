@@ -1,0 +1,66 @@
+"""Help onnxruntime keep a run of convolutions channels last.
+
+It cancels Transposes at load by moving them down through elementwise operators. These rules make
+the two moves that it does not, and leave the rest to it, so that the values between layers keep
+their names and can be validated.
+"""
+
+from onnx_ir import Value
+
+from qpasses.graph.operators import attribute, operand, operator, producer
+from qpasses.graph.sizes import rank
+from qpasses.graph.structure import use_count
+from qpasses.rewrite import EXACT, Builder, known, require, rule
+from qpasses_rules.fusion.projections import Projection
+
+_ACTIVATIONS = ("Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
+
+
+@rule(
+    lambda op, x: op.Transpose(op.DynamicQuantizeLinear(x, _outputs=["codes", "scale", "zero"])[0]),
+    numerics=EXACT,
+)
+def transpose_before_dynamic_quantize(
+    b: Builder, x: Value, codes: Value, scale: Value, zero: Value
+) -> Value:
+    """Transpose the input of DynamicQuantizeLinear instead of its codes.
+
+    The range of a tensor does not depend on its layout.
+    """
+    require(use_count(codes) == 1, "the codes have another reader")
+    new_codes, new_scale, new_zero = b.multi("DynamicQuantizeLinear", 3, b.like_root(x))
+    b.also_replace(scale, new_scale)
+    b.also_replace(zero, new_zero)
+    return new_codes
+
+
+@rule(lambda op, branch, shortcut: op.Add(branch, shortcut), numerics=EXACT)
+def residual_to_channels_last(b: Builder, branch: Projection, shortcut: Value) -> Value:
+    """Transpose the shortcut of a residual block instead of its branch.
+
+    Where the sum goes on to a channels-last layer, two Transposes become one. A shortcut that is
+    channels last already needs no help.
+    """
+    perm = known(branch.perm, "the branch is not transposed")
+    inverse = tuple(map(perm.index, range(len(perm))))
+    require(rank(shortcut) == len(perm), "the shortcut is broadcast")
+    require(not _comes_transposed(shortcut), "the shortcut comes from a Transpose")
+    require(_goes_transposed(b.root.outputs[0], inverse), "the sum is not transposed back")
+    total = b.Add(branch.node.outputs[0], b.Transpose(shortcut, perm=inverse))
+    return b.Transpose(total, perm=perm)
+
+
+def _comes_transposed(value: Value) -> bool:
+    while node := producer(value, *_ACTIVATIONS):
+        value = operand(node)
+    sources = node.inputs if (node := producer(value, "Add")) else [value]
+    return any(producer(source, "Transpose") for source in sources)
+
+
+def _goes_transposed(value: Value, perm: tuple[int, ...]) -> bool:
+    return any(
+        _goes_transposed(reader.outputs[0], perm)
+        if operator(reader) in _ACTIVATIONS
+        else operator(reader) == "Transpose" and tuple(attribute(reader, "perm", ())) == perm
+        for reader in value.consumers()
+    )
