@@ -29,6 +29,8 @@ class Options:
     """More rules, passes and targets, or Python files that define them."""
     exact: bool = False
     opset: int | None = None
+    qlinear: bool = False
+    """Under `standard`, turn DQ, Conv or MatMul, Q into QLinearConv or QLinearMatMul."""
     float8: str | None = None
     verify: bool = True
 

@@ -64,6 +64,7 @@ def _optimize(command: Parser) -> None:
     flag("--why", metavar="RULE,...", type=_names, action="extend", help="print why these decline")
 
     flag = command.add_argument_group("changing the quantization").add_argument
+    flag("--qlinear", action="store_true", help="for standard: QLinearConv and QLinearMatMul")
     flag("--float8", choices=["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"], help="float8 matmuls")
 
 

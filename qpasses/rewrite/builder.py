@@ -53,7 +53,8 @@ class Builder:
 
     @property
     def opset(self) -> int:
-        return self.model.opset_imports[""]
+        """0 for a model that imports no standard operators yet."""
+        return self.model.opset_imports.get("", 0)
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -98,6 +99,17 @@ class Builder:
         self._inference.infer(node)
         return node
 
+    def subgraph(self, build: Callable[..., Sequence[ir.Value]], *examples: ir.Value) -> ir.Graph:
+        """A body for Scan or Loop: the nodes that `build` adds, on inputs like the examples."""
+        inputs = [
+            ir.Value(name=self.fresh_name("input"), type=one.type, shape=one.shape)
+            for one in examples
+        ]
+        first = len(self.nodes)
+        outputs = build(*inputs)
+        self.nodes, inner = self.nodes[:first], self.nodes[first:]
+        return ir.Graph(inputs, outputs, nodes=inner, name=self.fresh_name("body"))
+
     def fresh_name(self, stem: str) -> str:
         return self._names.fresh(stem)
 
@@ -134,7 +146,10 @@ class Builder:
             raise NeedsOpset(opset, feature)
 
     def also_replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Replace a value that is not an output of the root, in the same rewrite."""
+        """Replace a value that is not an output of the root, in the same rewrite.
+
+        A rule that leaves the root without readers in this way returns `[]`.
+        """
         self.other_replacements[old] = new
 
     def note(self, section: str, **entry: Any) -> None:

@@ -50,7 +50,7 @@ class Driver:
     def _rewrite(self, editor: Editor, node: ir.Node) -> bool:
         for matcher in self._by_operator.get((node.domain, node.op_type), ()):
             rule = matcher.rule
-            if rule.lowers and not editor.target.objection_to(node):
+            if rule.lowers and not editor.wants_lowered(node):
                 continue
             if (found := matcher.match(editor.model, node)) and _apply(editor, rule, node, *found):
                 return True

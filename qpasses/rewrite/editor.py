@@ -44,8 +44,8 @@ class Editor:
         self.disturbed: list[ir.Node] = []
         """Nodes near the latest edits, where a rule may now match. The driver empties it."""
         self.unsorted = False
-        self.wanted_opset = 0
-        """The latest opset that a lowering declined for want of."""
+        self.waiting_for_opset: dict[ir.Node, NeedsOpset] = {}
+        """Nodes whose preferred lowering needs a later opset, which the manager will move to."""
         self.lowering_refusals: dict[ir.Node, str] = {}
         self._kept = frozenset(options.keep)
         self._observers = observers
@@ -56,6 +56,10 @@ class Editor:
 
     def is_kept(self, node: ir.Node) -> bool:
         return node.name in self._kept
+
+    def wants_lowered(self, node: ir.Node) -> bool:
+        """Whether the target objects to the node, and no earlier lowering has laid claim to it."""
+        return node not in self.waiting_for_opset and bool(self.target.objection_to(node))
 
     def refresh(self, node: ir.Node) -> list[ir.Node]:
         """Infer a stale node again; give the users that this makes stale in turn."""
@@ -78,8 +82,9 @@ class Editor:
         b = Builder(root, self.model, self.names, self.inference, self.options)
         matched = matched or [root]
         try:
-            require(not any(map(self.is_kept, matched)), "a matched node is kept")
-            results = _pair_up(root, build(b)) | b.other_replacements
+            results = _pair_up(b, build(b))
+            changed = [*matched, *filter(None, map(ir.Value.producer, b.other_replacements))]
+            require(not any(map(self.is_kept, changed)), "a matched node is kept")
             self._check_progress(b, results)
         except Refusal as refusal:
             for node in b.nodes:
@@ -136,8 +141,8 @@ class Editor:
     def _declined(self, root: ir.Node, refusal: Refusal) -> None:
         if self.step.lowers:
             self.lowering_refusals[root] = str(refusal)
-            if isinstance(refusal, NeedsOpset):
-                self.wanted_opset = max(self.wanted_opset, refusal.opset)
+            if isinstance(refusal, NeedsOpset) and self.options.opset is None:
+                self.waiting_for_opset[root] = refusal
         for observer in self._observers:
             observer.declined(self.step, root, str(refusal))
 
@@ -222,12 +227,13 @@ class Editor:
         return erased
 
 
-def _pair_up(root: ir.Node, replacement: Replacement) -> dict[ir.Value, ir.Value]:
+def _pair_up(b: Builder, replacement: Replacement) -> dict[ir.Value, ir.Value]:
+    root = b.root
     given = [replacement] if isinstance(replacement, ir.Value) else replacement
     results = {old: new for old, new in zip(root.outputs, given, strict=False) if new is not None}
-    for old in root.outputs:
+    for old in root.outputs if results or not b.other_replacements else ():
         require(old in results or not use_count(old), "an extra output is in use")
-    return results
+    return results | b.other_replacements
 
 
 def _needs_own_node(old: ir.Value, new: ir.Value, b: Builder) -> bool:

@@ -12,6 +12,7 @@ from qpasses import progress
 from qpasses.graph.quantizer_check import check_quantizers
 from qpasses.history import History
 from qpasses.model.interface import inferred_view
+from qpasses.opsets.upgrade import raise_as_asked, raise_for_lowerings
 from qpasses.options import Options
 from qpasses.rewrite.driver import Driver, never_settles
 from qpasses.rewrite.editor import Editor
@@ -80,6 +81,8 @@ class _Manager:
         self._quiet_since: dict[_Job, int] = {}
 
     def run(self) -> None:
+        raise_as_asked(self._editor)
+        _tidy(self._editor)
         stages = [partial(self._settle, _jobs(stage)) for stage in self._editor.target.stages]
         self._settle(stages, self._editor)
 
@@ -93,6 +96,8 @@ class _Manager:
                     progress.doing(f"rewriting: {editor.edits:,} changes so far")
                     job(editor)
                     _tidy(editor)
+            raise_for_lowerings(editor)
+            _tidy(editor)
             if applied_before == editor.history.applied:
                 return
         raise never_settles(editor.history.applied - applied_before)

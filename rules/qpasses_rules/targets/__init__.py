@@ -2,6 +2,6 @@
 
 from qpasses_rules.targets.generic import GENERIC
 from qpasses_rules.targets.onnxruntime import ONNXRUNTIME
-from qpasses_rules.targets.portable import ARITHMETIC
+from qpasses_rules.targets.portable import ARITHMETIC, QDQ, STANDARD
 
-__all__ = ["ARITHMETIC", "GENERIC", "ONNXRUNTIME"]
+__all__ = ["ARITHMETIC", "GENERIC", "ONNXRUNTIME", "QDQ", "STANDARD"]

@@ -15,3 +15,8 @@ def standard_only(node: Node) -> str | None:
 def without(*operators: str, reason: str) -> Objection:
     refused = frozenset(operators)
     return lambda node: reason if operator(node) in refused else None
+
+
+no_integer_products = without(
+    "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", reason="multiplies integers"
+)

@@ -1,14 +1,39 @@
 """Targets that name a subset of ai.onnx rather than a runtime."""
 
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
-from qpasses.rewrite import Target, steps_in
-from qpasses_rules.lowering import quantizers
+from qpasses.rewrite import EXACT, Target, steps_in
+from qpasses_rules.lowering import LOWERINGS, QDQ_LOWERINGS, preferring, qoperator, quantizers
+from qpasses_rules.lowering.imports import drop_unused_imports
+from qpasses_rules.quantization.zero_points import drop_default_zero_points
 from qpasses_rules.targets.generic import CLEAN_UP
-from qpasses_rules.targets.objections import standard_only, without
+from qpasses_rules.targets.objections import no_integer_products, standard_only, without
+
+# Lowered models are full of bare rounding, where one changed bit can grow into a changed answer.
+_EXACT_CLEAN_UP = (*(step for step in CLEAN_UP if step.numerics == EXACT), drop_unused_imports)
+
+STANDARD = Target(
+    "standard",
+    "ai.onnx operators only; integer arithmetic is kept",
+    stages=[(*CLEAN_UP, drop_unused_imports, *LOWERINGS, *steps_in(qoperator))],
+    objections=[standard_only],
+)
+
+QDQ = Target(
+    "qdq",
+    "ai.onnx only; float operators between QuantizeLinear and DequantizeLinear",
+    stages=[(*CLEAN_UP, drop_unused_imports, *QDQ_LOWERINGS, drop_default_zero_points)],
+    objections=[standard_only, no_integer_products],
+)
 
 ARITHMETIC = Target(
     "arithmetic",
     "ai.onnx with no quantization operator; weights stay 8-bit in the file",
-    stages=[(*steps_in(quantizers), *CLEAN_UP)],
-    objections=[standard_only, without(*QUANTIZE, *DEQUANTIZE, reason="is a quantizer")],
+    stages=[
+        (*_EXACT_CLEAN_UP, *preferring(quantizers.lower_quantize, quantizers.lower_dequantize))
+    ],
+    objections=[
+        standard_only,
+        no_integer_products,
+        without(*QUANTIZE, *DEQUANTIZE, "DynamicQuantizeLinear", reason="is a quantizer"),
+    ],
 )

@@ -1,0 +1,1 @@
+"""Moving a model to a later opset without changing its values."""

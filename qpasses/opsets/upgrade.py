@@ -1,0 +1,127 @@
+"""Raise a model's opset, one redefinition at a time.
+
+onnx's own converter works on a whole serialized model, drops its functions, refuses the operators
+that onnxruntime adds to ai.onnx, and changes the values of Resize and QuantizeLinear.
+"""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from qpasses.errors import IllegalNodesError, UsageError
+from qpasses.graph.operators import describe
+from qpasses.graph.structure import walk
+from qpasses.numerics import Numerics
+from qpasses.opsets.changes import CHANGES, Adapter
+from qpasses.rewrite.editor import Editor
+from qpasses.rewrite.refusal import known
+from qpasses.rewrite.steps import Step
+
+OLDEST, NEWEST = 7, 27
+"""onnxruntime runs nothing older, and has no quantizers in anything newer."""
+
+_FIRST_IMPORT = 13
+"""For a model that had no standard operators."""
+
+_UNCHANGED = "it means the same as it stands"
+
+_RAISE_OPSET = Step(
+    name="raise_opset",
+    doc="Restate the operators that a later opset defines differently.",
+    numerics=Numerics.EXACT,
+    lowers=True,
+)
+
+
+class _CannotRise(Exception):
+    """Some node has no equal in the later opset."""
+
+
+def raise_as_asked(editor: Editor) -> None:
+    """Move to the opset of `--opset`, if one is given."""
+    wanted, current = editor.options.opset, editor.model.opset_imports.get("", 0)
+    if wanted is None or wanted == current:
+        return
+    if wanted < current:
+        raise UsageError(f"--opset {wanted}: the model has opset {current}, and it can only rise")
+    if wanted > NEWEST:
+        raise UsageError(f"--opset {wanted}: onnxruntime can validate up to opset {NEWEST}")
+    try:
+        _raise(editor, wanted, "--opset asks for it")
+    except _CannotRise as obstacle:
+        raise UsageError(f"--opset {wanted}: {obstacle}; ask for an earlier one") from None
+
+
+def raise_for_lowerings(editor: Editor) -> None:
+    """Move to the opset that the waiting lowerings need, if there are any."""
+    waiting = [(node, need) for node, need in editor.waiting_for_opset.items() if node.graph]
+    editor.waiting_for_opset.clear()
+    if not waiting:
+        return
+    node, need = max(waiting, key=lambda pair: pair[1].opset)
+    reason = f"to lower {describe(node)}, {need}"
+    try:
+        is_first = "" not in editor.model.opset_imports
+        _raise(editor, max(need.opset, _FIRST_IMPORT) if is_first else need.opset, reason)
+    except _CannotRise as obstacle:
+        advice = f"export the model at opset {need.opset}"
+        raise IllegalNodesError(f"{reason}, but {obstacle}; {advice}") from None
+
+
+def _raise(editor: Editor, wanted: int, reason: str) -> None:
+    model, start = editor.model, editor.model.opset_imports.get("", 0)
+    if 0 < start < OLDEST:
+        raise _CannotRise(f"opset {start} is older than onnxruntime's oldest, {OLDEST}")
+    editor.step = _RAISE_OPSET
+    changes = [opset for opset in sorted(CHANGES) if start < opset <= wanted]
+    _settle_functions(editor, {op_type for opset in changes for op_type in CHANGES[opset]})
+    for opset in changes:
+        model.opset_imports[""] = opset
+        for node in editor.nodes():
+            if not node.domain and (adapter := CHANGES[opset].get(node.op_type)):
+                _adapt(editor, node, adapter)
+    _declare(model, wanted)
+    editor.stale.update(editor.nodes())
+    editor.count_edit()
+    editor.history.notes.setdefault("opset", []).append(
+        {"from": start, "to": wanted, "reason": reason}
+    )
+
+
+def _adapt(editor: Editor, node: ir.Node, adapter: Adapter) -> None:
+    if node.graph is None or editor.rewrite(node, lambda b: known(adapter(b), _UNCHANGED)):
+        return
+    if (refusal := editor.lowering_refusals.pop(node)) != _UNCHANGED:
+        opset = editor.model.opset_imports[""]
+        raise _CannotRise(f"{describe(node)} cannot move to opset {opset}: {refusal}")
+
+
+def _settle_functions(editor: Editor, redefined: set[str]) -> None:
+    """A function shares its model's opset, so one that holds a redefined operator is inlined."""
+    functions = editor.model.functions
+
+    def is_affected(node: ir.Node) -> bool:
+        if (function := functions.get(node.op_identifier())) is None:
+            return not node.domain and node.op_type in redefined
+        return any(map(is_affected, walk(function)))
+
+    def affected_calls() -> list[ir.Node]:
+        return [
+            one for one in editor.nodes() if one.op_identifier() in functions and is_affected(one)
+        ]
+
+    for call in affected_calls():
+        raise _CannotRise(f"{describe(call)} calls a function that the opset would redefine")
+    for name in [name for name, body in functions.items() if any(map(is_affected, walk(body)))]:
+        del functions[name]
+
+
+def _declare(model: ir.Model, opset: int) -> None:
+    for owner in (model.graph, *model.functions.values()):
+        owner.opset_imports[""] = opset
+        for node in walk(owner):
+            if not node.domain:
+                node.version = opset
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model.ir_version = max(model.ir_version, needed)

@@ -1,0 +1,143 @@
+"""onnxruntime's attention operators. Tensors are [batch, heads, sequence, head size] within."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from onnx_ir import DataType, Value
+
+from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.sizes import Dim, dims, exact_quotient, rank
+from qpasses.rewrite import ROUNDING, Builder, any_of, known, lowering, require
+from qpasses_rules.lowering.in_integers import scaled_product
+from qpasses_rules.lowering.operands import Coded, plus
+
+_SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
+
+
+@lowering(any_of(f"{MICROSOFT}.Attention"), numerics=ROUNDING)
+def lower_attention(b: Builder, x: Value) -> Sequence[Value]:
+    """Attention projects its input to queries, keys and values, and attends head by head."""
+    projected = plus(b, b.MatMul(x, operand(b.root, 1)), input_at(b.root, 2))
+    mask, past, bias = (input_at(b.root, position) for position in (3, 4, 5))
+    return _self_attention(b, projected, mask, past, bias)
+
+
+@lowering(any_of(f"{MICROSOFT}.QAttention"), numerics=ROUNDING)
+def lower_quantized_attention(b: Builder, x: Value) -> Sequence[Value]:
+    """QAttention is Attention whose projection is a MatMulIntegerToFloat."""
+    left = Coded(x, operand(b.root, 3), input_at(b.root, 6))
+    right = Coded(operand(b.root, 1), operand(b.root, 4), input_at(b.root, 7))
+    projected = scaled_product(b, left, right, operand(b.root, 2))
+    return _self_attention(b, projected, input_at(b.root, 5), input_at(b.root, 8), None)
+
+
+@lowering(any_of(f"{MICROSOFT}.MultiHeadAttention"), numerics=ROUNDING)
+def lower_multi_head_attention(b: Builder, x: Value) -> Sequence[Value]:
+    """MultiHeadAttention attends with queries, keys and values that are already projected.
+
+    Keys and values of rank 4 are already split into heads, and hold their bias.
+    """
+    require(input_at(b.root, 2) is not None, "keys or values are packed with another input")
+    require(not any(b.root.inputs[8:]), "past and present share a buffer")
+    parts = [x, operand(b.root, 1), operand(b.root, 2)]
+    has_heads = known(rank(parts[1]), "the rank is unknown") == 4
+    width, bias = _width(x), input_at(b.root, 3)
+    for at, end in enumerate([width] if has_heads else [width, 2 * width, 2**31]):
+        share = bias and b.Slice(bias, starts=[at * width], ends=[end])
+        parts[at] = _split_heads(b, plus(b, parts[at], share))
+    query, keys, values = parts
+    mask, scores_bias, past_keys, past_values = (input_at(b.root, at) for at in range(4, 8))
+    if past_keys is not None:
+        keys, values = b.Concat(past_keys, keys, axis=2), b.Concat(past_values, values, axis=2)
+    hidden = _hidden(b, query, keys, past_keys, mask)
+    return _attend(b, query, keys, values, width, [scores_bias, hidden]), keys, values
+
+
+def _self_attention(
+    b: Builder, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
+) -> Sequence[Value]:
+    require(not attribute(b.root, "do_rotary"), "it rotates queries and keys")
+    require(not attribute(b.root, "past_present_share_buffer"), "past and present share a buffer")
+    widths = attribute(b.root, "qkv_hidden_sizes") or [_width(projected) // 3] * 3
+    parts = b.multi("Split", 3, projected, split=list(widths), axis=2)
+    query, keys, values = (_split_heads(b, part) for part in parts)
+    past_keys = past and b.Gather(past, 0)
+    if past is not None:
+        keys = b.Concat(past_keys, keys, axis=2)
+        values = b.Concat(b.Gather(past, 1), values, axis=2)
+    hidden = _hidden(b, query, keys, past_keys, mask)
+    result = _attend(b, query, keys, values, widths[0], [bias, hidden])
+    if len(b.root.outputs) == 1:
+        return [result]
+    return result, b.Concat(b.Unsqueeze(keys, axes=[0]), b.Unsqueeze(values, axes=[0]), axis=0)
+
+
+def _attend(
+    b: Builder, query: Value, keys: Value, values: Value, width: int, biases: list[Value | None]
+) -> Value:
+    heads = attribute(b.root, "num_heads")
+    scale = attribute(b.root, "scale") or 1 / math.sqrt(width // heads)
+    scores = b.Mul(b.MatMul(query, b.Transpose(keys, perm=[0, 1, 3, 2])), scale)
+    for bias in biases:
+        scores = plus(b, scores, bias)
+    attended = b.MatMul(b.Softmax(scores, axis=3), values)
+    head_size = _last_size(values)
+    merged = [0, 0, head_size * heads if isinstance(head_size, int) else -1]
+    return b.Reshape(b.Transpose(attended, perm=_SWAP_HEADS_AND_SEQUENCE), merged)
+
+
+def _split_heads(b: Builder, x: Value) -> Value:
+    heads = attribute(b.root, "num_heads")
+    split = b.Reshape(x, [0, 0, heads, _width(x) // heads])
+    return b.Transpose(split, perm=_SWAP_HEADS_AND_SEQUENCE)
+
+
+def _last_size(x: Value) -> Dim | None:
+    return shape[-1] if (shape := dims(x)) else None
+
+
+def _width(x: Value) -> int:
+    width = _last_size(x)
+    return known(width if isinstance(width, int) else None, "the hidden size is unknown")
+
+
+def _hidden(
+    b: Builder, query: Value, keys: Value, past_keys: Value | None, mask: Value | None
+) -> Value | None:
+    """What to add to the scores, so that padding and the future get no attention."""
+    dtype = query.dtype or DataType.FLOAT
+    filter_value = max(attribute(b.root, "mask_filter_value", -10000.0), float(dtype.min))
+    penalty, nothing = b.constant(filter_value, dtype), b.constant(0, dtype)
+    key_positions = b.Range(0, _length(b, keys), 1)
+    hidden = mask and b.Where(_visible(b, mask, query, key_positions), nothing, penalty)
+    if not attribute(b.root, "unidirectional"):
+        return hidden
+    queries = _length(b, query)
+    latest = plus(b, b.Range(0, queries, 1), past_keys and _length(b, past_keys))
+    # A lone query sees every key, wherever it stands.
+    is_future = b.And(
+        b.Greater(key_positions, b.Unsqueeze(latest, axes=[1])), b.Greater(queries, 1)
+    )
+    return b.Where(is_future, b.constant(dtype.min, dtype), hidden or nothing)
+
+
+def _visible(b: Builder, mask: Value, query: Value, key_positions: Value) -> Value:
+    """Whether each key may be seen, from a mask of ones or from where each sequence ends."""
+    shape = known(dims(mask), "the rank is unknown")
+    require(len(shape) <= 3, "the mask has four axes")
+    if len(shape) > 1:
+        return b.Unsqueeze(b.Greater(mask, 0), axes=[1, 2] if len(shape) == 2 else [1])
+    batch = b.Gather(b.Shape(query), [0])
+    per_sequence = (dims(query) or [None])[0]
+    bounds = b.Cast(b.Reshape(mask, [-1, 1, 1, 1]), to=DataType.INT64)
+    if per_sequence is not None and exact_quotient(shape[0], per_sequence) == 1:
+        return b.Less(key_positions, bounds)
+    # The ends may be followed by the starts, which are otherwise 0.
+    padded = b.Concat(bounds, b.Mul(bounds, np.int64(0)), axis=0)
+    ends, starts = b.Slice(padded, [0], batch), b.Slice(padded, batch, b.Mul(batch, 2))
+    return b.And(b.Less(key_positions, ends), b.Not(b.Less(key_positions, starts)))
+
+
+def _length(b: Builder, x: Value) -> Value:
+    return b.Gather(b.Shape(x), 2)

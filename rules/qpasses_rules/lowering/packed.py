@@ -1,0 +1,113 @@
+"""Weights packed several to a byte. They become ONNX's narrow types, and stay as small."""
+
+import numpy as np
+from onnx_ir import DataType, Value
+
+from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.sizes import rank
+from qpasses.rewrite import (
+    EXACT,
+    ROUNDING,
+    Array,
+    Builder,
+    Const,
+    QuantParams,
+    any_of,
+    known,
+    lowering,
+    require,
+)
+from qpasses_rules.lowering.operands import plus
+from qpasses_rules.lowering.quantizers import dequantize_by_arithmetic
+
+# By width: the unsigned and signed code types, and the first opset with blocks of them.
+_CODES = {
+    2: (DataType.UINT2, DataType.INT2, 25),
+    4: (DataType.UINT4, DataType.INT4, 21),
+    8: (DataType.UINT8, DataType.INT8, 21),
+}
+
+
+@lowering(any_of(f"{MICROSOFT}.MatMulNBits"), numerics=ROUNDING)
+def lower_matmul_n_bits(b: Builder, x: Value) -> Value:
+    """MatMulNBits is MatMul with a blocked DequantizeLinear of its weight, plus its bias.
+
+    The default zero point is the middle code, so without one the codes are shifted to signed.
+    `accuracy_level` only permits a kernel to be less exact, and is dropped.
+    """
+    require(input_at(b.root, 4) is None, "g_idx reorders the weight's rows")
+    require(not attribute(b.root, "weight_prepacked"), "the weight is packed for a GPU")
+    depth, columns = attribute(b.root, "K"), attribute(b.root, "N")
+    packed, scale, zero_point = _constant(b, 1), _constant(b, 2), input_at(b.root, 3)
+    require(packed.size, "the weight is empty")
+    block_size, blocks = attribute(b.root, "block_size"), scale.size // columns
+
+    def unpacked(rows: Const, count: int) -> Array:
+        return _unpack(b, rows.array.reshape(columns, -1))[:, :count].T
+
+    codes = _codes(b, unpacked(packed, depth), signed=zero_point is None)
+    scales = b.constant(scale.array.reshape(columns, blocks).T)
+    if zero_point is None or zero_point.dtype == DataType.UINT8:
+        offsets = zero_point and _codes(b, unpacked(_constant(b, 3), blocks), signed=False)
+        weight = b.dequantize(codes, QuantParams(scales, offsets, 0, block_size))
+    else:  # A float zero point may be fractional, which DequantizeLinear cannot express.
+        offsets = b.constant(_constant(b, 3).array.reshape(columns, blocks).T)
+        real = dequantize_by_arithmetic(b, codes, QuantParams(scales, offsets, 0, block_size))
+        weight = b.cast(real, scale.dtype)
+    return plus(b, b.MatMul(x, weight), input_at(b.root, 5))
+
+
+@lowering(any_of(f"{MICROSOFT}.GatherBlockQuantized"), numerics=EXACT)
+def lower_gather_block_quantized(b: Builder, x: Value) -> Value:
+    """GatherBlockQuantized is Gather from a blocked DequantizeLinear.
+
+    uint8 data is packed along its last axis, and its default zero point is the middle code.
+    An index out of range gives zeros, where Gather would fail.
+    """
+    scale, zero_point = operand(b.root, 2), input_at(b.root, 3)
+    require(x.dtype is not None and x.dtype.is_integer(), "the codes are not integers")
+    if x.dtype == DataType.UINT8:
+        x = _codes(b, _unpack(b, _constant(b, 0).array), signed=zero_point is None)
+        if zero_point is not None:
+            offsets = _unpack(b, _constant(b, 3).array)[..., : _constant(b, 2).shape[-1]]
+            zero_point = _codes(b, offsets, signed=False)
+    layout = attribute(b.root, "quantize_axis", 1), attribute(b.root, "block_size", 128)
+    table = b.dequantize(x, QuantParams(scale, zero_point, *layout))
+    return _gather_or_zero(b, table, operand(b.root, 1), attribute(b.root, "gather_axis", 0))
+
+
+def _constant(b: Builder, position: int) -> Const:
+    return known(Const.of(b.root.inputs[position]), "the packed weight is not a constant")
+
+
+def _bits(b: Builder) -> int:
+    bits: int = attribute(b.root, "bits", 4)
+    require(bits in _CODES, "ONNX has no type of that many bits")
+    b.require_opset(_CODES[bits][2], f"a blocked {bits}-bit weight")
+    return bits
+
+
+def _unpack(b: Builder, packed: Array) -> Array:
+    """A byte for each code along the last axis, low bits first."""
+    bits = _bits(b)
+    codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    return codes.reshape(*packed.shape[:-1], -1)
+
+
+def _codes(b: Builder, codes: Array, signed: bool) -> Value:
+    bits = _bits(b)
+    unsigned_type, signed_type, _ = _CODES[bits]
+    if signed:
+        return b.constant((codes - np.uint8(2 ** (bits - 1))).view(np.int8), signed_type)
+    return b.constant(codes, unsigned_type)
+
+
+def _gather_or_zero(b: Builder, table: Value, indices: Value, axis: int) -> Value:
+    axes = known(rank(table), "the rank is unknown")
+    axis %= axes
+    count = b.Cast(b.Gather(b.Shape(table), axis), to=indices.dtype or DataType.INT64)
+    in_range = b.And(b.Less(indices, count), b.GreaterOrEqual(indices, b.Neg(count)))
+    rows = b.Gather(table, b.Where(in_range, indices, 0), axis=axis)
+    if trailing := list(range(axis + 1 - axes, 0)):
+        in_range = b.Unsqueeze(in_range, axes=trailing)
+    return b.Where(in_range, rows, 0.0)
