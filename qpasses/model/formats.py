@@ -79,9 +79,9 @@ def _diagnose(path: Path, error: Exception) -> str:
     if kind := _FLATBUFFERS.get(head[4:8]) or _lookalike(head):
         return f"the file is {kind}"
     if is_text(path):
-        return f"the file is not a model in {form_of(path)} form: {_one_line(error)}"
+        return f"the file is not a model in {form_of(path)} form: {one_line(error)}"
     if head.startswith(b"\x08"):  # The tag of ir_version, which every writer puts first.
-        return f"the file is cut short or damaged ({_one_line(error)}); copy or download it again"
+        return f"the file is cut short or damaged ({one_line(error)}); copy or download it again"
     return "the file is not an ONNX model; a text form needs the suffix .onnxtxt, .json or .txtpb"
 
 
@@ -92,7 +92,7 @@ def _lookalike(head: bytes) -> str | None:
     return next((kind for magic, kind in _LOOKALIKES.items() if start.startswith(magic)), None)
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: BaseException) -> str:
     detail = error.args[0] if error.args and isinstance(error.args[0], bytes) else None
     text = " ".join((detail.decode(errors="replace") if detail else str(error)).split())
     return text if len(text) <= 240 else f"{text[:140]} ... {text[-95:]}"

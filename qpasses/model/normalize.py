@@ -6,82 +6,141 @@ initializers, and an initializer that is also an input is a default that callers
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Sequence
 
-import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx import TensorProto
 
+from qpasses.errors import InvalidModelError
 from qpasses.graph.names import Names
+from qpasses.graph.operators import MICROSOFT
 from qpasses.graph.structure import graphs
-from qpasses.model.sources import swap_tensors
-from qpasses.model.stored import StoredModel
+from qpasses.model import stowaways
+from qpasses.model.graph_check import check
+from qpasses.model.protos import bodies
+from qpasses.model.sources import converting, swap_tensors
+from qpasses.model.stored import StoredModel, blaming
 from qpasses.model.tensors import FileTensor
 
 _FIRST_IR_WITH_OVERRIDES = 4
 _CONSTANT_TYPES = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
+    "value_float": TensorProto.FLOAT,
+    "value_floats": TensorProto.FLOAT,
+    "value_int": TensorProto.INT64,
+    "value_ints": TensorProto.INT64,
 }
 
 
 def to_ir(stored: StoredModel) -> ir.Model:
-    proto = onnx.ModelProto()
-    proto.CopyFrom(stored.proto)  # The IR writes new names through to the tensors' messages.
-    model = ir.serde.deserialize_model(proto)
-
-    def on_disk(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not isinstance(tensor, ir.ExternalTensor):
-            return tensor
-        return FileTensor(tensor, stored.folder / tensor.location, tensor.offset or 0, stored.owner)
-
-    for graph in graphs(model.graph):
-        swap_tensors(graph, on_disk, ExitStack())
-    model.graph.sort()
+    is_sorted = check(stored)
+    with blaming(stored.label), converting():
+        model = ir.serde.deserialize_model(_prepared(stored.proto))
+    if not is_sorted:
+        model.graph.sort()
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     if model.ir_version < _FIRST_IR_WITH_OVERRIDES:
         model.ir_version = _FIRST_IR_WITH_OVERRIDES
         model.graph.inputs[:] = [one for one in model.graph.inputs if not one.is_initializer()]
-    _make_names_unique(model.graph)
-    for graph in list(graphs(model.graph)):
-        _lift_constants(graph)
+    every_graph = list(graphs(model.graph))
+    _name_uniquely(every_graph)
+    for graph in every_graph:
+        swap_tensors(graph, lambda tensor: _readable(tensor, stored))
         for node in graph:
+            if node.domain == MICROSOFT:
+                model.opset_imports.setdefault(MICROSOFT, 1)  # As onnxruntime does.
             node.version = model.opset_imports.get(node.domain)
-        for value in graph.initializers.values():
-            if value.const_value is not None and not value.is_graph_input():
-                value.type = ir.TensorType(value.const_value.dtype)
-                value.shape = ir.Shape(value.const_value.shape.numpy())
     return model
 
 
-def _make_names_unique(main: ir.Graph) -> None:
-    value_names, node_names = Names([]), Names([])
-    for graph in graphs(main):
-        values = dict.fromkeys([*graph.inputs, *graph.initializers.values()])
-        for node in graph:
-            node.name = node_names.claim(node.name, node.op_type)
-            values.update(dict.fromkeys(value for value in node.outputs if value.name))
-        for value in values:
-            value.name = value_names.claim(value.name, "value")
+def _prepared(original: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy, since the IR writes through to it, with the changes that are cheaper made here."""
+    if original.training_info:
+        raise InvalidModelError("it holds training graphs; export it for inference")
+    proto = onnx.ModelProto()
+    proto.CopyFrom(original)
+    for graph in bodies(proto.graph):
+        assert isinstance(graph, onnx.GraphProto)
+        _lift_constants(graph)
+        _drop_declarations(graph)
+        stowaways.stow(graph)
+    for body in bodies(*proto.functions):
+        stowaways.stow(body)
+    return proto
 
 
-def _lift_constants(graph: ir.Graph) -> None:
-    lifted = []
-    for node in graph:
-        if node.op_type != "Constant" or node.domain or node.outputs[0].is_graph_output():
-            continue
-        ((form, stated),) = node.attributes.items()
-        if form in _CONSTANT_TYPES:
-            tensor = ir.Tensor(np.array(stated.value, _CONSTANT_TYPES[form]))
-        elif form == "value":
-            tensor = stated.value
-        else:
-            continue
-        constant = ir.Value(name=node.outputs[0].name, const_value=tensor)
-        graph.register_initializer(constant)
-        node.outputs[0].replace_all_uses_with(constant)
-        lifted.append(node)
-    graph.remove(lifted)
+def _lift_constants(graph: onnx.GraphProto) -> None:
+    outputs = {declared.name for declared in graph.output}
+    lifted = {
+        node.output[0]
+        for node in graph.node[:]
+        if node.op_type == "Constant" and node.output[0] not in outputs and _lift(node, graph)
+    }
+    if lifted:
+        graph.node.sort(key=lambda node: node.op_type == "Constant" and node.output[0] in lifted)
+        del graph.node[-len(lifted) :]
+
+
+def _lift(constant: onnx.NodeProto, graph: onnx.GraphProto) -> bool:
+    if constant.domain not in ("", "ai.onnx") or not (name := constant.output[0]):
+        return False
+    (stated,) = constant.attribute
+    if stated.name == "value":
+        graph.initializer.append(stated.t)
+        graph.initializer[-1].name = name
+    elif stated.name == "sparse_value":
+        graph.sparse_initializer.append(stated.sparse_tensor)
+        graph.sparse_initializer[-1].values.name = name
+    elif data_type := _CONSTANT_TYPES.get(stated.name):
+        given = onnx.helper.get_attribute_value(stated)
+        dims, values = ([len(given)], given) if isinstance(given, list) else ([], [given])
+        graph.initializer.append(onnx.helper.make_tensor(name, data_type, dims, values))
+    else:
+        return False
+    return True
+
+
+def _drop_declarations(graph: onnx.GraphProto) -> None:
+    """Drop the value_info that will be inferred afresh, as it may be stale. Keep its notes."""
+    if not graph.value_info:
+        return
+    inferred = {tensor.name for tensor in graph.initializer}
+    for node in graph.node[:]:
+        if not node.domain:
+            inferred.update(node.output[:])
+    for declared in graph.value_info[:]:
+        if declared.name in inferred and (declared.doc_string or declared.metadata_props):
+            inferred.remove(declared.name)
+    kept = [declared for declared in graph.value_info[:] if declared.name not in inferred]
+    graph.ClearField("value_info")
+    graph.value_info.extend(kept)
+
+
+def _readable(tensor: ir.TensorProtocol, stored: StoredModel) -> ir.TensorProtocol:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
+    if stowaways.is_sparse(tensor):
+        return stowaways.densified_on_demand(tensor)
+    return FileTensor(tensor, stored.folder / tensor.location, tensor.offset or 0, stored.owner)
+
+
+def _name_uniquely(every_graph: Sequence[ir.Graph]) -> None:
+    nodes = [node for graph in every_graph for node in graph]
+    values: dict[ir.Value, None] = {}
+    for graph in every_graph:
+        computed = (value for node in graph for value in node.outputs if value.name)
+        values |= dict.fromkeys([*graph.inputs, *graph.initializers.values(), *computed])
+    _rename_repeats(nodes)
+    _rename_repeats(list(values))
+
+
+def _rename_repeats(things: Sequence[ir.Node | ir.Value]) -> None:
+    """The first to bear a name keeps it. The others get names that nothing had."""
+    names, seen = Names(thing.name for thing in things), set[str | None]()
+    for thing in things:
+        if not thing.name and isinstance(thing, ir.Node):
+            thing.name = names.fresh(thing.op_type)
+        elif thing.name in seen:
+            thing.name = names.fresh(thing.name or "value")
+        seen.add(thing.name)

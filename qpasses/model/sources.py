@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,8 +14,9 @@ import onnx_ir as ir
 from google.protobuf.message import Message
 from onnx import TensorProto
 
+from qpasses.errors import InvalidModelError
 from qpasses.graph.structure import graphs
-from qpasses.model import formats
+from qpasses.model import formats, stowaways
 from qpasses.model.external import DataFiles
 from qpasses.model.skeleton import Skeleton, Tokens
 from qpasses.model.tensor_check import check_data, check_header, check_length
@@ -22,10 +24,13 @@ from qpasses.model.tensors import LARGE_BYTES, FileTensor, byte_count, is_large
 from qpasses.model.wire import Splicer
 
 _Message = TypeVar("_Message", bound=Message)
+_TENSOR, _TENSORS = ir.AttributeType.TENSOR, ir.AttributeType.TENSORS
 
 
 def from_file(path: Path, files: DataFiles) -> Skeleton:
     """Large weights are not read: they become ranges of the file itself."""
+    if path.is_char_device() or path.is_block_device():
+        raise InvalidModelError("it is a device, not a file")
     if formats.is_text(path) or not path.is_file():
         return from_proto(formats.parse(path, path.read_bytes()), files)
     tokens, real = Tokens(), path.resolve()
@@ -84,15 +89,22 @@ def from_ir(model: ir.Model) -> tuple[Skeleton, frozenset[Path]]:
     folders: dict[Path, DataFiles] = {}
 
     def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not isinstance(tensor, ir.ExternalTensor) and not _is_large(tensor):
+        if not _goes_aside(tensor):
             return tensor
         aside.append(tensor)
         return FileTensor(tensor, Path(), offset=len(aside) - 1)
 
-    with ExitStack() as undo:
-        for graph in all_graphs(model):
-            swap_tensors(graph, stand_in, undo)
-        proto = ir.serde.serialize_model(model)
+    undo: list[Callable[[], object]] = []
+    try:
+        for outermost in (model.graph, *(one.graph for one in model.functions.values())):
+            for graph in graphs(outermost):
+                undo += swap_tensors(graph, stand_in)
+        with converting():
+            proto = ir.serde.serialize_model(model)
+    finally:
+        for step in undo:
+            step()
+    stowaways.unstow(proto)
 
     def elsewhere(tensor: TensorProto) -> ir.TensorProtocol | None:
         if not _is_external(tensor):
@@ -108,39 +120,45 @@ def from_ir(model: ir.Model) -> tuple[Skeleton, frozenset[Path]]:
     return skeleton, frozenset(path for files in folders.values() for path in files.sizes)
 
 
-def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    yield from graphs(model.graph)
-    for function in model.functions.values():
-        yield from graphs(function.graph)
+@contextmanager
+def converting() -> Iterator[None]:
+    """onnx-ir wraps a failure once for each level; the innermost says what is wrong."""
+    try:
+        yield
+    except (ir.serde.SerdeError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise InvalidModelError(f"it is malformed: {formats.one_line(cause)}") from error
 
 
 def swap_tensors(
-    graph: ir.Graph, swap: Callable[[ir.TensorProtocol], ir.TensorProtocol], undo: ExitStack
-) -> None:
+    graph: ir.Graph, swap: Callable[[ir.TensorProtocol], ir.TensorProtocol]
+) -> list[Callable[[], object]]:
+    """Swap those of initializers and attributes; give the calls that put them back."""
+    undo: list[Callable[[], object]] = []
     for value in graph.initializers.values():
         if (old := value.const_value) is None:
             continue
         if (new := swap(old)) is not old:
-            undo.callback(setattr, value, "const_value", old)
+            undo.append(partial(setattr, value, "const_value", old))
             value.const_value = new
         elif old.name != value.name:
-            undo.callback(setattr, old, "name", old.name)  # Serializing renames it.
+            undo.append(partial(setattr, old, "name", old.name))  # Serializing renames it.
     for node in graph:
         for name, stated in node.attributes.data.items():
-            if stated.type in _TENSOR_TYPES and not stated.is_ref():
+            if stated.type in (_TENSOR, _TENSORS) and not stated.is_ref():
                 held = stated.value
-                swapped = swap(held) if stated.type is _TENSOR_TYPES[0] else list(map(swap, held))
-                if swapped is not held:
-                    undo.callback(node.attributes.add, stated)
-                    node.attributes.add(
-                        ir.Attr(name, stated.type, swapped, doc_string=stated.doc_string)
-                    )
+                swapped = swap(held) if stated.type is _TENSOR else list(map(swap, held))
+                undo.append(partial(node.attributes.add, stated))
+                node.attributes.add(ir.Attr(name, stated.type, swapped, doc_string=stated.doc_string))
+    return undo
 
 
-_TENSOR_TYPES = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
-
-
-def _is_large(tensor: ir.TensorProtocol) -> bool:
+def _goes_aside(tensor: ir.TensorProtocol) -> bool:
+    # onnx-ir would write the metadata of a tensor that wraps a message twice.
+    if isinstance(tensor, ir.ExternalTensor) or tensor.metadata_props:
+        return tensor.dtype != ir.DataType.STRING
     return tensor.dtype != ir.DataType.STRING and is_large(tensor.dtype, tensor.nbytes)
 
 

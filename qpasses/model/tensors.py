@@ -46,9 +46,6 @@ def tensors_in(model: onnx.ModelProto) -> Iterator[tuple[TensorProto, bool]]:
     for function in model.functions:
         inside = *_in_nodes(function.node, 0), *_in_attributes(function.attribute_proto, 0)
         yield from ((tensor, False) for tensor, _ in inside)
-    for training in model.training_info:
-        inside = *_in_graph(training.initialization, 0), *_in_graph(training.algorithm, 0)
-        yield from ((tensor, False) for tensor, _ in inside)
 
 
 def _in_graph(graph: onnx.GraphProto, depth: int) -> Iterator[tuple[TensorProto, bool]]:
@@ -62,7 +59,7 @@ def _in_graph(graph: onnx.GraphProto, depth: int) -> Iterator[tuple[TensorProto,
 
 def _in_nodes(nodes: Iterable[onnx.NodeProto], depth: int) -> Iterator[tuple[TensorProto, bool]]:
     for node in nodes:
-        if attributes := node.attribute:
+        if attributes := node.attribute[:]:
             is_constant = node.op_type == "Constant" and not node.domain
             yield from _in_attributes(attributes, depth, is_constant)
 

@@ -1,0 +1,152 @@
+"""Reject a node that lacks what its operator requires, so that no rule has to ask.
+
+More lenient than onnx.checker, which rejects models that onnxruntime saves and runs: unknown
+operators and unknown attributes pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+import onnx
+from onnx import AttributeProto
+
+from qpasses.graph.operators import MICROSOFT
+
+_INT, _INTS = AttributeProto.INT, AttributeProto.INTS
+_ATTRIBUTE_TYPES = frozenset(AttributeProto.AttributeType.values()) - {AttributeProto.UNDEFINED}
+_UNBOUNDED = range(1, 2**31)
+
+
+@dataclass(frozen=True)
+class Form:
+    inputs: str
+    """A letter for each: x if required, ? if optional, * for one or more."""
+    required: Mapping[str, int] = field(default_factory=dict)
+    """Attributes and their types."""
+    optional: Mapping[str, int] = field(default_factory=dict)
+    outputs: range = _UNBOUNDED
+    may_grow: bool = True
+    """onnxruntime adds inputs to its operators without raising their version."""
+
+
+ONNXRUNTIME_FORMS = {
+    "Attention": Form("xx", {"num_heads": _INT}),
+    "BiasGelu": Form("xx"),
+    "DequantizeLinear": Form("xx", optional={"axis": _INT}),
+    "DynamicQuantizeLSTM": Form("xxx?????xxxx", outputs=range(4)),
+    "DynamicQuantizeMatMul": Form("xxx"),
+    "EmbedLayerNormalization": Form("x?xx?xx"),
+    "FastGelu": Form("x"),
+    "FusedConv": Form("xx"),
+    "FusedGemm": Form("xx"),
+    "FusedMatMul": Form("xx"),
+    "GatherBlockQuantized": Form("xxx"),
+    "Gelu": Form("x"),
+    "GroupQueryAttention": Form("x????xx", {"num_heads": _INT, "kv_num_heads": _INT}),
+    "MatMulIntegerToFloat": Form("xxxx"),
+    "MatMulNBits": Form("xxx", {"K": _INT, "N": _INT, "block_size": _INT}, {"bits": _INT}),
+    "MultiHeadAttention": Form("x", {"num_heads": _INT}),
+    "NhwcMaxPool": Form("x", {"kernel_shape": _INTS}),
+    "QAttention": Form("xxxxx", {"num_heads": _INT}),
+    "QEmbedLayerNormalization": Form("x?xx?xx?xx?xxxx?xx"),
+    "QGemm": Form("xxxxxx"),
+    "QLinearAdd": Form("xx?xx?x"),
+    "QLinearAveragePool": Form("xx?x", {"kernel_shape": _INTS}),
+    "QLinearConcat": Form("xx*", {"axis": _INT}),
+    "QLinearConv": Form("xxxxxxxx"),
+    "QLinearGlobalAveragePool": Form("xxxxx"),
+    "QLinearLeakyRelu": Form("xx?x"),
+    "QLinearMul": Form("xx?xx?x"),
+    "QLinearSigmoid": Form("xx?x"),
+    "QLinearSoftmax": Form("xx?xx", {"opset": _INT}),
+    "QLinearWhere": Form("xxxxxxxxx"),
+    "QuantizeLinear": Form("xx", optional={"axis": _INT}),
+    "QuickGelu": Form("x"),
+    "RotaryEmbedding": Form("xxxx"),
+    "SimplifiedLayerNormalization": Form("xx"),
+    "SkipLayerNormalization": Form("xxx"),
+    "SkipSimplifiedLayerNormalization": Form("xxx"),
+}
+
+
+def faults(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Iterator[str]:
+    domain, op_type = canonical_domain(node.domain), node.op_type
+    if not (op_type and type(op_type) is type(domain) is type(node.name) is str):
+        yield "has no operator, or a name that is not UTF-8"
+    if not domain and domain not in opsets:
+        yield "needs an opset, and the model imports none"
+    form = _form(domain, op_type, opsets.get(domain, 1))
+    if attributes := node.attribute:
+        yield from _attribute_faults(node, form)
+    if form is None:
+        return
+    yield from _input_faults(node.input[:], form)
+    if (count := len(node.output)) not in form.outputs:
+        yield f"has {count} outputs"
+    if form.required:
+        for name in sorted(form.required.keys() - {stated.name for stated in attributes}):
+            yield f"lacks the attribute {name!r}"
+    if op_type == "Constant" and len(attributes) != 1:
+        yield f"has {len(attributes)} values, not one"
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def _input_faults(names: list[str], form: Form) -> Iterator[str]:
+    letters = form.inputs
+    if letters.endswith("*"):
+        letters = letters[:-1].ljust(max(len(names), len(letters)), "x")
+    if len(names) > len(letters) and not form.may_grow:
+        yield f"has {len(names)} inputs, and takes at most {len(letters)}"
+    if len(names) < (least := len(letters.rstrip("?"))):
+        yield f"has {len(names)} inputs, and needs {least}"
+    if "" in names:
+        for position, (letter, name) in enumerate(zip(letters, names, strict=False)):
+            if letter == "x" and not name:
+                yield f"leaves input {position} blank, which it needs"
+
+
+def _attribute_faults(node: onnx.NodeProto, form: Form | None) -> Iterator[str]:
+    seen = set()
+    for stated in node.attribute:
+        name, kind = stated.name, stated.type
+        if name in seen:
+            yield f"has the attribute {name!r} twice"
+        seen.add(name)
+        if kind not in _ATTRIBUTE_TYPES or not (name and isinstance(name, str)):
+            yield f"has an attribute {name!r} with no type or no name"
+        if form and kind != (expected := form.required.get(name) or form.optional.get(name, kind)):
+            spell = AttributeProto.AttributeType.Name
+            yield f"gives {name!r} as {spell(kind).lower()}, not {spell(expected).lower()}"
+
+
+@cache
+def _form(domain: str, op_type: str, opset: int) -> Form | None:
+    if domain == MICROSOFT or op_type == "SimplifiedLayerNormalization":
+        return ONNXRUNTIME_FORMS.get(op_type) if domain in ("", MICROSOFT) else None
+    if not onnx.defs.has(op_type, domain):
+        return None
+    if onnx.defs.has(op_type, opset, domain):
+        return _from_schema(onnx.defs.get_schema(op_type, opset, domain))
+    # onnxruntime writes LayerNormalization and others at opsets from before ONNX had them.
+    return _from_schema(onnx.defs.get_schema(op_type, domain))
+
+
+def _from_schema(schema: onnx.defs.OpSchema) -> Form:
+    letters = {"Single": "x", "Optional": "?", "Variadic": "*"}
+    inputs = "".join(letters[formal.option.name] for formal in schema.inputs)
+    if schema.name in ("Loop", "SequenceMap"):  # Their last input may come zero times.
+        inputs = inputs[:-1]
+    attributes = schema.attributes.items()
+    return Form(
+        inputs,
+        required={name: one.type.value for name, one in attributes if one.required},
+        optional={name: one.type.value for name, one in attributes if not one.required},
+        outputs=range(schema.min_output, schema.max_output + 1),
+        may_grow=len(inputs) < len(schema.inputs),
+    )
