@@ -20,10 +20,3 @@ class Names:
             if name not in self._taken:
                 self._taken.add(name)
                 return name
-
-    def claim(self, name: str | None, stem: str) -> str:
-        """The name itself if it is still free, else a fresh one."""
-        if not name or name in self._taken:
-            return self.fresh(name or stem)
-        self._taken.add(name)
-        return name

@@ -91,7 +91,9 @@ class _Checker:
         for fault in node_check.faults(node, self.opsets):
             raise InvalidModelError(f"{_describe(node)} {fault}")
         if node.op_type == "Constant":
-            self.sparse += (one.sparse_tensor for one in node.attribute if one.name == "sparse_value")
+            self.sparse += (
+                one.sparse_tensor for one in node.attribute if one.name == "sparse_value"
+            )
         reads = dict.fromkeys(node.input[:], node)
         reads.pop("", None)
         for subgraph in subgraphs_of(node):

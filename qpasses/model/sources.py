@@ -151,7 +151,9 @@ def swap_tensors(
                 held = stated.value
                 swapped = swap(held) if stated.type is _TENSOR else list(map(swap, held))
                 undo.append(partial(node.attributes.add, stated))
-                node.attributes.add(ir.Attr(name, stated.type, swapped, doc_string=stated.doc_string))
+                node.attributes.add(
+                    ir.Attr(name, stated.type, swapped, doc_string=stated.doc_string)
+                )
     return undo
 
 

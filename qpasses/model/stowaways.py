@@ -22,7 +22,9 @@ def stow(body: Body) -> None:
     """Hide what the body itself holds; not what its subgraphs do."""
     for declared in _declarations(body):
         if _has_map(declared.type):
-            hidden = onnx.TypeProto.Opaque(domain=_MARK, name=declared.type.SerializeToString().hex())
+            hidden = onnx.TypeProto.Opaque(
+                domain=_MARK, name=declared.type.SerializeToString().hex()
+            )
             declared.type.CopyFrom(onnx.TypeProto(opaque_type=hidden))
     for node in body.node[:]:
         for stated in filter(_is_beyond_the_ir, node.attribute[:]):
