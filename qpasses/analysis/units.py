@@ -37,7 +37,7 @@ def quantizer(result: Value) -> Quantized | None:
         user = sole_user(user.outputs[0])
     if user and operator(user) in _CLAMPS and (after := sole_user(user.outputs[0])):
         quantized = Quantized.of(after.outputs[0])
-        return quantized if quantized and _is_idle(user, quantized) else None
+        return quantized if quantized and is_idle(user, quantized.node) else None
     return Quantized.of(user.outputs[0]) if user else None
 
 
@@ -120,6 +120,27 @@ def clamp_bounds(clamp: Node) -> tuple[float, float] | None:
     return bounds[0], bounds[1]
 
 
+def code_bounds(clamp: Node, quantize: Node) -> tuple[int, int] | None:
+    """The codes that a per-tensor 8-bit quantizer gives to the bounds of a clamp."""
+    params, codes = QuantParams.of(quantize), quantize.outputs[0].dtype
+    scale, zero, bounds = params.constant_scale, params.constant_zero_point, clamp_bounds(clamp)
+    if scale is None or zero is None or bounds is None or np.isnan(bounds).any():
+        return None
+    if codes is None or codes not in EIGHT_BIT or not params.per_tensor:
+        return None
+    with np.errstate(all="ignore"):
+        steps = np.rint(np.array(bounds, scale.dtype) / scale.item()) + zero.item()
+    low, high = np.clip(np.nan_to_num(steps), codes.min, codes.max)
+    return int(low), int(high)
+
+
+def is_idle(clamp: Node, quantize: Node) -> bool:
+    """Whether the quantizer's own range lies within the clamp's."""
+    codes = quantize.outputs[0].dtype
+    bounds = code_bounds(clamp, quantize)
+    return codes is not None and bounds is not None and bounds == (codes.min, codes.max)
+
+
 def _conv_fuses(conv: Node) -> bool:
     bias = input_at(conv, 2)
     takes_bias = bias is None or bias.is_initializer() or has_kernel_bias(conv)
@@ -172,13 +193,3 @@ def _result_is_unsigned(result: Value) -> bool:
 
 def _is_convertible(params: QuantParams) -> bool:
     return params.per_tensor and Const.of(params.zero_point) is not None
-
-
-def _is_idle(clamp: Node, quantized: Quantized) -> bool:
-    """Whether the quantizer's own range lies within the clamp's."""
-    scale, zero = quantized.params.constant_scale, quantized.params.constant_zero_point
-    bounds, codes = clamp_bounds(clamp), quantized.value.dtype
-    if scale is None or zero is None or bounds is None or codes not in EIGHT_BIT:
-        return False
-    lowest, highest = (np.rint(bound / scale) + zero for bound in bounds)
-    return bool((lowest <= codes.min).all() and (highest >= codes.max).all())

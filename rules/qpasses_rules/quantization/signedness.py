@@ -6,22 +6,27 @@ shift is exact for any zero point as long as everything in a region moves at onc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.analysis.layers import weight_position
+from qpasses.analysis.units import quantizer
 from qpasses.graph.operators import input_at, operand, operator
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.rewrite import EXACT, Array, Builder, Const, Editor, QuantParams, graph_pass, require
-from qpasses_rules.quantization.regions import Region, Tie, regions, ties
+from qpasses_rules.quantization.regions import Region, regions, ties
 from qpasses_rules.quantization.zero_points import default_zero_point
 
 INT8, UINT8 = DataType.INT8, DataType.UINT8
 
-_NEED_ONE_TYPE = frozenset({"Add", "Concat", "Conv", "Gemm", "MatMul", "Mul", "Where"})
+Conversion: TypeAlias = Callable[[Array], Array]
+
+_NEED_ONE_TYPE = frozenset({"Add", "Concat", "Mul", "Where"})
+_LARGE_TABLE = 2**22
 _TAKE_ANY_PAIR = frozenset({"ConvInteger", "MatMulInteger"})
 
 
@@ -46,10 +51,18 @@ def shift_regions(editor: Editor, source: DataType, wanted: Callable[[Region], b
     nodes = editor.nodes()
     order = {node: position for position, node in enumerate(nodes)}
     for region in regions(nodes, source):
-        # A node that an earlier shift has rebuilt has no place in the order: it waits a round.
-        if all(node in order for node in region.ties) and wanted(region):
-            members = sorted(region.ties, key=order.__getitem__)
-            editor.rewrite(members[-1], partial(_rebuild, region, members), members)
+        if wanted(region):
+            recode(editor, region, order, flipped)
+
+
+def recode(editor: Editor, region: Region, order: Mapping[Node, int], convert: Conversion) -> None:
+    """Rebuild a region in one rewrite, with every constant and zero point converted.
+
+    A node that is not in `order` was built since that was taken, and its region waits a round.
+    """
+    if all(node in order for node in region.ties):
+        members = sorted(region.ties, key=order.__getitem__)
+        editor.rewrite(members[-1], partial(_rebuild, region, members, convert), members)
 
 
 def flipped(codes: Array) -> Array:
@@ -58,12 +71,14 @@ def flipped(codes: Array) -> Array:
     return np.asarray(codes.view(np.uint8) ^ np.uint8(128)).view(other)
 
 
-def _rebuild(region: Region, members: Sequence[Node], b: Builder) -> Sequence[Value | None]:
+def _rebuild(
+    region: Region, members: Sequence[Node], convert: Conversion, b: Builder
+) -> Sequence[Value | None]:
     require(not region.pinned, "something outside the region reads or writes its codes")
-    require(all(_has_kernel(node, region) for node in members), "int8 x uint8 has no kernel")
     shifted: dict[Value, Value] = {}
     for node in members:
-        inputs = _shifted_inputs(b, node, region, shifted)
+        inputs = _shifted_inputs(b, node, region, convert, shifted)
+        require(_has_kernel(node, inputs), "int8 x uint8 has no kernel")
         changes = {"output_dtype": None} if operator(node) in QUANTIZE else {}
         attributes = {**node.attributes, **changes}
         results = b.multi(operator(node), len(node.outputs), *inputs, **attributes)
@@ -76,27 +91,24 @@ def _rebuild(region: Region, members: Sequence[Node], b: Builder) -> Sequence[Va
 
 
 def _shifted_inputs(
-    b: Builder, node: Node, region: Region, shifted: dict[Value, Value]
+    b: Builder, node: Node, region: Region, convert: Conversion, shifted: dict[Value, Value]
 ) -> list[Value | None]:
     inputs = dict(enumerate(node.inputs))
     for tie in region.ties[node]:
         for position in (*tie.codes, *tie.zero_points):
             if (value := inputs.get(position)) is not None:
                 if constant := Const.of(value):
-                    shifted[value] = shifted.get(value) or b.constant(flipped(constant.array))
+                    shifted[value] = shifted.get(value) or b.constant(convert(constant.array))
                 inputs[position] = shifted[value]
             elif position in tie.zero_points:
-                inputs[position] = b.constant(flipped(default_zero_point(node, region.dtype)))
+                inputs[position] = b.constant(convert(default_zero_point(node, region.dtype)))
     return [inputs.get(position) for position in range(max(inputs) + 1)]
 
 
-def _has_kernel(node: Node, region: Region) -> bool:
-    def type_after(tie: Tie) -> DataType | None:
-        if tie in region.ties[node]:
-            return UINT8 if region.dtype == INT8 else INT8
-        return operand(node, tie.codes[0]).dtype
-
-    return node.op_type in _TAKE_ANY_PAIR or tuple(map(type_after, ties(node))) != (INT8, UINT8)
+def _has_kernel(node: Node, inputs: Sequence[Value | None]) -> bool:
+    operands = [inputs[tie.codes[0]] for tie in ties(node) if tie.codes]
+    types = [one.dtype for one in operands if one is not None]
+    return node.op_type in _TAKE_ANY_PAIR or types != [INT8, UINT8]
 
 
 def _is_symmetric(region: Region) -> bool:
@@ -113,7 +125,13 @@ def _is_activation(region: Region) -> bool:
     uses = list(_uses(region))
     if any(position == weight_position(node) for node, position in uses):
         return False
-    return any(node.op_type in _NEED_ONE_TYPE or weight_position(node) for node, _ in uses)
+    if any(weight_position(node) for node, _ in uses):
+        return True
+    # An embedding table is not worth rewriting for the sake of the one sum that follows it.
+    is_small = all(one.size < _LARGE_TABLE for one in map(Const.of, region.values) if one)
+    return is_small and any(
+        node.op_type in _NEED_ONE_TYPE and quantizer(node.outputs[0]) for node, _ in uses
+    )
 
 
 def _uses(region: Region) -> Iterator[tuple[Node, int]]:

@@ -1,13 +1,194 @@
-"""Move data while it is still integers."""
+"""Move data while it is integers: DequantizeLinear goes later, and QuantizeLinear earlier.
 
-from onnx_ir import Value
+There is a quarter as much to move, the quantizers end up beside the layers that they fuse with,
+and those that meet cancel.
+"""
 
-from qpasses.rewrite import EXACT, Builder, Dequantized, require, rule
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx_ir import DataType, Node, Value
+
+from qpasses.analysis.layers import weight_position
+from qpasses.analysis.units import EIGHT_BIT
+from qpasses.graph.operators import attribute, named_input, operand, operator, producer
+from qpasses.graph.quantization import QUANTIZE, code_type
+from qpasses.graph.sizes import rank
+from qpasses.graph.structure import use_count
+from qpasses.rewrite import (
+    EXACT,
+    Builder,
+    Const,
+    Dequantized,
+    QuantParams,
+    any_of,
+    known,
+    require,
+    rule,
+)
+from qpasses_rules.quantization.regions import picks_nearest
+from qpasses_rules.quantization.zero_points import is_zero
+from qpasses_rules.speed.pairs import keeps_order, same_params
+
+_REARRANGING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_SELECTING = ("Slice", "Split")
+_REPEATING = ("Expand", "Resize", "Tile")
+_FIRST_INTEGER_RESIZE = 11
+_GATHERED_CODES = (*EIGHT_BIT, DataType.INT16, DataType.UINT16)
+
+
+@rule(any_of("Shape", "Size"), numerics=EXACT)
+def shape_of_codes(b: Builder, x: Dequantized) -> Value:
+    """Read a shape from the codes: onnxruntime would dequantize them once more to measure them."""
+    require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")
+    return b.like_root(x.codes)
 
 
 @rule(lambda op, table, indices: op.Gather(table, indices), numerics=EXACT)
 def gather_before_dequantize(b: Builder, table: Dequantized, indices: Value) -> Value:
-    """Dequantize the rows that a Gather picks instead of the whole table."""
-    require(table.params.per_tensor, "the scale is not per tensor")
+    """Dequantize the rows that a Gather picks instead of the whole table.
+
+    Where each row has its own scale and zero point, those are gathered too, and applied with the
+    arithmetic that defines DequantizeLinear.
+    """
+    params = table.params
+    require(table.codes.dtype in _GATHERED_CODES, "onnxruntime cannot gather such codes")
+    require(not params.block_size, "the scales are in blocks")
     rows = b.like_root(table.codes, indices)
-    return b.like(table.node, rows, table.params.scale, table.params.zero_point)
+    if params.per_tensor:
+        return _dequantize_like(b, table, rows)
+    table_rank = known(rank(table.codes), "a rank is unknown")
+    gathered, scaled = attribute(b.root, "axis") % table_rank, params.axis % table_rank
+    if scaled != gathered:
+        added = known(rank(indices), "a rank is unknown") - 1
+        return _dequantize_like(b, table, rows, axis=scaled + added * (scaled > gathered))
+
+    def of_rows(parameter: Value) -> Value:
+        picked = b.cast(b.Gather(parameter, indices), DataType.FLOAT)
+        trailing = list(range(gathered + 1 - table_rank, 0))
+        return b.Unsqueeze(picked, axes=trailing) if trailing else picked
+
+    real = b.cast(rows, DataType.FLOAT)
+    if params.zero_point is not None and not is_zero(params.zero_point):
+        real = b.Sub(real, of_rows(params.zero_point))
+    return b.cast(b.Mul(real, of_rows(params.scale)), table.value.dtype or DataType.FLOAT)
+
+
+@rule(any_of(*_REARRANGING, *_SELECTING, *_REPEATING, "MaxPool", "Pad"), numerics=EXACT)
+def move_before_dequantize(b: Builder, x: Dequantized) -> Sequence[Value]:
+    """Rearrange, select, pad or pool the codes, and dequantize afterwards.
+
+    These operators only copy elements. MaxPool picks the same ones if the scale is positive, and
+    padding with 0 is padding with the zero point.
+    """
+    mover = b.root
+    require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")
+    require(
+        mover.op_type not in _REPEATING or _ends_in_integers(mover.outputs[0]),
+        "there would be more to dequantize",
+    )
+    if mover.op_type == "Transpose" and not x.params.per_tensor:
+        order = _permutation(mover, x.params)
+        axis = order.index(x.params.axis % len(order))
+        return [_dequantize_like(b, x, b.like_root(x.codes), axis=axis)]
+    return [_dequantize_like(b, x, moved) for moved in _move_codes(b, mover, x.codes, x.params)]
+
+
+@rule(any_of("Concat"), numerics=EXACT)
+def concat_before_dequantize(b: Builder, x: Dequantized) -> Value:
+    """Join the codes of tensors that share a scale and zero point, and dequantize once."""
+    require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")
+    require(x.params.per_tensor, "the scale is not per tensor")
+    parts = [known(Dequantized.of(one), "a part is not quantized") for one in b.root.inputs]
+    require(
+        all(
+            one.codes.dtype == x.codes.dtype and same_params(one.params, x.params) for one in parts
+        ),
+        "the parts are quantized differently",
+    )
+    return _dequantize_like(b, x, b.like_root(*(one.codes for one in parts)))
+
+
+@dataclass(frozen=True)
+class Moved:
+    """A value with one reader, made by an operator that only copies elements."""
+
+    node: Node
+
+    @classmethod
+    def of(cls, value: Value) -> "Moved | None":
+        node = producer(value, *_REARRANGING, *_REPEATING, "Concat", "MaxPool", "Pad")
+        return cls(node) if node is not None and use_count(value) == 1 else None
+
+
+@rule(any_of(*QUANTIZE), numerics=EXACT)
+def quantize_before_move(b: Builder, x: Moved) -> Value:
+    """Quantize first, and then rearrange, repeat, join, pad or pool the codes."""
+    mover, params = x.node, QuantParams.of(b.root)
+    require(mover.graph is b.root.graph, "the data is moved in an outer graph")
+    require(code_type(b.root) in EIGHT_BIT, "the codes are not 8-bit integers")
+    require(not any(map(use_count, mover.outputs[1:])), "the positions of the maxima are in use")
+
+    def quantized(value: Value | None, **layout: int) -> Value:
+        return b.like_root(value, *b.root.inputs[1:], **layout)
+
+    if mover.op_type == "Concat":
+        require(params.per_tensor, "the scale is not per tensor")
+        require(not all(map(Dequantized.of, mover.inputs)), "onnxruntime has a kernel for this")
+        return b.like(mover, *map(quantized, mover.inputs))
+    if mover.op_type == "Transpose" and not params.per_tensor:
+        axis = _permutation(mover, params)[params.axis]
+        return b.like(mover, quantized(operand(mover), axis=axis))
+    return _move_codes(b, mover, quantized(operand(mover)), params)[0]
+
+
+def _move_codes(b: Builder, mover: Node, codes: Value, params: QuantParams) -> Sequence[Value]:
+    """The operator applied to codes, where that gives the codes of its result."""
+    require(params.per_tensor, "the scale is not per tensor")
+    others = list(mover.inputs[1:])
+    if mover.op_type in ("MaxPool", "Pad"):
+        require(keeps_order(params), "the scale is not a positive constant")
+    if mover.op_type == "MaxPool":
+        return [b.MaxPool(codes, **mover.attributes)]
+    if mover.op_type == "Resize":
+        require(picks_nearest(mover), "it interpolates")
+        b.require_opset(_FIRST_INTEGER_RESIZE, "Resize of integers")
+    if mover.op_type == "Pad" and others:
+        filling = named_input(mover, "constant_value")
+        require(filling is None or _is_real_zero(filling), "the padding is not a constant 0")
+        others[1:2] = [_scalar(b, params.zero_point)]
+    return b.multi(operator(mover), len(mover.outputs), codes, *others, **mover.attributes)
+
+
+def _is_real_zero(value: Value) -> bool:
+    """onnxruntime's quantizer quantizes the padding value along with everything else."""
+    if (real := Dequantized.of(value)) is None:
+        return is_zero(value)
+    codes, zero_point = Const.of(real.codes), real.params.constant_zero_point
+    return (
+        codes is not None and keeps_order(real.params) and bool(np.all(codes.array == zero_point))
+    )
+
+
+def _scalar(b: Builder, zero_point: Value | None) -> Value | None:
+    if zero_point is None or rank(zero_point) == 0:
+        return zero_point
+    constant = Const.of(zero_point)
+    return b.constant(constant.array.reshape(())) if constant else b.Squeeze(zero_point)
+
+
+def _permutation(transpose: Node, params: QuantParams) -> list[int]:
+    require(not params.block_size, "the scales are in blocks")
+    axes = range(known(rank(operand(transpose)), "a rank is unknown"))
+    return list(attribute(transpose, "perm", axes[::-1]))
+
+
+def _dequantize_like(b: Builder, x: Dequantized, codes: Value, **layout: int) -> Value:
+    return b.like(x.node, codes, x.params.scale, x.params.zero_point, **layout)
+
+
+def _ends_in_integers(value: Value) -> bool:
+    return not value.is_graph_output() and all(
+        operator(user) in QUANTIZE or weight_position(user) for user in value.consumers()
+    )
