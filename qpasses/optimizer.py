@@ -12,6 +12,7 @@ import onnx
 from qpasses import progress
 from qpasses.errors import QpassesError
 from qpasses.model.normalize import to_ir
+from qpasses.model.specialize import declare_outputs, specialize
 from qpasses.model.staging import Staging
 from qpasses.model.stored import ModelSource, StoredModel, read
 from qpasses.options import Options, StrPath
@@ -64,7 +65,7 @@ def run(
 ) -> Result:
     target = Library.installed(options.rules).select(options)
     progress.doing("reading")
-    original = read(source)
+    original = specialize(read(source), options)
     staging = Staging(output, original, options.external_data)
     report: Report = {"model": original.label, "target": target.name}
     try:
@@ -76,6 +77,7 @@ def run(
         if illegal:
             report["blockers"] = blockers.entries(illegal)
             raise blockers.error(illegal, target.name)
+        declare_outputs(model, options)
         progress.doing("writing")
         staging.write(model)
         candidate = read(staging.path)

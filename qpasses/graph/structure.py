@@ -35,6 +35,12 @@ def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
             yield from graphs(subgraph)
 
 
+def defined_in(graph: ir.Graph) -> list[ir.Value]:
+    """The graph's inputs, constants and results, without those of its subgraphs."""
+    computed = (value for node in graph for value in node.outputs)
+    return [*graph.inputs, *graph.initializers.values(), *computed]
+
+
 def use_count(value: ir.Value) -> int:
     """Node inputs and graph outputs that read the value."""
     # Value.uses() copies its table, which is quadratic over a value with many users.

@@ -21,7 +21,7 @@ from qpasses.inference.from_schema import SchemaInference
 from qpasses.inference.symbols import Symbols
 
 # Exporters write these for "any size"; two of them need not agree.
-_PLACEHOLDERS = frozenset({None, "", "?", "*", "-1", "None", "unk", "unknown", "dynamic"})
+PLACEHOLDERS = frozenset({None, "", "?", "*", "-1", "None", "unk", "unknown", "dynamic"})
 
 
 class Inference:
@@ -66,7 +66,7 @@ class Inference:
     def _declared_size(self, size: int | ir.SymbolicDim) -> Dim | None:
         if isinstance(size, int):
             return size if size >= 0 else None
-        return None if size.value in _PLACEHOLDERS else self.symbols.opaque("input", size.value)
+        return None if size.value in PLACEHOLDERS else self.symbols.opaque("input", size.value)
 
     def _store(self, value: ir.Value, fact: Fact) -> bool:
         before = value.dtype, dims(value), contents(value)

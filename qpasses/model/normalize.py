@@ -23,7 +23,7 @@ from qpasses.model.sources import converting, swap_tensors
 from qpasses.model.stored import StoredModel, blaming
 from qpasses.model.tensors import FileTensor
 
-_FIRST_IR_WITH_OVERRIDES = 4
+FIRST_IR_WITH_OVERRIDES = 4
 _CONSTANT_TYPES = {
     "value_float": TensorProto.FLOAT,
     "value_floats": TensorProto.FLOAT,
@@ -40,8 +40,8 @@ def to_ir(stored: StoredModel) -> ir.Model:
         model.graph.sort()
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-    if model.ir_version < _FIRST_IR_WITH_OVERRIDES:
-        model.ir_version = _FIRST_IR_WITH_OVERRIDES
+    if model.ir_version < FIRST_IR_WITH_OVERRIDES:
+        model.ir_version = FIRST_IR_WITH_OVERRIDES
         model.graph.inputs[:] = [one for one in model.graph.inputs if not one.is_initializer()]
     every_graph = list(graphs(model.graph))
     _name_uniquely(every_graph)

@@ -13,6 +13,7 @@ from qpasses.graph.constants import Array
 from qpasses.graph.names import Names
 from qpasses.graph.operators import Signature, signature
 from qpasses.graph.quantization import QuantParams
+from qpasses.graph.structure import walk
 from qpasses.history import Statement
 from qpasses.inference.engine import Inference
 from qpasses.options import Options
@@ -96,7 +97,8 @@ class Builder:
         """Add a node made elsewhere. Its outputs need names from `fresh_name`."""
         node.name = self._names.fresh(node.op_type)
         self.nodes.append(node)
-        self._inference.infer(node)
+        for one in walk([node]):
+            self._inference.infer(one)
         return node
 
     def subgraph(self, build: Callable[..., Sequence[ir.Value]], *examples: ir.Value) -> ir.Graph:

@@ -7,7 +7,7 @@ from functools import cache
 
 import onnx_ir as ir
 
-from qpasses.graph.structure import graphs
+from qpasses.graph.structure import defined_in, graphs
 from qpasses.graph.text import node_lines
 from qpasses.history import History
 from qpasses.model.normalize import to_ir
@@ -45,7 +45,7 @@ def run_case(
 ) -> CaseRun:
     """Apply the step alone. For a lowering, every node given is illegal unless `lowered`."""
     working = to_ir(model or read(case.model()))
-    given = {value.name for graph in graphs(working.graph) for value in _defined_in(graph)}
+    given = {value.name for graph in graphs(working.graph) for value in defined_in(graph)}
     illegal = set(working.graph.all_nodes()) if step.lowers and not lowered else set()
     target = Target("case", "", [[step]], [lambda node: "is given" if node in illegal else None])
     refusals = _Refusals()
@@ -87,11 +87,6 @@ def _judge(case: Case, original: StoredModel, run: CaseRun) -> Verdict:
 def _runtime() -> Runtime:
     """One child for all cases; it ends when this process does."""
     return Runtime()
-
-
-def _defined_in(graph: ir.Graph) -> list[ir.Value]:
-    computed = (value for node in graph for value in node.outputs)
-    return [*graph.inputs, *graph.initializers.values(), *computed]
 
 
 def _canonical_text(model: ir.Model, given: set[str | None]) -> str:

@@ -147,3 +147,10 @@ def _bytes_freed(node: Node, value: Value) -> float:
     readers = value.consumers()
     alike = all(one.op_type == node.op_type and _reads_only_constants(one) for one in readers)
     return constant.tensor.nbytes / len(readers) if alike else 0
+
+
+def is_cheap_to_replace(constant: Const) -> bool:
+    """Whether a changed copy would take the constant's place in the file, or be small."""
+    if constant.dtype == DataType.STRING:
+        return False
+    return use_count(constant.value) == 1 or constant.tensor.nbytes <= GROWTH_ALLOWANCE

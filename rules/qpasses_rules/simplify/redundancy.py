@@ -1,15 +1,18 @@
 """What is never used, and what is there twice."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from operator import eq
 
 from onnx_ir import Attr, AttributeType, DataType, Node
 
 from qpasses.graph.operators import COMMUTATIVE, MICROSOFT, RANDOM
 from qpasses.graph.structure import graphs, subgraphs
+from qpasses.model.tensors import FileTensor
 from qpasses.rewrite import EXACT, Const, Editor, graph_pass
 
-_PREFIX_ELEMENTS = 64
+_PREFIX_BYTES = 4096
+_CHUNK_BYTES = 2**20
 
 
 @graph_pass(numerics=EXACT)
@@ -54,12 +57,23 @@ def merge_common_subexpressions(editor: Editor) -> None:
             editor.rewrite(node, lambda b, first=first: first.outputs)  # type: ignore[misc]
 
 
+def _chunks(constant: Const, length: int) -> Iterator[bytes]:
+    """The bytes piece by piece, so that a weight on disk is read no further than need be."""
+    tensor = constant.tensor
+    if isinstance(tensor, FileTensor):
+        return (tensor.read(start, length) for start in range(0, tensor.nbytes, length))
+    data = tensor.tobytes()
+    return (data[start : start + length] for start in range(0, len(data), length))
+
+
 def _fingerprint(constant: Const) -> Hashable:
-    return constant.dtype, constant.shape, constant.array.flat[:_PREFIX_ELEMENTS].tobytes()
+    return constant.dtype, constant.shape, next(_chunks(constant, _PREFIX_BYTES), b"")
 
 
 def _same_bytes(first: Const, second: Const) -> bool:
-    return first.size <= _PREFIX_ELEMENTS or first.tensor.tobytes() == second.tensor.tobytes()
+    if first.tensor.nbytes <= _PREFIX_BYTES:
+        return True
+    return all(map(eq, _chunks(first, _CHUNK_BYTES), _chunks(second, _CHUNK_BYTES)))
 
 
 def _is_pure(node: Node) -> bool:

@@ -1,0 +1,148 @@
+"""Fold constant arithmetic into the float layer before it. Quantized layers stay as they are."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from onnx_ir import DataType, Node, Value
+
+from qpasses.graph.operators import attribute, input_at, operand, producer
+from qpasses.graph.sizes import dims, rank
+from qpasses.graph.structure import use_count
+from qpasses.rewrite import ROUNDING, Array, Builder, Const, Dequantized, known, require, rule
+from qpasses_rules.simplify.folding import is_cheap_to_replace
+from qpasses_rules.simplify.transposes import permutation
+
+_GEMM_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The result of a Conv, ConvTranspose or Gemm with a constant float weight and bias."""
+
+    value: Value
+    node: Node
+    weight: Const
+    bias: Const | None
+
+    @classmethod
+    def of(cls, value: Value) -> Self | None:
+        if (node := producer(value, "Conv", "ConvTranspose", "Gemm")) is None:
+            return None
+        weight, bias = Const.of(node.inputs[1]), Const.of(input_at(node, 2))
+        if weight is None or weight.dtype not in _GEMM_TYPES or (input_at(node, 2) and not bias):
+            return None
+        return cls(value, node, weight, bias)
+
+    @property
+    def channels(self) -> int:
+        if self.node.op_type == "ConvTranspose":
+            return int(self.weight.shape[1] * attribute(self.node, "group"))
+        is_gemm = self.node.op_type == "Gemm"
+        return self.weight.shape[1 if is_gemm and not attribute(self.node, "transB") else 0]
+
+    def per_channel(self, constant: Const) -> Array | None:
+        """One number per output channel, if that is how the constant broadcasts."""
+        count = len(self.weight.shape)
+        shape = (1,) * (count - len(constant.shape)) + constant.shape
+        if len(shape) > count or shape[1] != constant.size or shape[1] not in (1, self.channels):
+            return None
+        return np.broadcast_to(constant.array.reshape(-1), self.channels).astype(np.float64)
+
+    def scaled_weight(self, factor: Array) -> Array:
+        weight = self.weight.array
+        if self.node.op_type == "ConvTranspose":
+            groups = attribute(self.node, "group")
+            grouped = weight.reshape(groups, -1, weight.shape[1], np.prod(weight.shape[2:]))
+            return (grouped * factor.reshape(groups, 1, -1, 1)).reshape(weight.shape)
+        if self.node.op_type == "Gemm" and not attribute(self.node, "transB"):
+            return weight * factor
+        return weight * factor.reshape(-1, *[1] * (weight.ndim - 1))
+
+
+def _rescaled(b: Builder, layer: Layer, factor: Array | None, shift: Array | None) -> Value:
+    """The layer that gives `result * factor + shift`. Gemm's beta applies to its old bias only."""
+    node, dtype = layer.node, layer.weight.dtype
+    require(use_count(layer.value) == 1, "the layer has other readers")
+    # onnxruntime quantizes the weight of a float layer that it finds right between quantizers.
+    require(not Dequantized.of(operand(node)), "the layer reads a quantized tensor")
+    weight, bias = layer.weight.value, shift
+    if layer.bias:
+        bias = layer.bias.array.astype(np.float64) * attribute(node, "beta", 1.0)
+        bias = bias * (1 if factor is None else factor) + (0 if shift is None else shift)
+    if factor is not None:
+        require(is_cheap_to_replace(layer.weight), "the weight is shared")
+        weight = _finite(b, layer.scaled_weight(factor), dtype)
+    new_bias = None if bias is None else _finite(b, bias, dtype)
+    return b.like(node, operand(node), weight, new_bias, beta=None)
+
+
+def _finite(b: Builder, array: Array, dtype: DataType) -> Value:
+    require((np.abs(array) <= dtype.max).all(), "a new weight or bias would not be finite")
+    return b.constant(array, dtype)
+
+
+@rule(
+    lambda op, layer, scale, bias, mean, variance: op.BatchNormalization(
+        layer, scale, bias, mean, variance
+    ),
+    numerics=ROUNDING,
+)
+def batch_norm_into_layer(
+    b: Builder, layer: Layer, scale: Const, bias: Const, mean: Const, variance: Const
+) -> Value:
+    """Fold a BatchNormalization into the weight and bias of a Conv, ConvTranspose or Gemm."""
+    training = attribute(b.root, "training_mode") or len(b.root.outputs) > 1
+    require(not training and scale.shape == (layer.channels,), "it uses the batch's statistics")
+    with np.errstate(all="ignore"):
+        deviation = np.sqrt(variance.array.astype(np.float64) + attribute(b.root, "epsilon"))
+        factor = scale.array.astype(np.float64) / deviation
+        shift = bias.array.astype(np.float64) - mean.array.astype(np.float64) * factor
+        return _rescaled(b, layer, factor, shift)
+
+
+@rule(
+    lambda op, layer, constant: op.Mul(layer, constant),
+    lambda op, layer, constant: op.Div(layer, constant),
+    lambda op, layer, constant: op.Add(layer, constant),
+    lambda op, layer, constant: op.Sub(layer, constant),
+    numerics=ROUNDING,
+)
+def arithmetic_into_layer(b: Builder, layer: Layer, constant: Const) -> Value:
+    """Fold a constant factor or term per channel into a Conv, ConvTranspose or Gemm."""
+    numbers = known(layer.per_channel(constant), "the constant is not one number per channel")
+    with np.errstate(all="ignore"):
+        if b.root.op_type in ("Mul", "Div"):
+            return _rescaled(b, layer, numbers if b.root.op_type == "Mul" else 1 / numbers, None)
+        return _rescaled(b, layer, None, numbers if b.root.op_type == "Add" else -numbers)
+
+
+def _is_quantized(value: Value | None) -> bool:
+    while moved := producer(value, "Flatten", "Reshape", "Transpose"):
+        value = operand(moved)
+    return Dequantized.of(value) is not None
+
+
+@rule(lambda op, x, y, bias: op.Add(op.MatMul(x, y, _outputs=["product"]), bias), numerics=ROUNDING)
+def matmul_add_to_gemm(b: Builder, x: Value, y: Value, bias: Value, product: Value) -> Value:
+    """Add the bias of a float matrix product in a Gemm."""
+    require(rank(x) == rank(y) == 2, "an operand is not known to be a matrix")
+    require(x.dtype in _GEMM_TYPES, "runtimes have no Gemm for the type")
+    require(not any(map(_is_quantized, (x, y, bias))), "the product is quantized")
+    require(use_count(product) == 1, "the product has other readers")
+    require(dims(product) == dims(b.root.outputs[0]), "the bias may broadcast the product")
+    return b.Gemm(x, y, bias)
+
+
+@rule(
+    lambda op, x, y: op.Gemm(op.Transpose(x), y, _allow_other_inputs=True),
+    lambda op, x, y: op.Gemm(x, op.Transpose(y), _allow_other_inputs=True),
+    numerics=ROUNDING,
+)
+def transpose_into_gemm(b: Builder, x: Value, y: Value) -> Value:
+    """Let a float Gemm transpose its own operand."""
+    position = 0 if x is not b.root.inputs[0] else 1
+    transpose, flag = producer(b.root.inputs[position], "Transpose"), ("transA", "transB")[position]
+    require(not _is_quantized(x) and not _is_quantized(y), "the product is quantized")
+    require(transpose and permutation(transpose) == [1, 0], "it does not swap two axes")
+    return b.like_root(x, y, input_at(b.root, 2), **{flag: 1 - attribute(b.root, flag)})

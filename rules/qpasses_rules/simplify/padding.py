@@ -1,0 +1,93 @@
+"""Let convolutions and pools do their own padding."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from onnx_ir import Value
+
+from qpasses.graph.operators import attribute, input_at, integers, named_input, operand, producer
+from qpasses.graph.sizes import rank
+from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, any_of, require, rule
+
+
+@dataclass(frozen=True)
+class Padded:
+    """An image with a border of one constant around its spatial axes."""
+
+    value: Value
+    source: Value
+    fill: float
+    border: list[int]
+    """As a Conv lists it: the beginnings of the spatial axes, then their ends."""
+
+    @classmethod
+    def of(cls, value: Value) -> Self | None:
+        node = producer(value, "Pad")
+        if node is None or attribute(node, "mode") != "constant":
+            return None
+        pads, axes, count = integers(node, "pads"), integers(node, "axes"), rank(value)
+        stated = named_input(node, "constant_value")
+        fill = Const.of(stated)
+        if not pads or axes is None or not count or (stated is not None and fill is None):
+            return None
+        sides = np.zeros((2, count), int)
+        sides[:, axes or slice(None)] = np.reshape(pads, (2, -1))
+        if sides[:, :2].any() or sides.min() < 0:
+            return None
+        number = fill.array.item() if fill else attribute(node, "value", 0)
+        return cls(value, operand(node), number, sides[:, 2:].reshape(-1).tolist())
+
+
+def _total_pads(b: Builder, x: Padded) -> list[int]:
+    explicit = attribute(b.root, "auto_pad") in ("NOTSET", "VALID")
+    require(explicit and not attribute(b.root, "ceil_mode"), "the layer works out its own border")
+    own = attribute(b.root, "pads") or [0] * len(x.border)
+    return [mine + theirs for mine, theirs in zip(own, x.border, strict=True)]
+
+
+def _pool_pads(b: Builder, x: Padded) -> list[int]:
+    pads, kernel = _total_pads(b, x), attribute(b.root, "kernel_shape")
+    narrow = all(pad < size for pad, size in zip(pads, [*kernel, *kernel], strict=True))
+    dense = set(attribute(b.root, "dilations") or [1]) == {1}
+    require(narrow and dense, "a window could hold nothing but padding")
+    return pads
+
+
+@rule(any_of("Conv"), numerics=ROUNDING)
+def pad_into_conv(b: Builder, x: Padded) -> Value:
+    """Fold a border of zeros into a Conv."""
+    require(x.fill == 0, "the border is not 0")
+    return b.like_root(x.source, *b.root.inputs[1:], pads=_total_pads(b, x), auto_pad=None)
+
+
+@rule(any_of("ConvInteger"), numerics=EXACT)
+def pad_into_integer_conv(b: Builder, x: Padded) -> Value:
+    """Fold a border of the zero point into a ConvInteger, which pads with just that."""
+    stated = input_at(b.root, 2)
+    zero_point = Const.of(stated)
+    matches = zero_point.is_all(x.fill) if zero_point else stated is None and x.fill == 0
+    require(matches, "the border is not the zero point")
+    return b.like_root(x.source, *b.root.inputs[1:], pads=_total_pads(b, x), auto_pad=None)
+
+
+@rule(any_of("AveragePool"), numerics=ROUNDING)
+def pad_into_average_pool(b: Builder, x: Padded) -> Value:
+    """Fold a border of zeros into an AveragePool, which must then count it."""
+    require(x.fill == 0, "the border is not 0")
+    counted = attribute(b.root, "count_include_pad") or not any(attribute(b.root, "pads", ()))
+    require(counted, "the pool leaves its own padding out of the count")
+    return b.like_root(x.source, pads=_pool_pads(b, x), auto_pad=None, count_include_pad=1)
+
+
+@rule(any_of("MaxPool"), numerics=EXACT)
+def pad_into_max_pool(b: Builder, x: Padded) -> Value:
+    """Fold into a MaxPool a border that no element is below.
+
+    The pool's own padding never wins, whereas a border of zeros wins over negative elements.
+    """
+    dtype = x.source.dtype
+    lowest = dtype.min if dtype and dtype.is_integer() else -np.inf
+    require(x.fill <= (0 if producer(x.source, "Relu") else lowest), "the border could win")
+    require(len(b.root.outputs) == 1, "the indices would change")
+    return b.like_root(x.source, pads=_pool_pads(b, x), auto_pad=None)

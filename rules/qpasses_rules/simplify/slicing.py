@@ -1,0 +1,181 @@
+"""Slice, Gather, Split, Concat and Expand: fewer copies of the same elements."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+from onnx_ir import Node, Value
+
+from qpasses.graph.elementwise import BROADCASTING
+from qpasses.graph.operators import attribute, operand, operator, producer
+from qpasses.graph.sizes import dims, rank
+from qpasses.graph.slices import TO_THE_END, Window, windows
+from qpasses.graph.structure import use_count
+from qpasses.rewrite import (
+    EXACT,
+    Builder,
+    Const,
+    Dequantized,
+    Editor,
+    any_of,
+    graph_pass,
+    known,
+    require,
+    rule,
+)
+
+
+def _constant_windows(node: Node) -> list[Window] | None:
+    taken = windows(node) if rank(operand(node)) else None
+    return taken if taken and all(window.is_constant for window in taken) else None
+
+
+@rule(
+    lambda op, x: op.Slice(
+        op.Slice(x, _allow_other_inputs=True, _outputs=["first"]), _allow_other_inputs=True
+    ),
+    numerics=EXACT,
+)
+def merge_slices(b: Builder, x: Value, first: Node) -> Value:
+    """Slice once where two nodes did."""
+    require(use_count(first.outputs[0]) == 1, "the first Slice has other readers")
+    inner, outer = (known(_constant_windows(one), "a bound is dynamic") for one in (first, b.root))
+    merged = {window.axis: window for window in inner}
+    for window in outer:
+        if earlier := merged.get(window.axis):
+            window = known(_composed(earlier, window), "the windows do not add up to one")
+        merged[window.axis] = window
+    axes, starts, ends, steps = map(list, zip(*sorted(merged.values()), strict=True))
+    return b.Slice(
+        x, starts=starts, ends=ends, axes=axes, steps=steps if set(steps) != {1} else None
+    )
+
+
+def _composed(first: Window, second: Window) -> Window | None:
+    """One window for two on an axis of any size, where both go forwards from the front."""
+    match first[1:], second[1:]:
+        case (int(offset), int(limit), 1), (int(start), int(end), int(step)):
+            if min(offset, start) < 0 or step < 0 or max(offset, start) >= TO_THE_END:
+                return None
+        case _:
+            return None
+    if end >= TO_THE_END:
+        end = limit
+    elif end >= 0 and limit >= 0:
+        end = min(limit, offset + end)
+    elif end < 0 and (limit < 0 or limit >= TO_THE_END):
+        end = max(end + min(limit, 0), -TO_THE_END)
+    else:
+        return None
+    return Window(first.axis, offset + start, end, step)
+
+
+@graph_pass(numerics=EXACT)
+def slices_to_split(editor: Editor) -> None:
+    """Replace the Slices that share out one axis of a tensor by one Split."""
+    families: dict[tuple[object, Value, int], list[tuple[range, Node]]] = defaultdict(list)
+    for node in editor.nodes():
+        if node.op_type != "Slice" or node.domain or Dequantized.of(x := operand(node)):
+            continue
+        match _constant_windows(node):
+            case [window] if window.step == 1:
+                size = (dims(x) or ())[window.axis]
+                if isinstance(size, int) and (picks := window.picks(size)):
+                    families[node.graph, x, window.axis].append((picks, node))
+    for (_, x, axis), family in families.items():
+        parts = sorted(family, key=lambda part: part[0].start)
+        edges = [0, *(picks.stop for picks, _ in parts)]
+        if len(parts) > 1 and edges == [
+            *(picks.start for picks, _ in parts),
+            (dims(x) or ())[axis],
+        ]:
+            nodes = [node for _, node in parts]
+            editor.rewrite(family[0][1], partial(_split, axis, parts), nodes)
+
+
+def _split(axis: int, parts: Sequence[tuple[range, Node]], b: Builder) -> Value:
+    lengths = [len(picks) for picks, _ in parts]
+    results = b.multi("Split", len(parts), operand(b.root), split=lengths, axis=axis)
+    by_node = {node: result for (_, node), result in zip(parts, results, strict=True)}
+    own = by_node.pop(b.root)
+    for node, result in by_node.items():
+        b.also_replace(node.outputs[0], result)
+    return own
+
+
+@rule(
+    lambda op, x, index: op.Unsqueeze(
+        op.Gather(x, index, _outputs=["gather"]), _allow_other_inputs=True
+    ),
+    lambda op, x, index: op.Reshape(
+        op.Gather(x, index, _outputs=["gather"]), _allow_other_inputs=True
+    ),
+    numerics=EXACT,
+)
+def gather_keeping_axis(b: Builder, x: Value, index: Const, gather: Node) -> Value:
+    """Gather with a one-element index instead of putting the axis back afterwards."""
+    require(use_count(gather.outputs[0]) == 1, "the Gather has other readers")
+    require(index.shape == () and dims(x), "the index is not a scalar")
+    result = b.like(gather, x, index.array.reshape(1))
+    require(dims(result) == dims(b.root.outputs[0]), "another axis is added")
+    return result
+
+
+@rule(lambda op, x, index: op.Gather(x, index), numerics=EXACT)
+def gather_to_squeeze(b: Builder, x: Value, index: Const) -> Value:
+    """Drop an axis of size 1 with a Squeeze, which copies nothing and merges with reshapes."""
+    axis, shape = attribute(b.root, "axis"), dims(x)
+    require(not index.shape and shape and shape[axis] == 1, "it picks among several")
+    require(index.array.item() in (0, -1), "the index is out of range")
+    return b.Squeeze(x, axes=[axis % len(shape or ())])
+
+
+def _concat_axis(concat: Node) -> int:
+    axis: int = attribute(concat, "axis")
+    count = rank(concat.outputs[0])
+    return axis % count if count else axis
+
+
+@rule(any_of("Concat"), numerics=EXACT)
+def flatten_concat(b: Builder) -> Value:
+    """Join in one Concat what nested ones joined, leaving out parts of length 0."""
+    axis = _concat_axis(b.root)
+    parts: list[Value | None] = []
+    for part in b.root.inputs:
+        inner, shape = producer(part, "Concat"), dims(part)
+        if inner and use_count(inner.outputs[0]) == 1 and _concat_axis(inner) == axis:
+            parts += inner.inputs
+        elif not shape or shape[axis] != 0:
+            parts.append(part)
+    require(parts and tuple(parts) != tuple(b.root.inputs), "no part is a Concat or empty")
+    return b.like_root(*parts)
+
+
+@rule(any_of("Concat"), numerics=EXACT)
+def cancel_split(b: Builder, x: Value) -> Value:
+    """Remove a Concat that puts back together what a Split took apart."""
+    split = producer(x, "Split")
+    require(split and tuple(split.outputs) == tuple(b.root.inputs), "these are not a Split's parts")
+    assert split is not None
+    axis, count = attribute(split, "axis"), rank(x)
+    require((axis % count if count else axis) == _concat_axis(b.root), "the axes differ")
+    return operand(split)
+
+
+@graph_pass(numerics=EXACT)
+def drop_implied_expand(editor: Editor) -> None:
+    """Remove an Expand ahead of an operator that would broadcast to the same shape anyway."""
+    expanded = [node.outputs[0] for node in editor.nodes() if operator(node) == "Expand"]
+    for value in expanded:
+        for reader in value.consumers():
+            if reader.graph is not None and operator(reader) in BROADCASTING:
+                editor.rewrite(reader, partial(_unexpanded, value))
+
+
+def _unexpanded(expanded: Value, b: Builder) -> Value:
+    expand = expanded.producer()
+    assert expand is not None
+    result = b.like_root(*(operand(expand) if one is expanded else one for one in b.root.inputs))
+    same = dims(result) is not None and dims(result) == dims(b.root.outputs[0])
+    require(same, "the Expand may shape the result")
+    return result
