@@ -82,7 +82,6 @@ def float8_dynamic_matmul(
 
     The weight's real values are quantized again, so its error adds to that of its integers.
     """
-    require(scale.dtype == FLOAT, "the scale is not float32")
     per_column = scale.size == 1 or scale.shape[-1] == scale.size == w.shape[-1]
     require(per_column and len(scale.shape) <= len(w.shape), "the scale is not per column")
     b.require_opset(FIRST_OPSET, "float8")
