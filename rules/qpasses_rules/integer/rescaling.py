@@ -7,6 +7,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.quantization import QUANTIZE
 from qpasses.rewrite import (
+    EXACT,
     ONE_STEP,
     Array,
     Builder,
@@ -62,6 +63,18 @@ def requantize_sum(b: Builder, x: ClampedSum) -> Value:
     new = _output_grid(b)
     total = reduce(b.Add, [_fixed_point(b, x.node, term, new) for term in x.terms])
     return _codes(b, _rounding_shift(b, total, np.array(_FRACTION_BITS)), x.clamp, new)
+
+
+@lowering(
+    lambda op, x: op.QuantizeLinear(
+        op.Concat(x, _allow_other_inputs=True, _outputs=["concat"]), _allow_other_inputs=True
+    ),
+    numerics=EXACT,
+)
+def quantize_before_concat(b: Builder, concat: Node) -> Value:
+    """Quantize each part of a Concat by itself, so that each is requantized, and join the codes."""
+    require(QuantParams.of(b.root).per_tensor, "the scale is not per tensor")
+    return b.like(concat, *(b.like_root(part, *b.root.inputs[1:]) for part in concat.inputs))
 
 
 def _fixed_point(b: Builder, layer: Node, term: Term, new: Grid) -> Value:
