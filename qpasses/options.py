@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, TypeAlias
 
+from qpasses.errors import UsageError
+from qpasses.spelling import spelled_right
+
 StrPath: TypeAlias = str | PathLike[str]
+
+FLOAT8_TYPES = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+FLOAT8_SCALES = ("max", "rms")
+FLOAT8_OPSET = 19
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +39,14 @@ class Options:
     qlinear: bool = False
     """Under `standard`, turn DQ, Conv or MatMul, Q into QLinearConv or QLinearMatMul."""
     float8: str | None = None
+    """The type to quantize matmuls to: one of `FLOAT8_TYPES`."""
+    float8_scale: str = "max"
+    """A float8 scale comes from the largest magnitude (`max`) or the root mean square (`rms`)."""
+    min_snr: float | None = None
+    """Fail if a lossy rewrite leaves any output with fewer decibels of signal over error."""
     verify: bool = True
+    external_data: bool | None = None
+    """Whether weights go to a file beside the model. By default, if the input's were there."""
 
     def __post_init__(self) -> None:
         # One item where a list is expected would otherwise be taken apart, letter by letter.
@@ -40,6 +54,16 @@ class Options:
             given = getattr(self, name)
             if isinstance(given, str) or not isinstance(given, Sequence | Set):
                 object.__setattr__(self, name, [] if given is None else [given])
+        self._check_float8()
+        if self.min_snr is not None and not self.verify:
+            raise UsageError("--min-snr is measured by validation; leave out --no-verify")
 
-    external_data: bool | None = None
-    """Whether weights go to a file beside the model. By default, if the input's were there."""
+    def _check_float8(self) -> None:
+        spelled_right("float8 scale", self.float8_scale, FLOAT8_SCALES)
+        if self.float8 is None:
+            return
+        spelled_right("float8 type", self.float8, FLOAT8_TYPES)
+        if self.exact:
+            raise UsageError("--float8 changes values, which --exact forbids; pass one of them")
+        if self.opset is not None and self.opset < FLOAT8_OPSET:
+            raise UsageError(f"--float8 needs opset {FLOAT8_OPSET}; raise --opset or leave it out")

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from qpasses import __version__
 from qpasses.errors import UsageError
+from qpasses.options import FLOAT8_SCALES, FLOAT8_TYPES
 
 
 class Parser(argparse.ArgumentParser):
@@ -65,7 +66,9 @@ def _optimize(command: Parser) -> None:
 
     flag = command.add_argument_group("changing the quantization").add_argument
     flag("--qlinear", action="store_true", help="for standard: QLinearConv and QLinearMatMul")
-    flag("--float8", choices=["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"], help="float8 matmuls")
+    flag("--float8", choices=FLOAT8_TYPES, help="float8 matmuls; lossy")
+    flag("--float8-scale", choices=FLOAT8_SCALES, help="largest magnitude (default) or RMS")
+    flag("--min-snr", metavar="DB", type=float, help="exit 1 if an output has more error than this")
 
 
 def _verify(command: Parser) -> None:

@@ -134,12 +134,12 @@ class Editor:
                 for old, new in results.items()
             )
             require(not needed, "a graph output needs a node of its own")
-        if self.target.objections and not self.step.lowers:
+        if self.target.objections and not self.step.is_required:
             objection = next(filter(None, map(self.target.objection_to, b.nodes)), None)
             require(not objection or self.target.objection_to(b.root), f"the result {objection}")
 
     def _declined(self, root: ir.Node, refusal: Refusal) -> None:
-        if self.step.lowers:
+        if self.step.is_required:
             self.lowering_refusals[root] = str(refusal)
             if isinstance(refusal, NeedsOpset) and self.options.opset is None:
                 self.waiting_for_opset[root] = refusal

@@ -63,7 +63,10 @@ class Library:
     def target(self, name: str) -> Target:
         target = self._targets[spelled_right("target", name, self._targets)]
         first, *rest = target.stages or [()]
-        return replace(target, stages=[(*self._everywhere, *first), *rest])
+        # A change of scheme goes before all else, so that the target's steps see its result.
+        lossy = [step for step in self._everywhere if step.numerics == Numerics.LOSSY]
+        others = [step for step in self._everywhere if step not in lossy]
+        return replace(target, stages=[lossy, (*others, *first), *rest])
 
     def step(self, name: str) -> Step:
         return self.steps[spelled_right("rule", name.replace("-", "_"), self.steps)]

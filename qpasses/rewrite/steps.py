@@ -34,6 +34,11 @@ class Step:
     """The step exists to remove nodes that the target objects to."""
 
     @property
+    def is_required(self) -> bool:
+        """The target or the user asked for it, so it may raise the opset and need lowering."""
+        return self.lowers or self.numerics == Numerics.LOSSY
+
+    @property
     def summary(self) -> str:
         return " ".join(self.doc.partition("\n\n")[0].split())
 

@@ -17,7 +17,8 @@ from onnxscript.onnx_opset import all_opsets
 from onnxscript.values import Opset
 
 from qpasses.errors import UsageError
-from qpasses_rules.float8.scheme import FIRST_OPSET, TYPES, largest, spread
+from qpasses.options import FLOAT8_OPSET
+from qpasses_rules.float8.scheme import TYPES, largest, spread
 
 Function: TypeAlias = OnnxFunction[..., Any]
 
@@ -25,7 +26,7 @@ DOMAIN = Opset("qpasses.float8", 1)
 
 
 @cache
-def plain(dtype: DataType, opset: int = FIRST_OPSET) -> Function:
+def plain(dtype: DataType, opset: int = FLOAT8_OPSET) -> Function:
     """Scale by the root mean square of all elements: DynamicQuantizeLinearE4M3FN and so on."""
     op, to, typical = _operators(opset), int(dtype), spread(dtype)
 
@@ -44,7 +45,7 @@ def plain(dtype: DataType, opset: int = FIRST_OPSET) -> Function:
 
 
 @cache
-def ignoring_nan(dtype: DataType | None = None, opset: int = FIRST_OPSET) -> Function:
+def ignoring_nan(dtype: DataType | None = None, opset: int = FLOAT8_OPSET) -> Function:
     """Scale by the root mean square of the elements that are not NaN.
 
     Without a type this is DynamicQuantizeLinear, which takes one as its attribute `to`. With one
@@ -73,7 +74,7 @@ def ignoring_nan(dtype: DataType | None = None, opset: int = FIRST_OPSET) -> Fun
 
 
 @cache
-def by_maximum(dtype: DataType, opset: int = FIRST_OPSET) -> Function:
+def by_maximum(dtype: DataType, opset: int = FLOAT8_OPSET) -> Function:
     """Scale by the largest magnitude, which clips nothing: DynamicQuantizeLinearE4M3FNMax."""
     op, to, limit = _operators(opset), int(dtype), largest(dtype)
 
@@ -90,7 +91,7 @@ def by_maximum(dtype: DataType, opset: int = FIRST_OPSET) -> Function:
 
 
 def _operators(opset: int) -> Any:
-    if opset < FIRST_OPSET or ("", opset) not in all_opsets:
+    if opset < FLOAT8_OPSET or ("", opset) not in all_opsets:
         raise UsageError(f"opset {opset} has no float8 types, or is newer than onnxscript")
     return all_opsets["", opset]
 

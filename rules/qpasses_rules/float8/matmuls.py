@@ -7,9 +7,9 @@ import numpy as np
 from onnx_ir import DataType, Function, Value
 
 from qpasses.graph.operators import MICROSOFT, attribute
-from qpasses.options import Options
+from qpasses.options import FLOAT8_OPSET, Options
 from qpasses.rewrite import LOSSY, Array, Builder, Const, known, require, rule
-from qpasses_rules.float8.scheme import FIRST_OPSET, TYPES, quantize
+from qpasses_rules.float8.scheme import TYPES, quantize
 
 FLOAT = DataType.FLOAT
 
@@ -42,7 +42,7 @@ def float8_matmul(b: Builder, x: Value, y: Value, bias: Value | None) -> Value:
     activation = x if weight.value is y else y
     require(not Const.of(activation), "both operands are constant")
     require(weight.dtype in (FLOAT, DataType.FLOAT16), "the weight is not float32 or float16")
-    b.require_opset(FIRST_OPSET, "float8")
+    b.require_opset(FLOAT8_OPSET, "float8")
     factors = _activation(b, activation), _weight(b, weight.array)
     left, right = factors if activation is x else factors[::-1]
     if b.root.op_type == "MatMul":
@@ -84,7 +84,7 @@ def float8_dynamic_matmul(
     """
     per_column = scale.size == 1 or scale.shape[-1] == scale.size == w.shape[-1]
     require(per_column and len(scale.shape) <= len(w.shape), "the scale is not per column")
-    b.require_opset(FIRST_OPSET, "float8")
+    b.require_opset(FLOAT8_OPSET, "float8")
     real = (w.array.astype(np.float32) - (zero.array if zero else 0)) * scale.array
     return _product(b, x, _activation(b, x), _weight(b, real), bias)
 

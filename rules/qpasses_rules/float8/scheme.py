@@ -7,16 +7,10 @@ from numpy.typing import ArrayLike
 from onnx_ir import DataType
 
 from qpasses.errors import UsageError
+from qpasses.options import FLOAT8_TYPES
 from qpasses.rewrite import Array
 
-FIRST_OPSET = 19
-
-TYPES = {
-    "e4m3fn": DataType.FLOAT8E4M3FN,
-    "e4m3fnuz": DataType.FLOAT8E4M3FNUZ,
-    "e5m2": DataType.FLOAT8E5M2,
-    "e5m2fnuz": DataType.FLOAT8E5M2FNUZ,
-}
+TYPES = {name: DataType[f"FLOAT8{name.upper()}"] for name in FLOAT8_TYPES}
 
 
 def spread(dtype: DataType) -> float:

@@ -1,0 +1,37 @@
+"""The target for hardware and simulators that have no float between layers."""
+
+from qpasses.rewrite import Target, steps_in
+from qpasses_rules.integer import layers, pooling, rescaling, saturation
+from qpasses_rules.integer.legality import no_float_between_quantizers, no_mixed_signedness
+from qpasses_rules.lowering import fusions, imports, in_qdq, qlinear, quantizers
+from qpasses_rules.speed import movement
+from qpasses_rules.targets.generic import CLEAN_UP
+from qpasses_rules.targets.objections import standard_only, without
+
+_TO_QDQ = (
+    quantizers.standardize_quantizer,
+    in_qdq.qlinear_conv_in_qdq,
+    in_qdq.qlinear_matmul_in_qdq,
+    in_qdq.qgemm_in_qdq,
+    in_qdq.matmul_integer_to_float_in_qdq,
+    *steps_in(qlinear, fusions),
+)
+
+_ONTO_CODES = (movement.gather_before_dequantize,)
+
+INTEGER = Target(
+    "integer",
+    "integer layers with fixed-point requantization between them",
+    stages=[
+        (*_TO_QDQ, *CLEAN_UP, *_ONTO_CODES),
+        (*steps_in(layers, pooling, rescaling, saturation), *CLEAN_UP, *_ONTO_CODES),
+        (imports.drop_unused_imports,),
+    ],
+    objections=[
+        without("DynamicQuantizeLinear", reason="works out a float scale at run time"),
+        without("QLinearConv", "QLinearMatMul", reason="rescales in float"),
+        standard_only,
+        no_float_between_quantizers,
+        no_mixed_signedness,
+    ],
+)
