@@ -61,7 +61,7 @@ def tabulate_elementwise(editor: Editor) -> None:
 
     onnxruntime runs the chain on all 256 codes. A step that gives back the codes it was given,
     as scaling by a constant usually does, is dropped; what is left becomes a lookup if that is
-    quicker.
+    quicker, or if the target objects to the chain.
     """
     families = _families(editor.nodes())
     try:
@@ -76,7 +76,7 @@ def tabulate_elementwise(editor: Editor) -> None:
             if first is not result and first.graph is not None:
                 _replace(editor, result, partial(_same, first))
         for result in reversed(results):
-            if _saving(result, family) > _LOOKUP_COST:
+            if _is_illegal(editor, result) or _saving(result, family) > _LOOKUP_COST:
                 _replace(editor, result, partial(_look_up, family.origin, tables[result]))
 
 
@@ -151,6 +151,11 @@ def _key(table: Array) -> tuple[str, bytes]:
 def _replace(editor: Editor, result: Value, build: Callable[[Builder], Value]) -> None:
     if (node := result.producer()) is not None and node.graph is not None:
         editor.rewrite(node, build)
+
+
+def _is_illegal(editor: Editor, result: Value) -> bool:
+    node = result.producer()
+    return node is not None and node.graph is not None and editor.wants_lowered(node)
 
 
 def _same(value: Value, b: Builder) -> Value:

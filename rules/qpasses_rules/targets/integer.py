@@ -4,7 +4,7 @@ from qpasses.rewrite import Target, steps_in
 from qpasses_rules.integer import layers, pooling, rescaling, saturation
 from qpasses_rules.integer.legality import no_float_between_quantizers, no_mixed_signedness
 from qpasses_rules.lowering import fusions, imports, in_qdq, qlinear, quantizers
-from qpasses_rules.speed import movement
+from qpasses_rules.speed import movement, pairs, tables
 from qpasses_rules.targets.generic import CLEAN_UP
 from qpasses_rules.targets.objections import standard_only, without
 
@@ -17,7 +17,7 @@ _TO_QDQ = (
     *steps_in(qlinear, fusions),
 )
 
-_ONTO_CODES = (movement.gather_before_dequantize,)
+_ONTO_CODES = steps_in(pairs, movement)
 
 INTEGER = Target(
     "integer",
@@ -25,7 +25,7 @@ INTEGER = Target(
     stages=[
         (*_TO_QDQ, *CLEAN_UP, *_ONTO_CODES),
         (*steps_in(layers, pooling, rescaling, saturation), *CLEAN_UP, *_ONTO_CODES),
-        (imports.drop_unused_imports,),
+        (tables.tabulate_elementwise, imports.drop_unused_imports),
     ],
     objections=[
         without("DynamicQuantizeLinear", reason="works out a float scale at run time"),
