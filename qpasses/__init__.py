@@ -15,6 +15,7 @@ from qpasses.errors import (
 )
 
 if TYPE_CHECKING:
+    from qpasses.inspector import inspect
     from qpasses.optimizer import Result, optimize
 
 __version__ = "0.1.0"
@@ -28,11 +29,13 @@ __all__ = [
     "RuleError",
     "UnverifiedError",
     "UsageError",
+    "inspect",
     "optimize",
 ]
 
 # Imported on first use, so that `qpasses --help` does not wait for onnx.
 _HOMES = {
+    "inspect": "qpasses.inspector",
     "optimize": "qpasses.optimizer",
     "Result": "qpasses.optimizer",
 }

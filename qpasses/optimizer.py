@@ -76,7 +76,7 @@ def run(
         report |= {"rules": dict(history.applied.most_common()), **history.notes}
         if illegal:
             report["blockers"] = blockers.entries(illegal)
-            raise blockers.error(illegal, target.name)
+            raise blockers.error(illegal, target)
         declare_outputs(model, options)
         progress.doing("writing")
         staging.write(model)

@@ -8,6 +8,7 @@ from qpasses.errors import IllegalNodesError
 from qpasses.graph.operators import describe, operator
 from qpasses.report.data import Report
 from qpasses.rewrite.manager import Blocker
+from qpasses.rewrite.target import Target
 
 
 def entries(blockers: Sequence[Blocker]) -> list[Report]:
@@ -17,11 +18,10 @@ def entries(blockers: Sequence[Blocker]) -> list[Report]:
     ]
 
 
-def error(blockers: Sequence[Blocker], target: str) -> IllegalNodesError:
+def error(blockers: Sequence[Blocker], target: Target) -> IllegalNodesError:
     node, objection, refusal = blockers[0]
     others = f" (and {len(blockers) - 1} more)" if blockers[1:] else ""
     why = f"it cannot be lowered: {refusal}" if refusal else "no enabled rule lowers it"
     return IllegalNodesError(
-        f"target {target}: {describe(node)} {objection}{others}; {why}. "
-        "Choose another target, or export the model without it"
+        f"target {target.name}: {describe(node)} {objection}{others}; {why}. {target.advice}"
     )

@@ -23,6 +23,8 @@ class Target:
     objections: Sequence[Objection] = ()
     check_deployed: bool = False
     """Validation also runs the result with onnxruntime's optimizer on."""
+    advice: str = "Choose another target, or export the model without it"
+    """What to do about a node that cannot be lowered."""
 
     @property
     def steps(self) -> list[Step]:

@@ -6,16 +6,26 @@ Rules that it exports beside them run under every target.
 from qpasses_rules.float8.matmuls import float8_dynamic_matmul, float8_matmul
 from qpasses_rules.targets.generic import GENERIC
 from qpasses_rules.targets.integer import INTEGER
+from qpasses_rules.targets.migraphx import MIGRAPHX
 from qpasses_rules.targets.onnxruntime import ONNXRUNTIME
+from qpasses_rules.targets.opencv import OPENCV
+from qpasses_rules.targets.openvino import OPENVINO
 from qpasses_rules.targets.portable import ARITHMETIC, QDQ, STANDARD
+from qpasses_rules.targets.tensorrt import TENSORRT
+from qpasses_rules.targets.tract import TRACT
 
 __all__ = [
     "ARITHMETIC",
     "GENERIC",
     "INTEGER",
+    "MIGRAPHX",
     "ONNXRUNTIME",
+    "OPENCV",
+    "OPENVINO",
     "QDQ",
     "STANDARD",
+    "TENSORRT",
+    "TRACT",
     "float8_dynamic_matmul",
     "float8_matmul",
 ]

@@ -1,0 +1,110 @@
+"""How a model is quantized: the style of its operators, and the kinds of its quantized tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from onnx_ir import DataType, Graph, Node, Value
+
+from qpasses.graph.constants import Const
+from qpasses.graph.operators import attribute, input_at, operand, producer
+from qpasses.graph.quantization import QUANTIZE, is_single
+from qpasses.graph.structure import walk
+
+
+class _Inputs(NamedTuple):
+    """Where an operator takes a quantized tensor."""
+
+    codes: int
+    scale: int | None
+    zero_point: int
+
+
+_TWO_TRIPLES = (_Inputs(0, 1, 2), _Inputs(3, 4, 5))
+_INPUTS = {
+    "DequantizeLinear": (_Inputs(0, 1, 2),),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (_Inputs(0, None, 2), _Inputs(1, None, 3))),
+    **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), _TWO_TRIPLES),
+    **dict.fromkeys(("QLinearAdd", "QLinearMul"), _TWO_TRIPLES),
+    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulNBits"), (_Inputs(1, 2, 3),)),
+    "DynamicQuantizeLSTM": (_Inputs(1, 8, 9), _Inputs(2, 10, 11)),
+    "GatherBlockQuantized": (_Inputs(0, 2, 3),),
+    "MatMulIntegerToFloat": (_Inputs(0, 2, 4), _Inputs(1, 3, 5)),
+    "QAttention": (_Inputs(0, 3, 6), _Inputs(1, 4, 7)),
+    "QEmbedLayerNormalization": (_Inputs(2, 8, 13), _Inputs(3, 9, 14), _Inputs(4, 10, 15)),
+}
+_PACKED = ("GatherBlockQuantized", "MatMulNBits")
+
+
+class Kind(NamedTuple):
+    role: str
+    """`weight`, `bias` or `activation`."""
+    type: str
+    granularity: str | None
+    """None where the operator does not show it."""
+    symmetric: bool
+
+
+def styles(graph: Graph) -> list[str]:
+    """Any of `dynamic`, `Q/DQ` and `QOperator`; else `weight-only`; empty for a float model."""
+    nodes = list(walk(graph))
+    found = {style for node in nodes if (style := _style(node))}
+    return sorted(found) or (["weight-only"] if any(map(_quantized_inputs, nodes)) else [])
+
+
+def kinds(graph: Graph) -> Counter[Kind]:
+    """How many quantized tensors there are of each kind."""
+    by_tensor = {
+        codes: _kind(node, codes, inputs)
+        for node in walk(graph)
+        for codes, inputs in _quantized_inputs(node)
+    }
+    return Counter(by_tensor.values())
+
+
+def _style(node: Node) -> str | None:
+    if node.op_type.startswith("DynamicQuantize"):
+        return "dynamic"
+    if node.op_type.startswith("QLinear") or node.op_type == "QGemm":
+        return "QOperator"
+    if node.op_type == "DequantizeLinear" and (source := producer(operand(node), *QUANTIZE)):
+        is_static = Const.of(operand(source, 1)) is not None
+        return None if Const.of(operand(source)) else "Q/DQ" if is_static else "dynamic"
+    return None
+
+
+def _quantized_inputs(node: Node) -> list[tuple[Value, _Inputs]]:
+    layout = _INPUTS.get(node.op_type, ())
+    return [(codes, inputs) for inputs in layout if (codes := input_at(node, inputs.codes))]
+
+
+def _kind(node: Node, codes: Value, inputs: _Inputs) -> Kind:
+    dtype, zero_point = codes.dtype or DataType.UNDEFINED, input_at(node, inputs.zero_point)
+    role = (
+        "activation" if not _is_stored(codes) else "bias" if dtype == DataType.INT32 else "weight"
+    )
+    if node.op_type in _PACKED and dtype == DataType.UINT8:
+        blocks = f"blocks of {attribute(node, 'block_size', 128)}"
+        return Kind(role, f"uint{attribute(node, 'bits', 4)}", blocks, zero_point is None)
+    scale = None if inputs.scale is None else input_at(node, inputs.scale)
+    granularity = _granularity(node, scale or zero_point)
+    return Kind(role, dtype.name.lower(), granularity, _is_midpoint(zero_point, dtype))
+
+
+def _is_stored(codes: Value) -> bool:
+    source = producer(codes, *QUANTIZE, "Gather")
+    return (operand(source) if source else codes).is_initializer()
+
+
+def _granularity(node: Node, parameter: Value | None) -> str | None:
+    if block_size := attribute(node, "block_size"):
+        return f"blocks of {block_size}"
+    return parameter and ("per tensor" if is_single(parameter) else "per channel")
+
+
+def _is_midpoint(zero_point: Value | None, dtype: DataType) -> bool:
+    middle = 2 ** (dtype.bitwidth - 1) if dtype.name.startswith("UINT") else 0
+    if zero_point is None:
+        return middle == 0
+    return (constant := Const.of(zero_point)) is not None and constant.is_all(middle)

@@ -1,0 +1,114 @@
+"""Describe a model, and what stands between it and a target. Nothing is written."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from qpasses.analysis import scheme
+from qpasses.analysis.layers import Layer, layers
+from qpasses.errors import IllegalNodesError
+from qpasses.graph.operators import describe, operator
+from qpasses.graph.structure import graphs
+from qpasses.model.normalize import to_ir
+from qpasses.model.stored import ModelSource, read
+from qpasses.options import Options
+from qpasses.report import blockers
+from qpasses.report.data import Report, census
+from qpasses.rewrite.library import Library
+from qpasses.rewrite.manager import Blocker, rewrite
+from qpasses.rewrite.observer import Change, Observer
+from qpasses.rewrite.target import Target
+from qpasses.runtime.client import Runtime
+
+_NO_TARGET = Target("none", "", stages=[])
+
+
+def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Report:
+    """The quantization scheme, bytes by type, layers left in float and saturation risk.
+
+    With a target, raises `IllegalNodesError` if any node is illegal as the model stands. Its
+    `report` lists them all, each with whether `optimize` would lower it under these options.
+    """
+    chosen = Options(**options) if target is None else Options(target=target, **options)
+    goal = _NO_TARGET if target is None else Library.installed(chosen.rules).select(chosen)
+    stored = read(model)
+    working = to_ir(stored)
+    report: Report = {"model": stored.label, "bytes": stored.size}
+    with Runtime() as runtime:
+        as_it_stands = replace(goal, stages=[]), replace(chosen, opset=None)
+        _, illegal = rewrite(working, *as_it_stands, runtime, [_Describer(report)])
+        if target is not None:
+            report |= {"target": goal.name, "blockers": blockers.entries(illegal)}
+        if not illegal:
+            return report
+        first = f"{describe(illegal[0].node)} {illegal[0].objection}"
+        lineage = _Lineage(illegal)
+        _, remaining = rewrite(working, goal, chosen, runtime, [lineage])
+    lineage.annotate(report["blockers"], remaining)
+    advice = goal.advice if remaining else f"Run `qpasses optimize --target {goal.name}` on it"
+    others = f" (and {len(illegal) - 1} more)" if illegal[1:] else ""
+    error = IllegalNodesError(f"target {goal.name}: {first}{others}. {advice}")
+    error.report = report | {"lowerable": not remaining}
+    raise error
+
+
+class _Describer(Observer):
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    def started(self, model: ir.Model) -> None:
+        graph = model.graph
+        found = layers(graph)
+        tensors = [kind._asdict() | {"count": n} for kind, n in scheme.kinds(graph).most_common()]
+        self._report |= census(model) | {
+            "scheme": {"styles": scheme.styles(graph), "tensors": tensors},
+            "bytes_by_type": _bytes_by_type(graph),
+            "layers": len(found),
+            "integer_layers": sum(layer.integer for layer in found),
+            "float_layers": [_float_layer(layer) for layer in found if not layer.integer],
+        }
+
+
+def _bytes_by_type(main: ir.Graph) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for graph in graphs(main):
+        for value in graph.initializers.values():
+            if (tensor := value.const_value) is not None:
+                sizes[tensor.dtype.name.lower()] += tensor.nbytes
+    return dict(sizes.most_common())
+
+
+def _float_layer(layer: Layer) -> Report:
+    if layer.quantized:
+        reason = "is quantized, but onnxruntime finds no integer kernel for it"
+    else:
+        reason = "has only its weight quantized" if layer.quantized_weight else "is not quantized"
+    return {"node": layer.name, "op": operator(layer.node), "reason": reason}
+
+
+class _Lineage(Observer):
+    """Follows each illegal node through the rewrites, to the nodes that stand for it at the end."""
+
+    def __init__(self, illegal: list[Blocker]) -> None:
+        self._origins = {blocker.node: {index} for index, blocker in enumerate(illegal)}
+
+    def rewriting(self, change: Change) -> None:
+        inherited = set().union(*(self._origins.get(node, ()) for node in change.replaced))
+        for node in change.built if inherited else ():
+            self._origins[node] = inherited
+
+    def annotate(self, entries: list[Report], remaining: list[Blocker]) -> None:
+        stuck = {index: one for one in remaining for index in self._origins.get(one.node, ())}
+        for index, entry in enumerate(entries):
+            entry["lowerable"] = index not in stuck
+            if blocker := stuck.get(index):
+                left = f"it would leave a {operator(blocker.node)} that {blocker.objection}"
+                unchanged = (operator(blocker.node), blocker.objection) == (
+                    entry["op"],
+                    entry["reason"],
+                )
+                entry["refusal"] = blocker.refusal if unchanged else left

@@ -1,0 +1,134 @@
+"""The words in which runtime targets state what they refuse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeAlias
+
+import numpy as np
+from onnx_ir import DataType, Node, Value
+
+from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, operator, producer
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type, is_single
+from qpasses.graph.sizes import dims
+from qpasses.rewrite import Const, Objection
+
+Condition: TypeAlias = Callable[[Node], object]
+
+QUANTIZERS = (*QUANTIZE, *DEQUANTIZE)
+
+# Operators that let a large constant through to their result at about its size.
+_CARRIERS = (
+    "Add", "Cast", "Concat", "Expand", "Gather", "Identity", "Max", "Min", "Mul", "Neg", "Reshape",
+    "Slice", "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
+)  # fmt: skip
+_MAX_VALUES_SEARCHED = 64
+
+
+def refuses(operators: str | Collection[str], when: Condition, reason: str) -> Objection:
+    """An objection to those nodes of these operators that meet the condition."""
+    names = frozenset([operators] if isinstance(operators, str) else operators)
+    return lambda node: reason if operator(node) in names and when(node) else None
+
+
+def microsoft(names: str) -> list[str]:
+    return [f"{MICROSOFT}.{name}" for name in names.split()]
+
+
+def types(names: str) -> frozenset[DataType]:
+    return frozenset(DataType[name.upper()] for name in names.split())
+
+
+def extensions(*operators: str) -> Objection:
+    """An objection to every operator outside ai.onnx but these."""
+    known = frozenset(operators)
+    reason = "is not an operator that the runtime is known to compute correctly"
+    return lambda node: reason if node.domain and operator(node) not in known else None
+
+
+def lacks_types(lacked: Collection[DataType]) -> Objection:
+    def objection(node: Node) -> str | None:
+        dtype = next((one for one in types_at(node) if one in lacked), None)
+        return dtype and f"uses {dtype.name.lower()}, a type that the runtime lacks"
+
+    return objection
+
+
+def types_at(node: Node) -> Iterator[DataType]:
+    values = (*node.inputs, *node.outputs)
+    return (value.dtype for value in values if value is not None and value.dtype)
+
+
+def has_input(*positions: int) -> Condition:
+    return lambda node: any(input_at(node, position) is not None for position in positions)
+
+
+def has_attribute(*names: str) -> Condition:
+    """Whether any of them is set to something other than 0."""
+    return lambda node: any(attribute(node, name) for name in names)
+
+
+def has_vector(*positions: int) -> Condition:
+    """Whether any of these parameters is more than one number."""
+    return lambda node: any(
+        (value := input_at(node, position)) and not is_single(value) for position in positions
+    )
+
+
+def has_codes(dtypes: Collection[DataType]) -> Condition:
+    return lambda node: code_type(node) in dtypes
+
+
+def has_zero_point(node: Node) -> bool:
+    """Whether a quantizer's zero point may be other than 0."""
+    zero_point = QuantParams.of(node).constant_zero_point
+    return zero_point is None or bool(zero_point.any())
+
+
+def has_computed_parameters(node: Node) -> bool:
+    return any(value and not Const.of(value) for value in node.inputs[1:])
+
+
+def has_short_block(node: Node) -> bool:
+    params, shape = QuantParams.of(node), dims(operand(node))
+    length = shape[params.axis] if params.block_size and shape else 0
+    return not isinstance(length, int) or bool(length and length % params.block_size)
+
+
+def has_vector_operand(*positions: int) -> Condition:
+    return lambda node: any(len(dims(operand(node, at)) or ()) == 1 for at in positions)
+
+
+def readers(node: Node, *operators: str) -> list[Node]:
+    return [user for user in node.outputs[0].consumers() if operator(user) in operators]
+
+
+def reads_a_mask(steps: float) -> Condition:
+    """Whether a constant of more than so many steps reaches a quantizer, as attention masks do."""
+
+    def condition(node: Node) -> bool:
+        scale = QuantParams.of(node).constant_scale
+        if scale is None or not scale.size:
+            return False
+        limit = steps * float(np.abs(scale).min())
+        return any(size > limit for size in _constant_sizes(operand(node)))
+
+    return condition
+
+
+def _constant_sizes(result: Value) -> Iterator[float]:
+    """The largest magnitude in each float constant that is carried into the value."""
+    found = [result]
+    for value in found:
+        if constant := Const.of(value):
+            yield float(np.abs(constant.array).max(initial=0))
+        elif (source := producer(value, "ConstantOfShape")) and (
+            fill := attribute(source, "value")
+        ):
+            yield abs(float(fill.numpy().item()))
+        elif (source := producer(value, *_CARRIERS)) and len(found) < _MAX_VALUES_SEARCHED:
+            found += [one for one in source.inputs if one and _is_float(one) and one not in found]
+
+
+def _is_float(value: Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()

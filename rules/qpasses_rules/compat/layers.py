@@ -1,0 +1,109 @@
+"""Layers rearranged so that a runtime's own optimizer does not mistake them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType, Node, Value
+
+from qpasses.graph.operators import attribute, operand, producer
+from qpasses.graph.quantization import DEQUANTIZE
+from qpasses.graph.sizes import rank
+from qpasses.rewrite import (
+    EXACT,
+    ROUNDING,
+    Builder,
+    Const,
+    QuantParams,
+    any_of,
+    known,
+    lowering,
+    require,
+)
+
+
+@dataclass(frozen=True)
+class InnerScale:
+    """A weight with a scale for each position along the axis that its layer sums over."""
+
+    unscaled: Value
+    scale: Const
+    transposed: bool
+
+    @classmethod
+    def at(cls, layer: Node) -> InnerScale | None:
+        weight, transposed = matrix_of(layer)
+        if (product := producer(weight, "Mul")) is None or rank(weight) != 2:
+            return None
+        for position in range(2):
+            unscaled, scale = operand(product, position), Const.of(operand(product, 1 - position))
+            if scale and scale.size > 1 and _is_cast_constant(unscaled):
+                outer_size = (1, *scale.shape)[-2 if transposed else -1]
+                if outer_size == 1 and unscaled.shape == weight.shape:
+                    return cls(unscaled, scale, transposed)
+        return None
+
+
+def matrix_of(layer: Node) -> tuple[Value, bool]:
+    """The second operand of a MatMul or Gemm, before any Transpose, and whether it is [N, K]."""
+    weight, transposed = operand(layer, 1), bool(attribute(layer, "transB"))
+    turn = producer(weight, "Transpose")
+    if turn and tuple(attribute(turn, "perm", (1, 0))) == (1, 0):
+        return operand(turn), not transposed
+    return weight, transposed
+
+
+def _is_cast_constant(value: Value) -> bool:
+    if shift := producer(value, "Sub"):
+        value = operand(shift)
+    return (cast := producer(value, "Cast")) is not None and Const.of(operand(cast)) is not None
+
+
+@lowering(any_of("Gemm", "MatMul"), numerics=ROUNDING)
+def scale_input_instead_of_weight(b: Builder, x: Value) -> Value:
+    """Move a weight's scale to the input, where it varies along the axis that is summed over.
+
+    `x @ (w * s[:, None])` is `(x * s) @ w`. OpenVINO takes every scale of a compressed weight
+    for one of an output channel, and so miscomputes the first.
+    """
+    found = known(InnerScale.at(b.root), "the weight is not scaled along the summed axis")
+    factors = found.scale.array.reshape((-1, 1) if attribute(b.root, "transA") else -1)
+    turned = found.transposed != bool(attribute(b.root, "transB"))
+    weight = b.Transpose(found.unscaled, perm=[1, 0]) if turned else found.unscaled
+    return b.like_root(b.Mul(x, factors), weight, *b.root.inputs[2:])
+
+
+@lowering(any_of("AveragePool"), numerics=ROUNDING)
+def average_without_padding(b: Builder, x: Value) -> Value:
+    """Average over the input alone, then multiply by the share of each window that is input.
+
+    That share is the same pool applied to ones. OpenVINO pools codes, and pads them with 0
+    rather than with the zero point.
+    """
+    require(attribute(b.root, "count_include_pad"), "the padding is not counted")
+    one = ir.tensor(np.ones(1, (x.dtype or DataType.FLOAT).numpy()))
+    plane = b.Concat([1, 1], b.Slice(b.Shape(x), starts=[2], ends=[2**31 - 1]), axis=0)
+    share = b.like_root(b.ConstantOfShape(plane, value=one))
+    return b.Mul(b.like_root(x, count_include_pad=0), share)
+
+
+@lowering(lambda op, x, pads, fill: op.Pad(x, pads, fill, _allow_other_inputs=True), numerics=EXACT)
+def pad_in_float(b: Builder, x: Value, pads: Value, fill: Value) -> Value:
+    """Pad int8 codes as floats. OpenCV pads int8 with the wrong value when that is negative."""
+    require(x.dtype == DataType.INT8, "the type is not int8")
+    wide, wide_fill = (b.cast(value, DataType.FLOAT) for value in (x, fill))
+    return b.cast(b.like_root(wide, pads, wide_fill, *b.root.inputs[3:]), DataType.INT8)
+
+
+@lowering(any_of(*DEQUANTIZE), numerics=EXACT)
+def float_bias(b: Builder, x: Const) -> Value:
+    """Store an int32 bias as the floats that it stands for, which take no more room."""
+    params = QuantParams.of(b.root)
+    is_vector = x.size == max(x.shape, default=1) and not params.block_size
+    require(x.dtype == DataType.INT32 and is_vector, "the codes are not a vector of int32")
+    scale = known(params.constant_scale, "the parameters are not constant")
+    zero_point = known(params.constant_zero_point, "the parameters are not constant")
+    steps = (x.array.reshape(-1) - zero_point).astype(np.float32)
+    return b.constant((steps * scale.astype(np.float32)).reshape(x.shape), b.root.outputs[0].dtype)

@@ -1,0 +1,105 @@
+"""What OpenCV's own DNN engine refuses or miscomputes. The tests run each form on it."""
+
+import numpy as np
+from onnx_ir import DataType, Node
+
+from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
+from qpasses.rewrite import Const, Dequantized
+from qpasses_rules.compat import conditions as where
+from qpasses_rules.compat.conditions import QUANTIZERS, microsoft, refuses, types
+from qpasses_rules.compat.defaults import state_resize_mode
+from qpasses_rules.compat.layers import float_bias, pad_in_float
+from qpasses_rules.compat.narrow_types import widen_weight
+from qpasses_rules.targets.runtime import lacks, runtime_target
+
+_MISSING = """
+    Bernoulli Col2Im DeformConv GlobalLpPool MeanVarianceNormalization MelWeightMatrix
+    OptionalGetElement ReverseSequence STFT SplitToSequence TensorScatter TfIdfVectorizer
+"""
+_CONTRIB = """
+    DequantizeLinear Gelu GroupQueryAttention MatMulNBits MultiHeadAttention QLinearAdd
+    QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
+    QLinearSigmoid QLinearSoftmax QuantizeLinear SkipSimplifiedLayerNormalization
+"""
+# Between quantizers, it fuses each of these into an addition.
+_TAKEN_FOR_ADD = ("Div", "Max", "Mean", "Min", "Mod", "Pow", "PRelu", "Sub")
+
+
+def _is_quantized_unit(node: Node) -> bool:
+    """Whether OpenCV fuses the node with the quantizers around it."""
+    ends = [node, *where.readers(node, "Relu")]
+    quantized = any(where.readers(end, *QUANTIZE) for end in ends)
+    return quantized and all(map(Dequantized.of, node.inputs[:2]))
+
+
+def _feeds_a_false_addition(dequantize: Node) -> bool:
+    return any(map(_is_quantized_unit, where.readers(dequantize, *_TAKEN_FOR_ADD)))
+
+
+def _is_unfusable_bias(dequantize: Node) -> bool:
+    return any(
+        input_at(layer, 2) is dequantize.outputs[0]
+        and _is_quantized_unit(layer)
+        and (layer.op_type == "Gemm" or not _has_product_scale(layer))
+        for layer in where.readers(dequantize, "Conv", "Gemm")
+    )
+
+
+def _has_product_scale(conv: Node) -> bool:
+    """Whether the bias has the scale that OpenCV assumes without looking."""
+    x, w, bias = (
+        source.params.constant_scale if source else None
+        for source in map(Dequantized.of, conv.inputs)
+    )
+    if x is None or w is None or bias is None or x.size != 1:
+        return False
+    return np.allclose(bias, x * w, rtol=1e-5, atol=0)
+
+
+def _is_blocked_float8(node: Node) -> bool:
+    codes = code_type(node)
+    return bool(QuantParams.of(node).block_size and codes and not codes.is_integer())
+
+
+def _may_pad_with_negative_code(pad: Node) -> bool:
+    if operand(pad).dtype != DataType.INT8 or (fill := input_at(pad, 2)) is None:
+        return False
+    return (constant := Const.of(fill)) is None or bool((constant.array < 0).any())
+
+
+def _leaves_out_padding(pool: Node) -> bool:
+    padded = any(attribute(pool, "pads", ())) or "SAME" in attribute(pool, "auto_pad", "")
+    return padded and not attribute(pool, "count_include_pad")
+
+
+OPENCV = runtime_target(
+    "opencv",
+    "what OpenCV's DNN module loads and computes correctly",
+    first=[float_bias, pad_in_float, state_resize_mode],
+    last=[widen_weight],
+    objections=[
+        lacks(_MISSING),
+        where.extensions(*microsoft(_CONTRIB)),
+        where.lacks_types(types("int2 uint2 string")),
+        refuses(QUANTIZE, where.has_codes(types("int4")), "has int4 codes"),
+        refuses(QUANTIZERS, _is_blocked_float8, "has blocks of float8"),
+        refuses(DEQUANTIZE, _feeds_a_false_addition, "feeds an operator that is taken for Add"),
+        refuses(DEQUANTIZE, _is_unfusable_bias, "is a bias that the fused layer cannot take"),
+        refuses("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
+        refuses("Resize", lambda node: "mode" not in node.attributes, "does not state its mode"),
+        refuses(microsoft("MatMulNBits"), where.has_input(3, 4, 5), "has zero points or a bias"),
+        refuses(microsoft("MatMulNBits"), lambda node: attribute(node, "bits") == 2, "has 2 bits"),
+        refuses(microsoft("QLinearAveragePool"), _leaves_out_padding, "does not count its padding"),
+        refuses(
+            microsoft("QLinearAveragePool QLinearGlobalAveragePool"),
+            where.has_attribute("channels_last"),
+            "has its channels last",
+        ),
+        refuses(
+            microsoft("QLinearSoftmax"),
+            lambda node: attribute(node, "opset", 0) < 13 and attribute(node, "axis", -1) != -1,
+            "flattens its input",
+        ),
+    ],
+)

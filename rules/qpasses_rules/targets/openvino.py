@@ -1,0 +1,111 @@
+"""What OpenVINO's CPU plug-in refuses or miscomputes. The tests run each form on it."""
+
+from onnx_ir import Node
+
+from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
+from qpasses.graph.sizes import rank
+from qpasses.rewrite import Const, Dequantized
+from qpasses_rules.compat import conditions as where
+from qpasses_rules.compat.conditions import QUANTIZERS, microsoft, refuses, types
+from qpasses_rules.compat.defaults import state_conv_zero_points, state_matmul_zero_points
+from qpasses_rules.compat.layers import (
+    InnerScale,
+    average_without_padding,
+    matrix_of,
+    scale_input_instead_of_weight,
+)
+from qpasses_rules.compat.narrow_types import look_up_float8_weight, widen_weight
+from qpasses_rules.lowering import in_qdq, preferring
+from qpasses_rules.targets.runtime import lacks, runtime_target
+
+_MISSING = """
+    Bernoulli BitCast CumProd Det ImageDecoder MelWeightMatrix OptionalGetElement
+    OptionalHasElement RegexFullMatch SplitToSequence StringConcat StringNormalizer StringSplit
+    TfIdfVectorizer
+"""
+_CONTRIB = """
+    Attention BiasGelu DequantizeLinear EmbedLayerNormalization FastGelu FusedConv FusedGemm
+    FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention MatMulIntegerToFloat MatMulNBits
+    MultiHeadAttention QuantizeLinear QuickGelu RotaryEmbedding SkipLayerNormalization
+    SkipSimplifiedLayerNormalization
+"""
+
+
+def _is_constant_operand(quantize: Node) -> bool:
+    elementwise = ("Add", "Div", "Mul", "Sub")
+    pairs = where.readers(quantize, *DEQUANTIZE) if Const.of(operand(quantize)) else []
+    return any(where.readers(dequantize, *elementwise) for dequantize in pairs)
+
+
+def _has_negative_scale(quantize: Node) -> bool:
+    scale = QuantParams.of(quantize).constant_scale
+    return scale is not None and bool((scale < 0).any())
+
+
+def _is_laid_out_across_its_layer(dequantize: Node) -> bool:
+    """Scales belong along a weight's output channels, and blocks along the other axis."""
+    params, weight = QuantParams.of(dequantize), dequantize.outputs[0]
+    if params.per_tensor or rank(weight) != 2 or not Const.of(operand(dequantize)):
+        return False
+    sources = [dequantize, *where.readers(dequantize, "Transpose")]
+    layers = [layer for source in sources for layer in where.readers(source, "Gemm", "MatMul")]
+    summed_axes = {int(turned) for matrix, turned in map(matrix_of, layers) if matrix is weight}
+    return any((params.axis % 2 == axis) != bool(params.block_size) for axis in summed_axes)
+
+
+def _averages_padded_codes(pool: Node) -> bool:
+    pads = any(attribute(pool, "pads", ())) or attribute(pool, "auto_pad").startswith("SAME")
+    source = Dequantized.of(operand(pool))
+    counted = pads and attribute(pool, "count_include_pad")
+    return bool(counted and source and where.has_zero_point(source.node))
+
+
+def _skips_a_zero_point(node: Node) -> bool:
+    return input_at(node, 2) is None and input_at(node, 3) is not None
+
+
+def _has_unusual_activation(gemm: Node) -> bool:
+    return attribute(gemm, "activation") not in ("LeakyRelu", "Relu")
+
+
+OPENVINO = runtime_target(
+    "openvino",
+    "what OpenVINO loads and computes correctly",
+    first=[
+        state_conv_zero_points,
+        state_matmul_zero_points,
+        scale_input_instead_of_weight,
+        average_without_padding,
+    ],
+    # Its integer kernels are built from Q/DQ units.
+    lowerings=preferring(
+        in_qdq.qlinear_conv_in_qdq, in_qdq.qlinear_matmul_in_qdq, in_qdq.qgemm_in_qdq
+    ),
+    last=[widen_weight, look_up_float8_weight],
+    objections=[
+        lacks(_MISSING),
+        where.extensions(*microsoft(_CONTRIB)),
+        where.lacks_types(types("int2 uint2 float8e4m3fnuz float8e5m2fnuz")),
+        refuses(QUANTIZE, where.has_codes(types("int16 uint16")), "has 16-bit codes"),
+        refuses(QUANTIZE, _has_negative_scale, "has a negative scale"),
+        refuses(QUANTIZE, _is_constant_operand, "quantizes a constant for elementwise arithmetic"),
+        # It folds the arithmetic before a quantizer into its range, which float32 cannot then hold.
+        refuses(QUANTIZE, where.reads_a_mask(2**18), "reads a mask far outside its range"),
+        refuses(QUANTIZERS, where.has_short_block, "has a short last block"),
+        refuses(DEQUANTIZE, _is_laid_out_across_its_layer, "scales a weight along the wrong axis"),
+        refuses(("Gemm", "MatMul"), InnerScale.at, "has a weight scaled along the summed axis"),
+        refuses("AveragePool", _averages_padded_codes, "averages padding into asymmetric codes"),
+        refuses(("ConvInteger", "MatMulInteger"), _skips_a_zero_point, "has a blank input"),
+        refuses(("QLinearConv", "QLinearMatMul"), where.has_vector(4, 5), "is per channel"),
+        refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
+        refuses(microsoft("MatMulIntegerToFloat"), where.has_vector(2), "has several input scales"),
+        refuses(microsoft("Attention"), where.has_attribute("scale"), "has a scale of its own"),
+        refuses(microsoft("FusedGemm"), _has_unusual_activation, "has an unusual activation"),
+        refuses(
+            microsoft("FusedMatMul"),
+            where.has_attribute("transBatchA", "transBatchB"),
+            "transposes batch axes",
+        ),
+    ],
+)
