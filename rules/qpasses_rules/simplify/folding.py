@@ -13,7 +13,7 @@ from qpasses.rewrite import EXACT, ROUNDING, Array, Builder, Const, Editor, grap
 from qpasses_rules.simplify.batch import compute
 from qpasses_rules.simplify.evaluation import MOVEMENT, evaluate
 
-GROWTH_ALLOWANCE = 4096
+GROWTH_ALLOWANCE = 16 * 1024
 """The bytes that one fold may add to the file, beyond those that it frees."""
 
 _NEVER = RANDOM | {"Constant", "DequantizeLinear", "Identity"}
@@ -27,7 +27,7 @@ def fold_constants(editor: Editor) -> None:
 
     numpy moves the data and does the arithmetic that has one right answer; onnxruntime does the
     rest, so that the rounding is its own. Random operators stay, a quantized weight is never
-    widened, and a fold may add at most 4 KiB to the file.
+    widened, and a fold may add at most 16 KiB to the file.
     """
     _fold(editor, lambda node: not _computes_halves(node))
 

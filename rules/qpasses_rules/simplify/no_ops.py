@@ -39,8 +39,8 @@ def drop_reshape(b: Builder, x: Value) -> Value:
 @rule(any_of("Slice"), numerics=EXACT)
 def drop_slice(b: Builder, x: Value) -> Value:
     """Remove a Slice that takes every element, forwards."""
-    require(keeps_shape(b, x), "the shape may change")
     taken, shape = known(windows(b.root), "the bounds are unknown"), dims(x) or ()
+    require(keeps_shape(b, x), "the shape may change")
     require(all(one.step > 0 or shape[one.axis] == 1 for one in taken), "it reverses an axis")
     return x
 

@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 from onnx_ir import Node, Value
 
+from qpasses.graph.contents import contents
 from qpasses.graph.elementwise import BROADCASTING, UNARY
 from qpasses.graph.operators import attribute, operand, producer
-from qpasses.graph.sizes import dims, rank, static_dims
+from qpasses.graph.sizes import Dims, dims, product, rank, static_dims
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import EXACT, Builder, Const, any_of, known, require, rule
 from qpasses_rules.simplify.folding import is_cheap_to_replace
@@ -42,6 +43,32 @@ def merge_transposes(b: Builder, x: Value, first: Node) -> Value:
     inner, outer = (known(permutation(node), "the rank is unknown") for node in (first, b.root))
     perm = [inner[axis] for axis in outer]
     return x if perm == sorted(perm) else b.Transpose(x, perm=perm)
+
+
+@rule(
+    lambda op, x, folded, unfolded: op.Reshape(
+        op.Transpose(op.Reshape(x, folded, _outputs=["fold"]), _outputs=["transpose"]), unfolded
+    ),
+    numerics=EXACT,
+)
+def transpose_without_folding(b: Builder, x: Value, fold: Node, transpose: Node) -> Value:
+    """Transpose the last axes in place, instead of folding the first ones into one and back."""
+    perm, shape = permutation(transpose) or [], dims(x) or ()
+    count = len(shape) - len(perm) + 1
+    require(perm[:1] == [0] and count > 1, "the folded axis moves, or there is none")
+    whole = [*range(count), *(axis + count - 1 for axis in perm[1:])]
+    folds = _asks_for(fold, (product(shape[:count]), *shape[count:]))
+    unfolds = _asks_for(b.root, tuple(shape[axis] for axis in whole))
+    require(folds and unfolds, "the Reshapes do more than fold and unfold")
+    return b.Transpose(x, perm=whole)
+
+
+def _asks_for(reshape: Node, shape: Dims) -> bool:
+    asked = contents(reshape.inputs[1]) or ()
+    spelled = len(asked) == len(shape) and all(
+        size != 0 and size in (wanted, -1) for size, wanted in zip(asked, shape, strict=True)
+    )
+    return spelled or dims(reshape.outputs[0]) == shape
 
 
 @dataclass(frozen=True)
