@@ -9,6 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qpasses import progress
+from qpasses.analysis.saturation import exposed_weights
 from qpasses.graph.quantizer_check import check_quantizers
 from qpasses.history import History
 from qpasses.model.interface import inferred_view
@@ -55,6 +56,7 @@ def rewrite(
         spelled_right("node", name, {node.name or "" for node in editor.nodes()})
     with inferred_view(model, editor.inference):
         check_quantizers(model.graph)
+        editor.exposed_weights = exposed_weights(model.graph)
         for observer in observers:
             observer.started(model)
         _Manager(editor).run()

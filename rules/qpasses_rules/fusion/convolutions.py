@@ -16,6 +16,7 @@ from qpasses.rewrite import EXACT, ROUNDING, Array, Builder, Const, known, requi
 from qpasses_rules.fusion.channels import Channels, ScaleProduct
 from qpasses_rules.fusion.projections import MATMUL_TO_FLOAT
 from qpasses_rules.fusion.windows import Windows
+from qpasses_rules.quantization.signedness import flipped
 
 # With fewer channels than this, moving the data costs more than the matmul saves.
 _WIDE = 32
@@ -37,7 +38,7 @@ def _require_one_layer(conv: Node, real: Value, w: Const, scale: ScaleProduct) -
 
 
 def _unsigned(codes: Array) -> Array:
-    return codes.view(np.uint8) ^ np.uint8(128) if codes.dtype == np.int8 else codes
+    return flipped(codes) if codes.dtype == np.int8 else codes
 
 
 @rule(_scaled_conv, numerics=EXACT)
@@ -51,11 +52,19 @@ def integer_conv_as_matmul(
     becomes uint8, because a matmul with int8 may saturate where ConvInteger does not. onnxruntime
     cancels the Transposes between one such layer and the next.
     """
+    _require_one_layer(conv, real, w, scale)
+    return conv_as_matmul(b, conv, x, w, zx, zw, scale)
+
+
+def conv_as_matmul(
+    b: Builder, conv: Node, x: Value, w: Const, zx: Value | None, zw: Const | None,
+    scale: ScaleProduct,
+) -> Value:  # fmt: skip
+    """The scaled sums of a convolution with the attributes of `conv`, without its bias."""
     filters, channels, *kernel = w.shape
     require(attribute(conv, "group") == 1, "the convolution has groups")
     require(min(filters, channels) >= _WIDE, "the convolution has few channels")
     require(x.dtype == DataType.UINT8, "the input is not uint8")
-    _require_one_layer(conv, real, w, scale)
     windows = known(Windows.of(conv, tuple(kernel)), "the padding depends on the input's size")
     spatial = range(2, len(w.shape))
     rows = windows.rows(b, b.Transpose(x, perm=[0, *spatial, 1]), channels, fill=zx)

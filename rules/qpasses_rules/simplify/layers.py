@@ -92,13 +92,21 @@ def batch_norm_into_layer(
     b: Builder, layer: Layer, scale: Const, bias: Const, mean: Const, variance: Const
 ) -> Value:
     """Fold a BatchNormalization into the weight and bias of a Conv, ConvTranspose or Gemm."""
-    training = attribute(b.root, "training_mode") or len(b.root.outputs) > 1
-    require(not training and scale.shape == (layer.channels,), "it uses the batch's statistics")
+    terms = batch_norm_terms(b.root, layer.channels, scale, bias, mean, variance)
     with np.errstate(all="ignore"):
-        deviation = np.sqrt(variance.array.astype(np.float64) + attribute(b.root, "epsilon"))
+        return _rescaled(b, layer, *terms)
+
+
+def batch_norm_terms(
+    norm: Node, channels: int, scale: Const, bias: Const, mean: Const, variance: Const
+) -> tuple[Array, Array]:
+    """A BatchNormalization as a factor and a shift for each channel, in float64."""
+    training = attribute(norm, "training_mode") or len(norm.outputs) > 1
+    require(not training and scale.shape == (channels,), "it uses the batch's statistics")
+    with np.errstate(all="ignore"):
+        deviation = np.sqrt(variance.array.astype(np.float64) + attribute(norm, "epsilon"))
         factor = scale.array.astype(np.float64) / deviation
-        shift = bias.array.astype(np.float64) - mean.array.astype(np.float64) * factor
-        return _rescaled(b, layer, factor, shift)
+        return factor, bias.array.astype(np.float64) - mean.array.astype(np.float64) * factor
 
 
 @rule(

@@ -39,7 +39,7 @@ class Padded:
         return cls(value, operand(node), number, sides[:, 2:].reshape(-1).tolist())
 
 
-def _total_pads(b: Builder, x: Padded) -> list[int]:
+def total_pads(b: Builder, x: Padded) -> list[int]:
     explicit = attribute(b.root, "auto_pad") in ("NOTSET", "VALID")
     require(explicit and not attribute(b.root, "ceil_mode"), "the layer works out its own border")
     own = attribute(b.root, "pads") or [0] * len(x.border)
@@ -47,7 +47,7 @@ def _total_pads(b: Builder, x: Padded) -> list[int]:
 
 
 def _pool_pads(b: Builder, x: Padded) -> list[int]:
-    pads, kernel = _total_pads(b, x), attribute(b.root, "kernel_shape")
+    pads, kernel = total_pads(b, x), attribute(b.root, "kernel_shape")
     narrow = all(pad < size for pad, size in zip(pads, [*kernel, *kernel], strict=True))
     dense = set(attribute(b.root, "dilations") or [1]) == {1}
     require(narrow and dense, "a window could hold nothing but padding")
@@ -58,7 +58,7 @@ def _pool_pads(b: Builder, x: Padded) -> list[int]:
 def pad_into_conv(b: Builder, x: Padded) -> Value:
     """Fold a border of zeros into a Conv."""
     require(x.fill == 0, "the border is not 0")
-    return b.like_root(x.source, *b.root.inputs[1:], pads=_total_pads(b, x), auto_pad=None)
+    return b.like_root(x.source, *b.root.inputs[1:], pads=total_pads(b, x), auto_pad=None)
 
 
 @rule(any_of("ConvInteger"), numerics=EXACT)
@@ -68,7 +68,7 @@ def pad_into_integer_conv(b: Builder, x: Padded) -> Value:
     zero_point = Const.of(stated)
     matches = zero_point.is_all(x.fill) if zero_point else stated is None and x.fill == 0
     require(matches, "the border is not the zero point")
-    return b.like_root(x.source, *b.root.inputs[1:], pads=_total_pads(b, x), auto_pad=None)
+    return b.like_root(x.source, *b.root.inputs[1:], pads=total_pads(b, x), auto_pad=None)
 
 
 @rule(any_of("AveragePool"), numerics=ROUNDING)
