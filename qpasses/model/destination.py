@@ -46,8 +46,8 @@ class Destination:
             path
             for path in self._data_paths()
             if not os.path.lexists(path)
+            or is_copy_of(path, staged)
             or (path in own and path not in self._others_data and _is_plain_file(path))
-            or (_is_plain_file(path) and filecmp.cmp(path, staged, shallow=False))
         )
 
     def spare_data_path(self) -> Path:
@@ -62,7 +62,8 @@ class Destination:
     @cached_property
     def _others_data(self) -> frozenset[Path]:
         """The data files of the input, and of the other models in this folder."""
-        others = (path for path in self.path.parent.iterdir() if _may_be_model(path, self.path))
+        files = filter(Path.is_file, self.path.parent.iterdir())
+        others = (one for one in files if formats.may_be_model(one) and one.resolve() != self.path)
         return self._source_data.union(*map(_data_files, others))
 
 
@@ -78,16 +79,14 @@ def _through_link(named: Path, external: bool) -> Path:
     return real
 
 
-def _may_be_model(path: Path, excepted: Path) -> bool:
-    """Backups such as model.onnx.bak count; links to the excepted file do not."""
-    named_so = formats.form_of(path) or ".onnx" in path.name.lower()
-    return bool(named_so) and path.is_file() and path.resolve() != excepted
-
-
 def _data_files(model: Path) -> frozenset[Path]:
     with suppress(InvalidModelError):
         return read(model).data_files
     return frozenset()
+
+
+def is_copy_of(path: Path, staged: Path) -> bool:
+    return _is_plain_file(path) and filecmp.cmp(path, staged, shallow=False)
 
 
 def _is_plain_file(path: Path) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
@@ -12,8 +13,12 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from qpasses.errors import InvalidModelError
+from qpasses.model.limits import MAX_NESTING
+from qpasses.model.tensors import tensors_in
 
-_BINARY = "protobuf"
+_BINARY, _TEXT_SYNTAX = "protobuf", "onnxtxt"
+_OPENING = re.compile(rb"\x08[\x01-\x40]([\x12\x1a\x22\x28\x32\x3a\x42]|$)")
+"""How every writer starts a binary model: the IR version, then the tag of a later field."""
 _PARSE_ERRORS = (
     DecodeError, json_format.Error, text_format.Error, onnx.parser.ParseError, ValueError,
     RuntimeError, IndexError,
@@ -41,6 +46,12 @@ def is_text(path: Path) -> bool:
     return form_of(path) not in (None, _BINARY)
 
 
+def may_be_model(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return bool(form_of(path) or _OPENING.match(file.read(3)))
+    return False
+
+
 def parse(path: Path, content: bytes) -> onnx.ModelProto:
     with explaining(path), _serializer(path) as serializer:
         given = content.decode("utf-8-sig") if is_text(path) else content
@@ -51,6 +62,17 @@ def encode(path: Path, proto: onnx.ModelProto) -> bytes:
     with _serializer(path) as serializer:
         encoded: bytes = serializer.serialize_proto(proto)
     return encoded
+
+
+def can_express(path: Path, proto: onnx.ModelProto) -> bool:
+    """ONNX's text syntax prints some tensors in a way that it cannot read, and omits others."""
+    if form_of(path) != _TEXT_SYNTAX:
+        return True
+    try:
+        again = onnx.parser.parse_model(onnx.printer.to_text(proto))
+    except _PARSE_ERRORS:
+        return False
+    return len(list(tensors_in(again))) == len(list(tensors_in(proto)))
 
 
 def require_graph(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -78,9 +100,11 @@ def _diagnose(path: Path, error: Exception) -> str:
         return "the file is empty"
     if kind := _FLATBUFFERS.get(head[4:8]) or _lookalike(head):
         return f"the file is {kind}"
+    if "MaxDepth" in str(error) or "recursion depth" in str(error):
+        return f"it is nested too deeply; the limit for subgraphs is {MAX_NESTING}"
     if is_text(path):
         return f"the file is not a model in {form_of(path)} form: {one_line(error)}"
-    if head.startswith(b"\x08"):  # The tag of ir_version, which every writer puts first.
+    if _OPENING.match(head):
         return f"the file is cut short or damaged ({one_line(error)}); copy or download it again"
     return "the file is not an ONNX model; a text form needs the suffix .onnxtxt, .json or .txtpb"
 

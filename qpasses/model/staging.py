@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from qpasses.errors import OutputError
 from qpasses.model import formats, sources
-from qpasses.model.destination import Destination
+from qpasses.model.destination import Destination, is_copy_of
 from qpasses.model.limits import MAX_MESSAGE_BYTES
 from qpasses.model.scratch import Scratch
 from qpasses.model.skeleton import Skeleton
@@ -39,6 +40,7 @@ class Staging:
         self._label = destination or "the temporary folder"
         self._external = bool(source and source.data_files) if external is None else external
         self._data: Path | None = None
+        """The staged data file, unless the destination has the same already."""
         self._bridge: tuple[Path, Path] | None = None
         with self._writing():
             self._destination = destination and Destination(destination, source, self._external)
@@ -53,7 +55,7 @@ class Staging:
             if skeleton.weights and (self._external or skeleton.size > MAX_MESSAGE_BYTES):
                 self._write_with_data(skeleton)
             elif formats.is_text(self.path):
-                self.path.write_bytes(formats.encode(self.path, skeleton.whole()))
+                self._encode(self.path, skeleton.whole())
             else:
                 with self.path.open("wb") as file:
                     skeleton.write_whole(file)
@@ -74,16 +76,23 @@ class Staging:
             offsets = skeleton.write_weights(file)
         if self._destination:
             final = self._destination.data_path(data)
+            is_there = is_copy_of(final, data)
             data = data.rename(data.with_name(final.name))
-            if final.exists():
-                spare = self._destination.spare_data_path()
+            self._data = None if is_there else data
+            if final.exists() and not is_there:
                 bridge = self.path.with_name(f"bridge-{self.path.name}")
-                bridge.write_bytes(
-                    formats.encode(self.path, skeleton.referring_to(spare.name, offsets))
-                )
-                self._bridge = bridge, data.with_name(spare.name)
-        self.path.write_bytes(formats.encode(self.path, skeleton.referring_to(data.name, offsets)))
-        self._data = data
+                spare = data.with_name(self._destination.spare_data_path().name)
+                self._encode(bridge, skeleton.referring_to(spare.name, offsets))
+                self._bridge = bridge, shutil.copyfile(data, spare)
+        self._encode(self.path, skeleton.referring_to(data.name, offsets))
+
+    def _encode(self, path: Path, proto: onnx.ModelProto) -> None:
+        if not formats.can_express(path, proto):
+            raise OutputError(
+                f"{self._label}: ONNX's text syntax cannot hold this model's sparse, complex or "
+                "packed tensors; name it .onnx or .json"
+            )
+        path.write_bytes(formats.encode(path, proto))
 
     def _move_to(self, place: Path) -> None:
         if place.exists():
@@ -98,7 +107,6 @@ class Staging:
             # The old model needs the data's name until it is gone, so a copy of the new model
             # that knows its data by a spare name holds the place meanwhile.
             bridge, spare = self._bridge
-            _duplicate(self._data, spare)
             _move_pair(bridge, spare, place)
             with suppress(OSError):  # The new model is in place, whatever happens now.
                 self._data.replace(place.with_name(self._data.name))
@@ -122,13 +130,6 @@ def _move_pair(model: Path, data: Path, place: Path) -> None:
     finally:
         if model.exists() and not data.exists():
             moved.unlink()
-
-
-def _duplicate(file: Path, copy: Path) -> None:
-    try:
-        os.link(file, copy)
-    except OSError:  # FAT and some network file systems have no hard links.
-        shutil.copy(file, copy)
 
 
 def _flush(path: Path) -> None:

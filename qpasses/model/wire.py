@@ -15,8 +15,9 @@ from google.protobuf.message import DecodeError
 
 _Piece = TypeVar("_Piece", bound=Sized)
 
-_VARINT, _LENGTH = 0, 2
+_VARINT, _LENGTH, _GROUP = 0, 2, 3
 _FIXED_BYTES = {1: 8, 5: 4}
+_WIRE_TYPES = {_VARINT, _LENGTH, *_FIXED_BYTES}
 _MAX_DEPTH = 100
 """protobuf's own bound on nested messages."""
 
@@ -49,11 +50,13 @@ class Splicer(Generic[_Piece]):
         position = copied = start
         while position < end:
             tag, after_tag = _varint(encoded, position, end)
+            if tag & 7 == _GROUP:
+                break  # ONNX has none; leave the rest of the message to protobuf.
+            if tag < 8 or tag & 7 not in _WIRE_TYPES:
+                raise DecodeError("a field has no valid tag")
             if tag & 7 in _FIXED_BYTES:
                 position = after_tag + _FIXED_BYTES[tag & 7]
                 continue
-            if tag & 7 not in (_VARINT, _LENGTH):
-                break  # A group or garbage: leave the rest of the message to protobuf.
             number, position = _varint(encoded, after_tag, end)
             if tag & 7 == _VARINT:
                 continue
