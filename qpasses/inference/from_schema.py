@@ -66,6 +66,8 @@ def _ask_onnx(node: ir.Node, signature: Signature) -> list[Fact]:
     facts = []
     for name in proto.output:
         answer = inferred.get(name, onnx.TypeProto())
+        if answer.HasField("map_type") or answer.sequence_type.elem_type.HasField("map_type"):
+            return []  # onnx-ir has no map type.
         kind = ir.serde.deserialize_type_proto_for_type(answer)
         shape = ir.serde.deserialize_type_proto_for_shape(answer)
         if not isinstance(kind, ir.TensorType) or shape is None:
