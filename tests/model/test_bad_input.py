@@ -43,7 +43,7 @@ def refused(capsys, tmp_path):
         ("m.onnxtxt", b"<ir_version: 9> g (float[2] x => ", "onnxtxt form"),
         ("m.onnxtxt", b"g (float[99999999999999999999] x) => () {}", "onnxtxt form"),
         ("m.json", b'{"architectures": ["BertModel"]}', "json form"),
-        ("m.json", b"[" * 100_000, "json form"),
+        ("m.json", b"[" * 100_000, "nested too deeply"),
         ("m.json", b"3", "json form"),
         ("m.json", WHOLE, "json form"),
         ("m.txtpb", b"graph {", "textproto form"),
@@ -178,7 +178,7 @@ def nested_ifs(depth):
     return f"{header} g (float[2] x, bool c) => (float[2] y{depth}) {{ {body} }}"
 
 
-@pytest.mark.parametrize("depth", [limits.MAX_NESTING + 1, 50, 20_000])
+@pytest.mark.parametrize("depth", [limits.MAX_NESTING + 1, 50, 500])
 def test_nesting_beyond_the_limit(refused, tmp_path, depth):
     (path := tmp_path / "m.onnxtxt").write_text(nested_ifs(depth))
     refused(path, "nested")

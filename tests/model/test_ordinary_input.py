@@ -131,10 +131,10 @@ def test_a_made_up_name_never_displaces_a_real_one():
 def test_a_model_saved_by_onnxruntime_that_the_checker_rejects(optimized, tmp_path):
     model = parse_model(
         """g (float[2, 3] x) => (float[2, 3] y)
-          <float two = {2}, float tiny = {1e-5}, float[3] gain = {1, 2, 3}, float[3] b = {0, 1, 2}> {
+          <float two = {2}, float tiny = {1e-5}, float[3] k = {1, 2, 3}, float[3] b = {0, 1, 2}> {
           mean = ReduceMean<axes = [-1]>(x)  d = Sub(x, mean)  p = Pow(d, two)
           v = ReduceMean<axes = [-1]>(p)  e = Add(v, tiny)  s = Sqrt(e)  n = Div(d, s)
-          m = Mul(n, gain)  y = Add(m, b)
+          m = Mul(n, k)  y = Add(m, b)
         }""",
         13,
     )
@@ -203,7 +203,7 @@ def test_nothing_is_lost(capfd):
         part.metadata_props.add(key="key", value="value")
     again = round_trip(model)
     del again.graph.value_info[:3]  # Those of the initializers, which the IR adds.
-    assert again == model
+    assert str(again) == str(model)
     assert capfd.readouterr() == ("", "")
 
 
