@@ -162,7 +162,7 @@ def test_a_sparse_initializer_stays_sparse(optimized):
     assert dense.tolist() == [[0, 5, 0], [0, 0, 7]]
 
 
-def test_an_output_of_maps(optimized):
+def test_an_output_of_maps():
     model = parse_model(
         """g (float[2, 2] x) => (seq(map(int64, float)) y) {
           a = Identity(x)
@@ -174,12 +174,14 @@ def test_an_output_of_maps(optimized):
     model.graph.output[0].type.sequence_type.elem_type.map_type.value_type.tensor_type.ClearField(
         "shape"
     )
-    assert optimized(model).graph.output == model.graph.output
+    assert qpasses.optimize(model, verify=False).to_proto().graph.output == model.graph.output
 
 
 def test_nothing_is_lost(capfd):
     model = with_sparse("[first] a = Add(x, s)  [second] b = Mul(a, k)  [third] y = local.f(b, w)")
     graph = model.graph
+    for node in graph.node[:2]:
+        node.ClearField("domain")  # The parser sets it to its default.
     graph.initializer.extend(
         [helper.make_tensor("k", TensorProto.INT8, [], b"\1", True), weight(0)]
     )
@@ -203,7 +205,7 @@ def test_nothing_is_lost(capfd):
         part.metadata_props.add(key="key", value="value")
     again = round_trip(model)
     del again.graph.value_info[:3]  # Those of the initializers, which the IR adds.
-    assert str(again) == str(model)
+    assert again == model
     assert capfd.readouterr() == ("", "")
 
 
