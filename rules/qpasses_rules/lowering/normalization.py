@@ -69,7 +69,7 @@ def _standardize(
         x = b.cast(x, FLOAT)
     mean = b.ReduceMean(x, axes=list(axes)) if centers else None
     offset = x if mean is None else b.Sub(x, mean)
-    deviation = b.Sqrt(b.Add(b.ReduceMean(b.Mul(offset, offset), axes=list(axes)), epsilon))
+    deviation = b.Sqrt(b.Add(b.ReduceMean(b.Pow(offset, 2), axes=list(axes)), epsilon))
     return b.Div(offset, deviation), mean, deviation
 
 
