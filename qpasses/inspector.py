@@ -12,7 +12,7 @@ from qpasses.analysis import scheme
 from qpasses.analysis.layers import Layer, layers
 from qpasses.errors import IllegalNodesError
 from qpasses.graph.operators import describe, operator
-from qpasses.graph.structure import graphs
+from qpasses.graph.structure import graphs, walk
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import ModelSource, read
 from qpasses.options import Options
@@ -36,20 +36,19 @@ def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Re
     chosen = Options(**options) if target is None else Options(target=target, **options)
     goal = _NO_TARGET if target is None else Library.installed(chosen.rules).select(chosen)
     stored = read(model)
-    working = to_ir(stored)
     report: Report = {"model": stored.label, "bytes": stored.size}
     with Runtime() as runtime:
         as_it_stands = replace(goal, stages=[]), replace(chosen, opset=None)
-        _, illegal = rewrite(working, *as_it_stands, runtime, [_Describer(report)])
+        _, illegal = rewrite(to_ir(stored), *as_it_stands, runtime, [_Describer(report)])
         if target is not None:
             report |= {"target": goal.name, "blockers": blockers.entries(illegal)}
         if not illegal:
             return report
-        first = f"{describe(illegal[0].node)} {illegal[0].objection}"
-        lineage = _Lineage(illegal)
-        _, remaining = rewrite(working, goal, chosen, runtime, [lineage])
-    lineage.annotate(report["blockers"], remaining)
+        lineage = _Lineage(report["blockers"])
+        _, remaining = rewrite(to_ir(stored), goal, chosen, runtime, [lineage])
+    lineage.annotate(remaining)
     advice = goal.advice if remaining else f"Run `qpasses optimize --target {goal.name}` on it"
+    first = f"{describe(illegal[0].node)} {illegal[0].objection}"
     others = f" (and {len(illegal) - 1} more)" if illegal[1:] else ""
     error = IllegalNodesError(f"target {goal.name}: {first}{others}. {advice}")
     error.report = report | {"lowerable": not remaining}
@@ -93,22 +92,23 @@ def _float_layer(layer: Layer) -> Report:
 class _Lineage(Observer):
     """Follows each illegal node through the rewrites, to the nodes that stand for it at the end."""
 
-    def __init__(self, illegal: list[Blocker]) -> None:
-        self._origins = {blocker.node: {index} for index, blocker in enumerate(illegal)}
+    def __init__(self, entries: list[Report]) -> None:
+        self._entries = {entry["node"]: entry for entry in entries}
+        self._origins: dict[ir.Node, set[str]] = {}
+
+    def started(self, model: ir.Model) -> None:
+        self._origins = {node: {node.name} for node in walk(model.graph) if node.name in self._entries}
 
     def rewriting(self, change: Change) -> None:
         inherited = set().union(*(self._origins.get(node, ()) for node in change.replaced))
-        for node in change.built if inherited else ():
-            self._origins[node] = inherited
+        self._origins.update(dict.fromkeys(change.built, inherited))
 
-    def annotate(self, entries: list[Report], remaining: list[Blocker]) -> None:
-        stuck = {index: one for one in remaining for index in self._origins.get(one.node, ())}
-        for index, entry in enumerate(entries):
-            entry["lowerable"] = index not in stuck
-            if blocker := stuck.get(index):
-                left = f"it would leave a {operator(blocker.node)} that {blocker.objection}"
-                unchanged = (operator(blocker.node), blocker.objection) == (
-                    entry["op"],
-                    entry["reason"],
-                )
-                entry["refusal"] = blocker.refusal if unchanged else left
+    def annotate(self, remaining: list[Blocker]) -> None:
+        stuck = {name: one for one in remaining for name in self._origins.get(one.node, ())}
+        for name, entry in self._entries.items():
+            entry["lowerable"] = name not in stuck
+            if name in stuck:
+                node, objection, refusal = stuck[name]
+                unchanged = (operator(node), objection) == (entry["op"], entry["reason"])
+                left = f"it would leave a {operator(node)} that {objection}"
+                entry["refusal"] = refusal if unchanged else left

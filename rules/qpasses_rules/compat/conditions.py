@@ -68,6 +68,10 @@ def has_attribute(*names: str) -> Condition:
     return lambda node: any(attribute(node, name) for name in names)
 
 
+def omits(name: str) -> Condition:
+    return lambda node: name not in node.attributes
+
+
 def has_vector(*positions: int) -> Condition:
     """Whether any of these parameters is more than one number."""
     return lambda node: any(

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute, operand, producer
 from qpasses.graph.quantization import DEQUANTIZE
-from qpasses.graph.sizes import rank
+from qpasses.graph.sizes import dims, rank
 from qpasses.rewrite import (
     EXACT,
     ROUNDING,
@@ -22,6 +21,7 @@ from qpasses.rewrite import (
     lowering,
     require,
 )
+from qpasses_rules.quantization.broadcast import broadcast
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,36 @@ def scale_input_instead_of_weight(b: Builder, x: Value) -> Value:
     return b.like_root(b.Mul(x, factors), weight, *b.root.inputs[2:])
 
 
-@lowering(any_of("AveragePool"), numerics=ROUNDING)
-def average_without_padding(b: Builder, x: Value) -> Value:
-    """Average over the input alone, then multiply by the share of each window that is input.
+@lowering(any_of(*DEQUANTIZE), numerics=EXACT)
+def spread_blocks(b: Builder, x: Const) -> Value:
+    """Dequantize a blocked weight from 8 bits, with a scale gathered for every element.
 
-    That share is the same pool applied to ones. OpenVINO pools codes, and pads them with 0
-    rather than with the zero point.
+    OpenVINO takes any other form for blocks that evenly divide the summed axis.
     """
-    require(attribute(b.root, "count_include_pad"), "the padding is not counted")
-    one = ir.tensor(np.ones(1, (x.dtype or DataType.FLOAT).numpy()))
-    plane = b.Concat([1, 1], b.Slice(b.Shape(x), starts=[2], ends=[2**31 - 1]), axis=0)
-    share = b.like_root(b.ConstantOfShape(plane, value=one))
-    return b.Mul(b.like_root(x, count_include_pad=0), share)
+    params = QuantParams.of(b.root)
+    require(params.block_size and x.dtype.is_integer(), "the weight is not blocked integers")
+    require(x.dtype != DataType.INT32, "the codes are int32")
+    real = b.Cast(x.array.astype(np.int8) if x.dtype.bitwidth < 8 else x, to=DataType.FLOAT)
+    if params.zero_point is not None:
+        real = b.Sub(real, broadcast(b, params.zero_point, params, x.value, DataType.FLOAT))
+    real = b.Mul(real, broadcast(b, params.scale, params, x.value, DataType.FLOAT))
+    return b.cast(real, b.root.outputs[0].dtype or DataType.FLOAT)
+
+
+@lowering(any_of("AveragePool"), numerics=ROUNDING)
+def average_by_convolution(b: Builder, x: Value) -> Value:
+    """An AveragePool that counts its padding is a depthwise Conv with equal weights.
+
+    OpenVINO pools codes, and pads them with 0 rather than with the zero point.
+    """
+    whole_windows = attribute(b.root, "count_include_pad") and not attribute(b.root, "ceil_mode")
+    require(whole_windows, "some windows count fewer elements")
+    channels = (dims(x) or (None, None))[1]
+    require(isinstance(channels, int), "the number of channels is not fixed")
+    kernel = attribute(b.root, "kernel_shape")
+    weight = b.constant(np.full((channels, 1, *kernel), 1 / np.prod(kernel)), x.dtype)
+    layout = {name: attribute(b.root, name) for name in ("dilations", "pads", "strides")}
+    return b.Conv(x, weight, group=channels, auto_pad=b.root.attributes.get("auto_pad"), **layout)
 
 
 @lowering(lambda op, x, pads, fill: op.Pad(x, pads, fill, _allow_other_inputs=True), numerics=EXACT)

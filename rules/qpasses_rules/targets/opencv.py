@@ -41,9 +41,14 @@ def _is_unfusable_bias(dequantize: Node) -> bool:
     return any(
         input_at(layer, 2) is dequantize.outputs[0]
         and _is_quantized_unit(layer)
-        and (layer.op_type == "Gemm" or not _has_product_scale(layer))
+        and (_has_symmetric_weight(layer) if layer.op_type == "Gemm" else not _has_product_scale(layer))
         for layer in where.readers(dequantize, "Conv", "Gemm")
     )
+
+
+def _has_symmetric_weight(gemm: Node) -> bool:
+    weight = Dequantized.of(operand(gemm, 1))
+    return bool(weight and weight.codes.dtype == DataType.INT8 and not where.has_zero_point(weight.node))
 
 
 def _has_product_scale(conv: Node) -> bool:
@@ -82,12 +87,12 @@ OPENCV = runtime_target(
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
         where.lacks_types(types("int2 uint2 string")),
-        refuses(QUANTIZE, where.has_codes(types("int4")), "has int4 codes"),
+        refuses(QUANTIZE, where.has_codes(types("int4 uint4")), "has 4-bit codes"),
         refuses(QUANTIZERS, _is_blocked_float8, "has blocks of float8"),
         refuses(DEQUANTIZE, _feeds_a_false_addition, "feeds an operator that is taken for Add"),
         refuses(DEQUANTIZE, _is_unfusable_bias, "is a bias that the fused layer cannot take"),
         refuses("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
-        refuses("Resize", lambda node: "mode" not in node.attributes, "does not state its mode"),
+        refuses("Resize", where.omits("mode"), "omits `mode`"),
         refuses(microsoft("MatMulNBits"), where.has_input(3, 4, 5), "has zero points or a bias"),
         refuses(microsoft("MatMulNBits"), lambda node: attribute(node, "bits") == 2, "has 2 bits"),
         refuses(microsoft("QLinearAveragePool"), _leaves_out_padding, "does not count its padding"),
@@ -95,11 +100,6 @@ OPENCV = runtime_target(
             microsoft("QLinearAveragePool QLinearGlobalAveragePool"),
             where.has_attribute("channels_last"),
             "has its channels last",
-        ),
-        refuses(
-            microsoft("QLinearSoftmax"),
-            lambda node: attribute(node, "opset", 0) < 13 and attribute(node, "axis", -1) != -1,
-            "flattens its input",
         ),
     ],
 )

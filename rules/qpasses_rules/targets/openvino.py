@@ -11,9 +11,10 @@ from qpasses_rules.compat.conditions import QUANTIZERS, microsoft, refuses, type
 from qpasses_rules.compat.defaults import state_conv_zero_points, state_matmul_zero_points
 from qpasses_rules.compat.layers import (
     InnerScale,
-    average_without_padding,
+    average_by_convolution,
     matrix_of,
     scale_input_instead_of_weight,
+    spread_blocks,
 )
 from qpasses_rules.compat.narrow_types import look_up_float8_weight, widen_weight
 from qpasses_rules.lowering import in_qdq, preferring
@@ -76,7 +77,8 @@ OPENVINO = runtime_target(
         state_conv_zero_points,
         state_matmul_zero_points,
         scale_input_instead_of_weight,
-        average_without_padding,
+    spread_blocks,
+        average_by_convolution,
     ],
     # Its integer kernels are built from Q/DQ units.
     lowerings=preferring(
@@ -101,6 +103,7 @@ OPENVINO = runtime_target(
         refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
         refuses(microsoft("MatMulIntegerToFloat"), where.has_vector(2), "has several input scales"),
         refuses(microsoft("Attention"), where.has_attribute("scale"), "has a scale of its own"),
+        refuses(microsoft("RotaryEmbedding"), where.omits("interleaved"), "omits `interleaved`"),
         refuses(microsoft("FusedGemm"), _has_unusual_activation, "has an unusual activation"),
         refuses(
             microsoft("FusedMatMul"),

@@ -57,6 +57,10 @@ def _has_unusual_packing(matmul: Node) -> bool:
     return unpacked or attribute(matmul, "bits", 4) == 8
 
 
+def _omits_heads(rotary: Node) -> bool:
+    return rank(operand(rotary)) == 3 and not attribute(rotary, "num_heads")
+
+
 def _has_bias_and_sum(norm: Node) -> bool:
     return input_at(norm, 3) is not None and len(norm.outputs) > 3
 
@@ -80,6 +84,7 @@ TRACT = runtime_target(
         refuses("MatMulInteger", where.has_vector_operand(0, 1), "has a 1-D operand"),
         refuses("MatMulInteger", _has_batched_zero_point, "has a batch of zero points"),
         refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
+        refuses(microsoft("RotaryEmbedding"), _omits_heads, "omits `num_heads`"),
         refuses(microsoft("MatMulNBits"), _has_unusual_packing, "has 8 bits or float zero points"),
         refuses(microsoft("MultiHeadAttention"), where.has_input(3, 4, 5), "has a bias or mask"),
         refuses(
