@@ -97,7 +97,9 @@ class _Lineage(Observer):
         self._origins: dict[ir.Node, set[str]] = {}
 
     def started(self, model: ir.Model) -> None:
-        self._origins = {node: {node.name} for node in walk(model.graph) if node.name in self._entries}
+        self._origins = {
+            node: {node.name} for node in walk(model.graph) if node.name in self._entries
+        }
 
     def rewriting(self, change: Change) -> None:
         inherited = set().union(*(self._origins.get(node, ()) for node in change.replaced))

@@ -41,14 +41,20 @@ def _is_unfusable_bias(dequantize: Node) -> bool:
     return any(
         input_at(layer, 2) is dequantize.outputs[0]
         and _is_quantized_unit(layer)
-        and (_has_symmetric_weight(layer) if layer.op_type == "Gemm" else not _has_product_scale(layer))
+        and (
+            _has_symmetric_weight(layer)
+            if layer.op_type == "Gemm"
+            else not _has_product_scale(layer)
+        )
         for layer in where.readers(dequantize, "Conv", "Gemm")
     )
 
 
 def _has_symmetric_weight(gemm: Node) -> bool:
     weight = Dequantized.of(operand(gemm, 1))
-    return bool(weight and weight.codes.dtype == DataType.INT8 and not where.has_zero_point(weight.node))
+    return bool(
+        weight and weight.codes.dtype == DataType.INT8 and not where.has_zero_point(weight.node)
+    )
 
 
 def _has_product_scale(conv: Node) -> bool:

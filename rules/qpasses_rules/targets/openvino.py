@@ -77,7 +77,7 @@ OPENVINO = runtime_target(
         state_conv_zero_points,
         state_matmul_zero_points,
         scale_input_instead_of_weight,
-    spread_blocks,
+        spread_blocks,
         average_by_convolution,
     ],
     # Its integer kernels are built from Q/DQ units.
