@@ -88,12 +88,15 @@ class Editor:
             changed = [*matched, *filter(None, map(ir.Value.producer, b.other_replacements))]
             require(not any(map(self.is_kept, changed)), "a matched node is kept")
             self._check_progress(b, results)
+            change = Change(self.step, root, matched, b.nodes, results)
+            for veto in self.target.vetoes:
+                require((harm := veto(change)) is None, harm or "")
         except Refusal as refusal:
             for node in b.nodes:
                 _detach(node)
             self._declined(root, refusal)
             return False
-        self._announce(Change(self.step, root, matched, b.nodes, results))
+        self._announce(change)
         self._commit(b, results, matched)
         return True
 

@@ -8,10 +8,14 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from qpasses.rewrite.observer import Change
 from qpasses.rewrite.steps import Step
 
 Objection: TypeAlias = Callable[[ir.Node], str | None]
 """Why a runtime cannot take the node, or None if it can."""
+
+Veto: TypeAlias = Callable[[Change], str | None]
+"""Why a rewrite, though right, would do harm on the target; or None."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +25,7 @@ class Target:
     stages: Sequence[Sequence[Step]]
     """Each stage runs to a fixed point before the next. Earlier rules are tried first."""
     objections: Sequence[Objection] = ()
+    vetoes: Sequence[Veto] = ()
     check_deployed: bool = False
     """Validation also runs the result with onnxruntime's optimizer on."""
     advice: str = "Choose another target, or export the model without it"
