@@ -12,9 +12,9 @@ _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
     for stated in node.attributes.data.values():
-        if stated.type is _GRAPH and not stated.is_ref():
+        if (kind := stated.type) is _GRAPH and not stated.is_ref():
             found.append(stated.value)
-        elif stated.type is _GRAPHS and not stated.is_ref():
+        elif kind is _GRAPHS and not stated.is_ref():
             found.extend(stated.value)
     return found
 
@@ -22,8 +22,9 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 def walk(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """Every node in an order that could run: a subgraph's nodes come before their owner."""
     for node in nodes:
-        for subgraph in subgraphs(node):
-            yield from walk(subgraph)
+        if node.attributes.data:
+            for subgraph in subgraphs(node):
+                yield from walk(subgraph)
         yield node
 
 
@@ -31,8 +32,9 @@ def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """The graph and all those nested in it, outermost first."""
     yield graph
     for node in graph:
-        for subgraph in subgraphs(node):
-            yield from graphs(subgraph)
+        if node.attributes.data:
+            for subgraph in subgraphs(node):
+                yield from graphs(subgraph)
 
 
 def defined_in(graph: ir.Graph) -> list[ir.Value]:

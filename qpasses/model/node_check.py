@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import onnx
 from onnx import AttributeProto
@@ -137,7 +138,8 @@ def _form(domain: str, op_type: str, opset: int) -> Form | None:
     return _from_schema(onnx.defs.get_schema(op_type, domain))
 
 
-def _from_schema(schema: onnx.defs.OpSchema) -> Form:
+def _from_schema(schema: Any) -> Form:
+    """Takes an OpSchema, whose type stubs leave out the members of its enums."""
     letters = {"Single": "x", "Optional": "?", "Variadic": "*"}
     inputs = "".join(letters[formal.option.name] for formal in schema.inputs)
     if schema.name in ("Loop", "SequenceMap"):  # Their last input may come zero times.

@@ -78,7 +78,7 @@ def densified_on_demand(stub: ir.TensorProtocol) -> ir.LazyTensor:
 
     shape = ir.Shape(stub.shape.numpy())
     return ir.LazyTensor(
-        dense, stub.dtype, shape, name=stub.name, metadata_props=stub.metadata_props
+        dense, stub.dtype, shape, name=stub.name, metadata_props=dict(stub.metadata_props)
     )
 
 
@@ -101,7 +101,7 @@ def _has_map(declared: onnx.TypeProto) -> bool:
     kind = declared.WhichOneof("value")
     if kind in ("sequence_type", "optional_type"):
         return _has_map(getattr(declared, kind).elem_type)
-    return kind == "map_type"
+    return declared.HasField("map_type")
 
 
 def _is_beyond_the_ir(stated: AttributeProto) -> bool:

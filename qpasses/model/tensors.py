@@ -129,7 +129,7 @@ class FileTensor(ir.ExternalTensor):
             shape=ir.Shape(like.shape.numpy()),
             name=like.name or "",
             doc_string=like.doc_string,
-            metadata_props=like.metadata_props,
+            metadata_props=dict(like.metadata_props),
         )
         self.owner = owner
         """Whatever keeps a temporary file in being."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
+from qpasses.graph import surgery
 from qpasses.graph.constants import is_constant
 from qpasses.graph.names import Names
 from qpasses.graph.structure import graphs, subgraphs, use_count, walk
@@ -169,6 +170,7 @@ class Editor:
         if b.nodes:
             b.nodes[-1].name, root.name = root.name, b.nodes[-1].name
             b.nodes[-1].doc_string = root.doc_string
+            b.nodes[-1].metadata_props.update(root.metadata_props)
         self._keep_notes(b)
         built = {*b.constants, *(value for node in b.nodes for value in node.outputs)}
         touched = list(b.nodes)
@@ -200,14 +202,14 @@ class Editor:
             new.name = name
             new.type = new.type or old.type
         if old.is_graph_output():
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            surgery.replace_output(old, new)
             return [*readers, *filter(None, [new.producer()])]
         return readers
 
     def _redirect(self, old: ir.Value, new: ir.Value) -> list[ir.Node]:
         readers = []
         for user, position in old.uses():
-            user.replace_input_with(position, new)
+            surgery.set_input(user, position, new)
             readers.append(user)
         self.stale.update(readers)
         self.disturbed += readers
@@ -227,7 +229,7 @@ class Editor:
                 del graph.initializers[value.name or ""]
             else:
                 pending += _detach(node)
-                graph.remove(node)
+                surgery.remove(node)
                 erased.append(node)
         return erased
 
@@ -254,7 +256,7 @@ def _needs_own_node(old: ir.Value, new: ir.Value, b: Builder) -> bool:
 def _detach(node: ir.Node) -> list[ir.Value]:
     """Stop the node and those inside it from reading anything; give what they read."""
     read = [value for value in node.inputs if value is not None]
-    node.resize_inputs(0)
+    surgery.clear_inputs(node)
     for subgraph in subgraphs(node):
         for inner in subgraph:
             read += _detach(inner)
