@@ -90,8 +90,8 @@ class Editor:
             require(not any(map(self.is_kept, changed)), "a matched node is kept")
             self._check_progress(b, results)
             change = Change(self.step, root, matched, b.nodes, results)
-            for veto in self.target.vetoes:
-                require((harm := veto(change)) is None, harm or "")
+            harm = self._harm(change)
+            require(not harm, harm or "")
         except Refusal as refusal:
             for node in b.nodes:
                 _detach(node)
@@ -102,8 +102,11 @@ class Editor:
         return True
 
     def forward(self, old: ir.Value, new: ir.Value) -> None:
-        """Make the nodes that read one value read an equal one."""
-        self._announce(Change(self.step, old.producer(), results={old: new}))
+        """Make the nodes that read one value read an equal one, unless the target vetoes it."""
+        change = Change(self.step, old.producer(), results={old: new})
+        if self._harm(change):
+            return
+        self._announce(change)
         readers = self._redirect(old, new)
         erased = self._release([old])
         self._credit(readers if erased else [], erased)
@@ -121,6 +124,9 @@ class Editor:
         self.edits += 1
         self.history.applied[self.step.name] += 1
         self.history.numerics[self.step.name] = self.step.numerics
+
+    def _harm(self, change: Change) -> str | None:
+        return next(filter(None, (veto(change) for veto in self.target.vetoes)), None)
 
     def _announce(self, change: Change) -> None:
         for observer in self._observers:

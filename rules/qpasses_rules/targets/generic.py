@@ -3,7 +3,7 @@
 from qpasses.rewrite import Target
 from qpasses_rules.quantization.zero_points import fold_symmetric_zero_points
 from qpasses_rules.simplify import SIMPLIFY
-from qpasses_rules.simplify.int8_pairs import shares_int8_pair
+from qpasses_rules.simplify.int8_pairs import shares_int8_pair, unshares_table_pair
 
 CLEAN_UP = (*SIMPLIFY, fold_symmetric_zero_points)
 
@@ -11,5 +11,5 @@ GENERIC = Target(
     "generic",
     "cleaned up for any runtime: same opset, no new domain, same quantization",
     stages=[CLEAN_UP],
-    vetoes=[shares_int8_pair],
+    vetoes=[shares_int8_pair, unshares_table_pair],
 )
