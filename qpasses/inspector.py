@@ -17,7 +17,7 @@ from qpasses.model.normalize import to_ir
 from qpasses.model.stored import ModelSource, read
 from qpasses.options import Options
 from qpasses.report import blockers
-from qpasses.report.data import Report, census
+from qpasses.report.data import Report, census, layer_census
 from qpasses.rewrite.library import Library
 from qpasses.rewrite.manager import Blocker, rewrite
 from qpasses.rewrite.observer import Change, Observer
@@ -63,11 +63,10 @@ class _Describer(Observer):
         graph = model.graph
         found = layers(graph)
         tensors = [kind._asdict() | {"count": n} for kind, n in scheme.kinds(graph).most_common()]
-        self._report |= census(model) | {
+        self._report |= census(model) | layer_census(model)
+        self._report |= {
             "scheme": {"styles": scheme.styles(graph), "tensors": tensors},
             "bytes_by_type": _bytes_by_type(graph),
-            "layers": len(found),
-            "integer_layers": sum(layer.integer for layer in found),
             "float_layers": [_float_layer(layer) for layer in found if not layer.integer],
         }
 

@@ -42,6 +42,16 @@ def optimize(arguments: Arguments) -> None:
         )
 
 
+def inspect(arguments: Arguments) -> None:
+    import_leanly()
+    from qpasses import inspector
+    from qpasses.report.inspection import render
+
+    _reporting(
+        arguments, lambda: inspector.inspect(arguments["model"], **_keywords(arguments)), render
+    )
+
+
 def rules(arguments: Arguments) -> None:
     import_leanly()
     from qpasses.report import catalogue
@@ -50,7 +60,11 @@ def rules(arguments: Arguments) -> None:
     print(catalogue.explanation(library, name) if name else catalogue.listing(library))
 
 
-COMMANDS: dict[str, Callable[[Arguments], None]] = {"optimize": optimize, "rules": rules}
+COMMANDS: dict[str, Callable[[Arguments], None]] = {
+    "optimize": optimize,
+    "inspect": inspect,
+    "rules": rules,
+}
 
 
 def _keywords(arguments: Arguments) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from qpasses.analysis.layers import layers
 from qpasses.graph.operators import operator
 from qpasses.graph.structure import walk
 from qpasses.graph.text import operand_text
@@ -29,6 +30,16 @@ def census(model: ir.Model) -> Report:
     }
 
 
+def layer_census(model: ir.Model) -> Report:
+    """Matmuls and convolutions, as onnxruntime would run them. Needs inferred facts."""
+    found = layers(model.graph)
+    return {
+        "layers": len(found),
+        "integer_layers": sum(layer.integer for layer in found),
+        "quantized_layers_in_float": sum(one.quantized and not one.integer for one in found),
+    }
+
+
 class Surveyor(Observer):
     """Fills in a report's `before`, `after` and `examples`: the first rewrite by each rule."""
 
@@ -37,7 +48,7 @@ class Surveyor(Observer):
         self._examples: Report = {}
 
     def started(self, model: ir.Model) -> None:
-        self._report.setdefault("before", {}).update(census(model))
+        self._report.setdefault("before", {}).update(census(model) | layer_census(model))
 
     def rewriting(self, change: Change) -> None:
         if change.step.name not in self._examples:
@@ -49,7 +60,7 @@ class Surveyor(Observer):
             }
 
     def finished(self, model: ir.Model) -> None:
-        self._report.setdefault("after", {}).update(census(model))
+        self._report.setdefault("after", {}).update(census(model) | layer_census(model))
         self._report["examples"] = self._examples
 
 

@@ -25,7 +25,7 @@ def totals(report: Report) -> list[Row]:
     ]
     if before.get("layers") or after.get("layers"):
         shares = (f"{one['integer_layers']} of {one['layers']}" for one in (before, after))
-        rows.append(Row("layers in integer kernels", *shares))
+        rows.append(Row("layers in onnxruntime's integer kernels", *shares))
     return rows
 
 
@@ -53,7 +53,15 @@ def blockers(report: Report) -> list[str]:
 
 def remarks(report: Report) -> list[str]:
     """Whatever else a reader should know, a sentence each."""
-    found = list(report.get("remarks", ()))
+    found = [
+        "The opset rose from {from} to {to}: {reason}.".format(**rise)
+        for rise in report.get("opset", ())
+    ]
+    stranded = report.get("after", {}).get("quantized_layers_in_float")
+    if stranded and report.get("target") == "generic":
+        found.append(
+            f"onnxruntime runs {stranded} quantized layers in float: try --target onnxruntime."
+        )
     if timing := report.get("benchmark"):
         found.append(
             "Runs {speedup:.2f}x as fast ({low:.2f} to {high:.2f} over {rounds} rounds): "

@@ -64,7 +64,7 @@ def _rules(report: Report) -> Iterator[Element]:
         example = report["examples"].get(name, {})
         place = f", first at {example['node']}" if example.get("node") else ""
         yield tag("h3", name)
-        yield tag("p", f"{example.get('summary', '')} Applied {times:,}{place}.", class_="soft")
+        yield tag("p", f"{example.get('summary', '')} Applied {times:,}x{place}.", class_="soft")
         figures = [
             tag("figure", tag("figcaption", side), drawing(example[side], f"{name}, {side}"))
             for side in _SIDES

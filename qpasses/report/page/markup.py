@@ -7,6 +7,8 @@ from xml.etree.ElementTree import Element
 
 from qpasses.report.plain import printable
 
+_MAX_LISTED = 4
+
 
 def tag(name: str, /, *content: Element | str, **attributes: object) -> Element:
     """Text comes before any child. `class_` and `text_anchor` give `class` and `text-anchor`."""
@@ -33,5 +35,6 @@ def svg(width: float, height: float, label: str, *content: Element) -> Element:
 
 def _cell(cell: object) -> str:
     if isinstance(cell, list):
-        return ", ".join(map(_cell, cell))
+        rest = f" and {len(cell) - _MAX_LISTED:,} more" if cell[_MAX_LISTED:] else ""
+        return ", ".join(map(_cell, cell[:_MAX_LISTED])) + rest
     return f"{cell:.3g}" if isinstance(cell, float) else "" if cell is None else str(cell)
