@@ -14,7 +14,7 @@ from onnxruntime import quantization
 CHANNELS, BLOCKS, SIDE, CLASSES = 64, 4, 32, 10
 
 _BLOCK = """
-  a{n} = Conv<pads = [1, 1, 1, 1]>(x{n}, first{n}, bias)
+  a{n} = Conv<pads = [1, 1, 1, 1]>(x{n}, first{n}, bias{n})
   b{n} = Relu(a{n})
   c{n} = Conv<pads = [1, 1, 1, 1]>(b{n}, second{n})
   d{n} = Add(c{n}, x{n})
@@ -34,9 +34,10 @@ example (float[batch, 3, {side}, {side}] image) => (float[batch, {classes}] scor
 def float_model(rng: np.random.Generator) -> onnx.ModelProto:
     blocks = "".join(_BLOCK.format(n=n, following=n + 1) for n in range(BLOCKS))
     text = _NETWORK.format(side=SIDE, classes=CLASSES, blocks=blocks, last=BLOCKS)
-    shapes = {"stem": (CHANNELS, 3, 3, 3), "bias": (CHANNELS,), "head": (CHANNELS, CLASSES)}
+    shapes: dict[str, tuple[int, ...]] = {"stem": (CHANNELS, 3, 3, 3), "head": (CHANNELS, CLASSES)}
     for n in range(BLOCKS):
         shapes[f"first{n}"] = shapes[f"second{n}"] = (CHANNELS, CHANNELS, 3, 3)
+        shapes[f"bias{n}"] = (CHANNELS,)
     model = onnx.parser.parse_model(text)
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(rng.normal(0, 0.04, shape).astype(np.float32), name)
