@@ -19,8 +19,9 @@ EIGHT_BIT = (DataType.INT8, DataType.UINT8)
 
 # onnxruntime copies a per-tensor quantizer across these, in both directions.
 _PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_REQUANTIZED = ("Conv", "ConvTranspose", "Gemm")
 _CLAMPS = ("Clip", "Relu")
-_SCALE_TOLERANCE = 1e-2
+_SCALE_TOLERANCE = 1e-4
 
 
 def dequantizer(value: Value | None) -> Dequantized | None:
@@ -59,6 +60,22 @@ def fuses(layer: Node) -> bool:
     if not _is_quantized(layer.outputs[0]):
         return unsigned
     return unsigned and has_kernel_layout(layer) and _result_is_unsigned(layer.outputs[0])
+
+
+def borders_float_layer(value: Value) -> bool:
+    """Whether the value goes straight into, or comes straight from, a layer with a float weight.
+
+    onnxruntime quantizes such a weight if it finds a quantizer on both sides.
+    """
+    source = value
+    while mover := producer(source, *_PROPAGATED):
+        source = operand(mover)
+    while (mover := sole_user(value)) and operator(mover) in _PROPAGATED:
+        value = mover.outputs[0]
+    return any(
+        node and operator(node) in _REQUANTIZED and operand(node, 1).is_initializer()
+        for node in (source.producer(), *value.consumers())
+    )
 
 
 def output_axis(layer: Node) -> int:

@@ -42,6 +42,7 @@ _TIES = {
     **_each("ConvInteger MatMulInteger", Tie([0], [2]), Tie([1], [3])),
     **_each("QLinearConv QLinearMatMul", Tie([0], [2, 7]), Tie([3], [5], results=False)),
     **_each("MatMulIntegerToFloat", Tie([0], [4]), Tie([1], [5]), domain=MICROSOFT),
+    **_each("QAttention", Tie([0], [6]), Tie([1], [7]), domain=MICROSOFT),
     **_each("DynamicQuantizeMatMul", Tie([1], [3]), domain=MICROSOFT),
     **_each("QLinearLeakyRelu QLinearSigmoid", Tie([0], [2, 4]), domain=MICROSOFT),
 }

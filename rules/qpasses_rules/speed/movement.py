@@ -11,7 +11,7 @@ import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.analysis.layers import weight_position
-from qpasses.analysis.units import EIGHT_BIT
+from qpasses.analysis.units import EIGHT_BIT, borders_float_layer
 from qpasses.graph.operators import attribute, named_input, operand, operator, producer
 from qpasses.graph.quantization import QUANTIZE, code_type
 from qpasses.graph.sizes import rank
@@ -27,8 +27,10 @@ from qpasses.rewrite import (
     require,
     rule,
 )
+from qpasses_rules.lowering.operands import optional, scalar
 from qpasses_rules.quantization.regions import picks_nearest
 from qpasses_rules.quantization.zero_points import is_zero
+from qpasses_rules.simplify.transposes import permutation
 from qpasses_rules.speed.pairs import keeps_order, same_params
 
 _REARRANGING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -88,6 +90,7 @@ def move_before_dequantize(b: Builder, x: Dequantized) -> Sequence[Value]:
         mover.op_type not in _REPEATING or _ends_in_integers(mover.outputs[0]),
         "there would be more to dequantize",
     )
+    require(not any(map(borders_float_layer, mover.outputs)), "it borders on a float layer")
     if mover.op_type == "Transpose" and not x.params.per_tensor:
         order = _permutation(mover, x.params)
         axis = order.index(x.params.axis % len(order))
@@ -100,6 +103,7 @@ def concat_before_dequantize(b: Builder, x: Dequantized) -> Value:
     """Join the codes of tensors that share a scale and zero point, and dequantize once."""
     require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")
     require(x.params.per_tensor, "the scale is not per tensor")
+    require(not borders_float_layer(b.root.outputs[0]), "it borders on a float layer")
     parts = [known(Dequantized.of(one), "a part is not quantized") for one in b.root.inputs]
     require(
         all(
@@ -129,6 +133,8 @@ def quantize_before_move(b: Builder, x: Moved) -> Value:
     require(mover.graph is b.root.graph, "the data is moved in an outer graph")
     require(code_type(b.root) in EIGHT_BIT, "the codes are not 8-bit integers")
     require(not any(map(use_count, mover.outputs[1:])), "the positions of the maxima are in use")
+    moved = mover.inputs if mover.op_type == "Concat" else mover.inputs[:1]
+    require(not any(map(borders_float_layer, filter(None, moved))), "it borders on a float layer")
 
     def quantized(value: Value | None, **layout: int) -> Value:
         return b.like_root(value, *b.root.inputs[1:], **layout)
@@ -157,7 +163,7 @@ def _move_codes(b: Builder, mover: Node, codes: Value, params: QuantParams) -> S
     if mover.op_type == "Pad" and others:
         filling = named_input(mover, "constant_value")
         require(filling is None or _is_real_zero(filling), "the padding is not a constant 0")
-        others[1:2] = [_scalar(b, params.zero_point)]
+        others[1:2] = [optional(b, scalar, params.zero_point)]
     return b.multi(operator(mover), len(mover.outputs), codes, *others, **mover.attributes)
 
 
@@ -171,17 +177,9 @@ def _is_real_zero(value: Value) -> bool:
     )
 
 
-def _scalar(b: Builder, zero_point: Value | None) -> Value | None:
-    if zero_point is None or rank(zero_point) == 0:
-        return zero_point
-    constant = Const.of(zero_point)
-    return b.constant(constant.array.reshape(())) if constant else b.Squeeze(zero_point)
-
-
 def _permutation(transpose: Node, params: QuantParams) -> list[int]:
     require(not params.block_size, "the scales are in blocks")
-    axes = range(known(rank(operand(transpose)), "a rank is unknown"))
-    return list(attribute(transpose, "perm", axes[::-1]))
+    return known(permutation(transpose), "a rank is unknown")
 
 
 def _dequantize_like(b: Builder, x: Dequantized, codes: Value, **layout: int) -> Value:

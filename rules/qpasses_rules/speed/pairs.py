@@ -34,13 +34,15 @@ def cancel_dequantize_quantize(b: Builder, x: Dequantized) -> Value:
     """
     require(code_type(b.root) == x.codes.dtype, "the codes change type")
     require(same_params(x.params, QuantParams.of(b.root)), "the scale or zero point changes")
-    require(_survives_rounding(x), "the round trip may lose a code")
+    is_safe = x.value.dtype == x.params.scale.dtype and survives_rounding(x.params, x.codes.dtype)
+    require(is_safe, "the round trip may lose a code")
     return x.codes
 
 
-def _survives_rounding(x: Dequantized) -> bool:
-    codes, real, scale = x.codes.dtype, x.value.dtype, x.params.constant_scale
-    if codes is None or scale is None or real not in _SAFE_BITS or real != x.params.scale.dtype:
+def survives_rounding(params: QuantParams, codes: DataType | None) -> bool:
+    """Whether dequantizing and quantizing again is certain to give back every code."""
+    real, scale = params.scale.dtype, params.constant_scale
+    if codes is None or scale is None or real is None or real not in _SAFE_BITS:
         return False
     limits, size = np.finfo(scale.dtype), np.abs(scale)
     in_range = (size >= limits.tiny) & (size <= float(limits.max) / 2**codes.bitwidth)

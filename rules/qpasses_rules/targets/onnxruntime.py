@@ -2,18 +2,31 @@
 
 from qpasses.rewrite import Target, steps_in
 from qpasses_rules.fusion import FUSION
+from qpasses_rules.lowering import LOWERINGS
 from qpasses_rules.quantization.signedness import activations_to_uint8
-from qpasses_rules.speed import clamps, movement, pairs, tables, units
+from qpasses_rules.speed import clamps, kernels, movement, pairs, scales, tables, units, weights
+from qpasses_rules.targets.cpu_kernels import no_cpu_kernel
 from qpasses_rules.targets.generic import CLEAN_UP
 
+# A stage trusts that those before it have done all they can: a table is made only of what did not
+# cancel, and a layer counts as stranded in float only once its unit has been completed.
 ONNXRUNTIME = Target(
     "onnxruntime",
     "fastest on onnxruntime's CPU provider",
     stages=[
-        CLEAN_UP,
-        (*steps_in(pairs, movement, clamps), activations_to_uint8),
-        (*steps_in(tables, units),),
-        (*CLEAN_UP, *FUSION),
+        (*CLEAN_UP, *LOWERINGS),
+        (
+            *steps_in(pairs, movement, clamps),
+            scales.batch_norm_into_quantized_layer,
+            scales.arithmetic_into_quantized_layer,
+            activations_to_uint8,
+            *CLEAN_UP,
+        ),
+        steps_in(tables),
+        steps_in(units),
+        (*steps_in(kernels), scales.factor_into_dequantize, *FUSION, *CLEAN_UP),
+        steps_in(weights),
     ],
+    objections=[no_cpu_kernel],
     check_deployed=True,
 )

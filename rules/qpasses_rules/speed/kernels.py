@@ -1,0 +1,61 @@
+"""Call an integer kernel outright where onnxruntime would not find one.
+
+Training-time quantization puts quantizers before layers and none after, and leaves biases in
+float. Such a layer is no complete unit, so it runs in float on operands that were just integers.
+"""
+
+from onnx_ir import Value
+
+from qpasses.analysis.units import fuses, quantizer
+from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.rewrite import ROUNDING, Builder, Const, Dequantized, known, require, rule
+from qpasses_rules.fusion.channels import ScaleProduct
+from qpasses_rules.fusion.convolutions import conv_as_matmul
+from qpasses_rules.fusion.projections import MATMUL_TO_FLOAT
+from qpasses_rules.lowering.operands import optional, plus, scalar, times
+from qpasses_rules.quantization.signedness import UINT8
+from qpasses_rules.speed.layers import layer, suits_a_kernel
+
+
+def _require_stranded(b: Builder, x: Dequantized) -> None:
+    require(suits_a_kernel(b.root), "no integer kernel takes these operands")
+    require(x.codes.dtype == UINT8, "the input is not uint8")
+    require(not fuses(b.root), "onnxruntime fuses the layer itself")
+
+
+@rule(layer("Gemm", "MatMul"), numerics=ROUNDING)
+def stranded_matmul_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Value:
+    """Turn a MatMul or Gemm of dequantized operands into MatMulIntegerToFloat."""
+    _require_stranded(b, x)
+    is_plain = all(attribute(b.root, factor, 1) == 1 for factor in ("alpha", "beta"))
+    require(is_plain and not attribute(b.root, "transA"), "the Gemm scales or transposes its input")
+    weight = b.Transpose(w.codes, perm=[1, 0]) if attribute(b.root, "transB") else w.codes
+    scales, zero_points = (
+        (x.params.scale, w.params.scale),
+        (x.params.zero_point, w.params.zero_point),
+    )
+    return plus(
+        b, b.op(MATMUL_TO_FLOAT, x.codes, weight, *scales, *zero_points), input_at(b.root, 2)
+    )
+
+
+@rule(layer("Conv"), numerics=ROUNDING)
+def stranded_conv_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Value:
+    """Run a Conv of dequantized operands, with a float result, as an integer matmul."""
+    _require_stranded(b, x)
+    require(not quantizer(b.root.outputs[0]), "the result is quantized")
+    weight, zw = Const.of(w.codes), Const.of(w.params.zero_point)
+    scale = ScaleProduct.of(times(b, scalar(b, x.params.scale), w.params.scale))
+    require(zw or w.params.zero_point is None, "the weight or a scale is not constant")
+    y = conv_as_matmul(
+        b,
+        b.root,
+        x.codes,
+        known(weight, "the weight or a scale is not constant"),
+        optional(b, scalar, x.params.zero_point),
+        zw,
+        known(scale, "the weight or a scale is not constant"),
+    )
+    if input_at(b.root, 2) is None:
+        return y
+    return b.Add(y, b.Reshape(operand(b.root, 2), [-1] + [1] * (len(w.codes.shape or ()) - 2)))
