@@ -50,8 +50,6 @@ class Editor:
         self.lowering_refusals: dict[ir.Node, str] = {}
         self.exposed_weights: frozenset[str | None] = frozenset()
         """The int8 weights that could saturate on onnxruntime in the model as it was given."""
-        self.declared_shapes = _stated_shapes(model.graph)
-        """What the given model states, by value name. A runtime believes it; our rules do not."""
         self._kept = frozenset(options.keep)
         self._observers = observers
 
@@ -279,8 +277,3 @@ def _names_in(main: ir.Graph) -> Iterable[str | None]:
         for node in graph:
             yield node.name
             yield from (value.name for value in node.outputs)
-
-
-def _stated_shapes(main: ir.Graph) -> dict[str | None, ir.Shape]:
-    values = [*main.inputs, *(value for node in walk(main) for value in node.outputs)]
-    return {value.name: value.shape for value in values if value.shape is not None}
