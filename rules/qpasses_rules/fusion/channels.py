@@ -20,6 +20,11 @@ class Channels:
     rank: int
     axis: int
 
+    @classmethod
+    def second_axis_of(cls, x: Value) -> Self | None:
+        shape = dims(x) or ()
+        return cls(shape[1], len(shape), 1) if shape[1:] and isinstance(shape[1], int) else None
+
     def fit(self, value: Value) -> bool:
         """Whether the value broadcasts to the layer's result as one number for each channel."""
         if (shape := dims(value)) is None or len(shape) > self.rank:

@@ -14,9 +14,11 @@ from qpasses.graph.operators import attribute
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import EXACT, ROUNDING, Array, Builder, Const, known, require, rule
 from qpasses_rules.fusion.channels import Channels, ScaleProduct
+from qpasses_rules.fusion.layout import quantize_instead
 from qpasses_rules.fusion.projections import MATMUL_TO_FLOAT
 from qpasses_rules.fusion.windows import Windows
 from qpasses_rules.quantization.signedness import flipped
+from qpasses_rules.simplify.padding import Padded, total_pads
 
 # With fewer channels than this, moving the data costs more than the matmul saves.
 _WIDE = 32
@@ -24,6 +26,11 @@ _WIDE = 32
 # The most products for each output at which the float kernel is the faster, by the number of
 # spatial axes. It has direct code for images alone.
 _SHALLOW = {1: 8, 2: 160}
+
+
+def _dynamic_conv(op: Any, x: Any, w: Any, zw: Any) -> Any:
+    codes, _, zero = op.DynamicQuantizeLinear(x, _outputs=["codes", "scale", "zero"])
+    return op.ConvInteger(codes, w, zero, zw)
 
 
 def _scaled_conv(op: Any, x: Any, w: Any, zx: Any, zw: Any, scale: Any) -> Any:
@@ -39,6 +46,22 @@ def _require_one_layer(conv: Node, real: Value, w: Const, scale: ScaleProduct) -
 
 def _unsigned(codes: Array) -> Array:
     return flipped(codes) if codes.dtype == np.int8 else codes
+
+
+@rule(_dynamic_conv, numerics=EXACT)
+def pad_into_dynamic_conv(
+    b: Builder, x: Padded, w: Value, zw: Value | None, codes: Value, scale: Value, zero: Value
+) -> Value:
+    """Fold a border of zeros into the ConvInteger behind a DynamicQuantizeLinear.
+
+    The quantizer's range includes 0 with or without the border, and it maps 0 to the zero point,
+    which is what the convolution pads with.
+    """
+    require(x.fill == 0, "the border is not 0")
+    require(use_count(codes) == 1, "the codes have another reader")
+    pads = total_pads(b, x)
+    inner, inner_zero = quantize_instead(b, x.source, scale, zero)
+    return b.like_root(inner, w, inner_zero, zw, pads=pads, auto_pad=None)
 
 
 @rule(_scaled_conv, numerics=EXACT)

@@ -16,6 +16,14 @@ from qpasses_rules.fusion.projections import Projection
 _ACTIVATIONS = ("Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
 
 
+def quantize_instead(b: Builder, x: Value, scale: Value, zero: Value) -> tuple[Value, Value]:
+    """The codes and zero point of a quantizer on `x` that takes over from one of equal range."""
+    codes, new_scale, new_zero = b.multi("DynamicQuantizeLinear", 3, x)
+    b.also_replace(scale, new_scale)
+    b.also_replace(zero, new_zero)
+    return codes, new_zero
+
+
 @rule(
     lambda op, x: op.Transpose(op.DynamicQuantizeLinear(x, _outputs=["codes", "scale", "zero"])[0]),
     numerics=EXACT,
@@ -28,10 +36,7 @@ def transpose_before_dynamic_quantize(
     The range of a tensor does not depend on its layout.
     """
     require(use_count(codes) == 1, "the codes have another reader")
-    new_codes, new_scale, new_zero = b.multi("DynamicQuantizeLinear", 3, b.like_root(x))
-    b.also_replace(scale, new_scale)
-    b.also_replace(zero, new_zero)
-    return new_codes
+    return quantize_instead(b, b.like_root(x), scale, zero)[0]
 
 
 @rule(lambda op, branch, shortcut: op.Add(branch, shortcut), numerics=EXACT)

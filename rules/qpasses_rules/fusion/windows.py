@@ -1,6 +1,7 @@
 """Lay out the windows of a convolution as the rows of a matrix."""
 
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
 from typing import Self
 
@@ -45,9 +46,8 @@ class Windows:
             x = b.Pad(x, pads=pads, constant_value=fill)
         if {*self.kernel, *self.strides} == {1}:
             return x
-        positions = self._positions(b, [_size(b, x, axis + 1) for axis in range(axes)])
-        flat = b.Reshape(x, [0, -1, channels]) if axes > 1 else x
-        taps = b.Gather(flat, positions, axis=1)
+        sizes = [_size(b, x, axis + 1) for axis in range(axes)]
+        taps = b.Gather(_flattened(b, x, sizes, channels), self._positions(b, sizes), axis=1)
         return b.Reshape(taps, [0] * (axes + 1) + [prod(self.kernel) * channels])
 
     def _positions(self, b: Builder, sizes: list[Value]) -> Value:
@@ -62,6 +62,17 @@ class Windows:
         # Broadcasting is slow when the last axis is short, so the taps move there afterwards.
         positions = b.Add(column, _flat_grid(b, starts, sizes))
         return b.Transpose(positions, perm=[*range(1, len(sizes) + 1), 0])
+
+
+def _flattened(b: Builder, x: Value, sizes: list[Value], channels: int) -> Value:
+    """`x` with one spatial axis.
+
+    A size of -1 fails on an empty batch, and onnxruntime would turn a Concat of sizes into that.
+    """
+    if len(sizes) == 1:
+        return x
+    area = b.cast(reduce(b.Mul, sizes), DataType.INT64)
+    return b.Reshape(x, b.Add(b.Mul(area, [0, 1, 0]), [0, 0, channels]))
 
 
 def _flat_grid(b: Builder, coordinates: list[Value], sizes: list[Value]) -> Value:
