@@ -1,6 +1,7 @@
 """Replace a quantizer and the float arithmetic before it by multipliers and shifts."""
 
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from onnx_ir import DataType, Node, Value
@@ -11,11 +12,13 @@ from qpasses.rewrite import (
     ONE_STEP,
     Array,
     Builder,
+    Const,
     Dequantized,
     QuantParams,
     any_of,
     lowering,
     require,
+    rule,
 )
 from qpasses_rules.integer.expressions import MOST_TERMS, Clamp, ClampedCodes, ClampedSum, Term
 from qpasses_rules.integer.fixed_point import (
@@ -75,6 +78,26 @@ def quantize_before_concat(b: Builder, concat: Node) -> Value:
     """Quantize each part of a Concat by itself, so that each is requantized, and join the codes."""
     require(QuantParams.of(b.root).per_tensor, "the scale is not per tensor")
     return b.like(concat, *(b.like_root(part, *b.root.inputs[1:]) for part in concat.inputs))
+
+
+def _bounded_twice(op: Any, x: Any, low: Any, high: Any, floor: Any, ceiling: Any) -> Any:
+    codes = op.Cast(op.Clip(x, low, high), _outputs=["narrowing"])
+    return op.Clip(op.Cast(codes), floor, ceiling)
+
+
+@rule(_bounded_twice, numerics=EXACT)
+def merge_code_bounds(
+    b: Builder, x: Value, low: Const, high: Const, narrowing: Node, floor: Const, ceiling: Const
+) -> Value:
+    """Make one Clip of two that have only a trip through the type of the codes between them.
+
+    This is what is left of a Relu between two quantizers with the same parameters.
+    """
+    codes, bounds = narrowing.outputs[0].dtype, np.array([low.array.item(), high.array.item()])
+    require(x.dtype == floor.dtype == INT64, "the bounds are not int64")
+    survives = codes and codes.is_integer() and codes.min <= bounds[0] <= bounds[1] <= codes.max
+    require(survives, "the trip may change a value")
+    return b.Clip(x, *bounds.clip(floor.array.item(), ceiling.array.item()))
 
 
 def _fixed_point(b: Builder, layer: Node, term: Term, new: Grid) -> Value:
