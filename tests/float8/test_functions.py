@@ -94,7 +94,9 @@ def test_an_outlier(variant, restored):
     assert y[0] * scale == pytest.approx(restored, rel=1e-3)
 
 
-@pytest.mark.parametrize(("element", "x"), [("float16", np.float16(300)), ("float", np.float32(1e20))])
+@pytest.mark.parametrize(
+    ("element", "x"), [("float16", np.float16(300)), ("float", np.float32(1e20))]
+)
 def test_squares_do_not_overflow(element, x):
     found = outputs_of(calling("plain", E4M3FN, element=element), x=np.array([x, x]))
     assert found["scale"] == pytest.approx(float(x) / spread(E4M3FN))

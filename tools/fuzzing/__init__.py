@@ -1,0 +1,1 @@
+"""Seeded random models, and the properties that optimizing any of them must have."""

@@ -1,0 +1,69 @@
+"""What must hold when any valid model is optimized for any target."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from traceback import format_exception
+
+import onnx
+
+from qpasses import optimizer
+from qpasses.errors import IllegalNodesError, QpassesError
+from qpasses.options import Options
+from qpasses.rewrite.library import Library
+from qpasses.runtime.client import Runtime
+from tools.fuzzing.generator import Example
+
+
+@dataclass(frozen=True)
+class Fault(Exception):
+    kind: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
+
+def check(example: Example, target: str, runtime: Runtime) -> bytes | None:
+    """The optimized model, or None if the target rightly refuses it. Raises `Fault` otherwise."""
+    model = example.model
+    options = Options(target=target, inputs=example.samples, **example.options)
+    if (result := _optimized(model, options, runtime)) is None:
+        return None
+    _check_form(model, onnx.load_from_string(result))
+    quick = replace(options, verify=False)
+    if _optimized(model, quick, runtime) != result:
+        raise Fault("not repeatable", "the same model gave other bytes")
+    if _optimized(onnx.load_from_string(result), quick, runtime) != result:
+        raise Fault("not a fixed point", "a second run changed the result")
+    return result
+
+
+def _optimized(model: onnx.ModelProto, options: Options, runtime: Runtime) -> bytes | None:
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "result.onnx")
+        try:
+            optimizer.run(model, path, options, runtime)
+        except IllegalNodesError as error:
+            if not Library.installed().target(options.target).objections:
+                raise Fault("refused by a target that takes anything", str(error)) from error
+            return None
+        except QpassesError as error:
+            raise Fault(f"exit {error.exit_code}", str(error)) from error
+        except Exception as error:
+            raise Fault("crash", "".join(format_exception(error)[-3:])) from error
+        return path.read_bytes()
+
+
+def _check_form(original: onnx.ModelProto, result: onnx.ModelProto) -> None:
+    try:
+        onnx.checker.check_model(result, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise Fault("invalid result", str(error)) from error
+    if _interface(original) != _interface(result):
+        raise Fault("changed interface", f"{_interface(result)}")
+
+
+def _interface(model: onnx.ModelProto) -> list[object]:
+    outputs = [(one.name, one.type.tensor_type.elem_type) for one in model.graph.output]
+    return [*model.graph.input, *outputs]
