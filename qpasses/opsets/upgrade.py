@@ -15,6 +15,7 @@ from qpasses.graph.structure import walk
 from qpasses.numerics import Numerics
 from qpasses.opsets.changes import CHANGES, Adapter
 from qpasses.rewrite.editor import Editor
+from qpasses.rewrite.inline import inline_call
 from qpasses.rewrite.refusal import known
 from qpasses.rewrite.steps import Step
 
@@ -111,8 +112,11 @@ def _settle_functions(editor: Editor, redefined: set[str]) -> None:
             one for one in editor.nodes() if one.op_identifier() in functions and is_affected(one)
         ]
 
-    for call in affected_calls():
-        raise _CannotRise(f"{describe(call)} calls a function that the opset would redefine")
+    while calls := affected_calls():
+        for call in calls:
+            if call.graph is not None and not inline_call(editor, call):
+                refusal = editor.lowering_refusals[call]
+                raise _CannotRise(f"{describe(call)} cannot be inlined: {refusal}")
     for name in [name for name, body in functions.items() if any(map(is_affected, walk(body)))]:
         del functions[name]
 

@@ -114,11 +114,10 @@ def _hidden(
     if not attribute(b.root, "unidirectional"):
         return hidden
     queries = _length(b, query)
-    latest = plus(b, b.Range(0, queries, 1), past_keys and _length(b, past_keys))
-    # A lone query sees every key, wherever it stands.
-    is_future = b.And(
-        b.Greater(key_positions, b.Unsqueeze(latest, axes=[1])), b.Greater(queries, 1)
-    )
+    positions = b.Unsqueeze(b.Range(0, queries, 1), axes=[1])
+    is_later = b.Greater(key_positions, plus(b, positions, past_keys and _length(b, past_keys)))
+    # The last query sees every key, even if there are more keys than queries.
+    is_future = b.And(is_later, b.Less(positions, b.Sub(queries, 1)))
     return b.Where(is_future, b.constant(dtype.min, dtype), hidden or nothing)
 
 
