@@ -1,4 +1,4 @@
-"""Reject a QuantizeLinear or DequantizeLinear whose parameters do not fit its tensor."""
+"""Reject a quantized operator whose scales or zero points do not fit their tensors."""
 
 from __future__ import annotations
 
@@ -7,35 +7,121 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from qpasses.errors import InvalidModelError
-from qpasses.graph.operators import attribute, describe, operand, operator
+from qpasses.graph.operators import (
+    MICROSOFT,
+    attribute,
+    describe,
+    input_at,
+    operand,
+    operator,
+)
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type, is_single
-from qpasses.graph.sizes import Dim, Dims, dims
+from qpasses.graph.sizes import Dim, Dims, dims, product
 from qpasses.graph.structure import walk
 
 _SCALE_TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "FLOAT8E8M0")
 
+_FIRST, _SECOND = (0, 1, 2), (3, 4, 5)
+
+# For each quantized operand, the positions of its codes, scale and zero point.
+_OPERANDS: dict[str, tuple[tuple[int, int | None, int], ...]] = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), ((0, None, 2), (1, None, 3))),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv"), (_FIRST, _SECOND)),
+    f"{MICROSOFT}.MatMulIntegerToFloat": ((0, 2, 4), (1, 3, 5)),
+    f"{MICROSOFT}.DynamicQuantizeMatMul": ((1, 2, 3),),
+    f"{MICROSOFT}.QAttention": ((0, 3, 6), (1, 4, 7)),
+    f"{MICROSOFT}.QGemm": (_FIRST, _SECOND),
+    f"{MICROSOFT}.QLinearConv": (_FIRST, _SECOND),
+}
+_ELEMENTWISE = {
+    f"{MICROSOFT}.QLinear{op_type}": operands
+    for op_types, operands in (
+        (("Add", "Mul"), (_FIRST, _SECOND)),
+        (("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"), (_FIRST,)),
+        (("Where",), ((1, 2, 3), (4, 5, 6))),
+    )
+    for op_type in op_types
+}
+
 
 def check_quantizers(graph: ir.Graph) -> None:
     for node in walk(graph):
-        if operator(node) in QUANTIZE + DEQUANTIZE:
-            params = QuantParams.of(node)
-            for fault in (*_type_faults(node, params), *_shape_faults(node, params)):
-                raise InvalidModelError(f"{describe(node)}: {fault}; quantize the model again")
+        for fault in _faults(node):
+            raise InvalidModelError(f"{describe(node)}: {fault}; quantize the model again")
 
 
-def _type_faults(node: ir.Node, params: QuantParams) -> Iterator[str]:
-    if (scale := params.scale.dtype) is not None and scale.name not in _SCALE_TYPES:
-        yield f"the scale has type {scale.name.lower()}, expected float, float16 or bfloat16"
-    expected = code_type(node)
-    if node.op_type == "QuantizeLinear" and (stated := attribute(node, "output_dtype")):
-        expected = ir.DataType(stated)
-    found = params.zero_point.dtype if params.zero_point is not None else None
-    if found is not None and expected is not None and found != expected:
-        yield f"the zero point has type {found.name.lower()}, expected {expected.name.lower()}"
+def _faults(node: ir.Node) -> Iterator[str]:
+    name = operator(node)
+    if name in QUANTIZE + DEQUANTIZE:
+        params = QuantParams.of(node)
+        stated = node.op_type == "QuantizeLinear" and attribute(node, "output_dtype")
+        codes = ir.DataType(stated) if stated else code_type(node)
+        yield from _type_faults(codes, params.scale, params.zero_point)
+        yield from _shape_faults(node, params)
+    elif name == f"{MICROSOFT}.MatMulNBits":
+        yield from _packing_faults(node)
+    elif operands := _OPERANDS.get(name) or _ELEMENTWISE.get(name):
+        for positions in operands:
+            yield from _operand_faults(node, *positions, is_last=positions is operands[-1])
+
+
+def _type_faults(
+    codes: ir.DataType | None, scale: ir.Value | None, zero_point: ir.Value | None
+) -> Iterator[str]:
+    if codes is not None and codes.is_floating_point() and codes.bitwidth > 8:
+        yield f"the codes have type {codes.name.lower()}, expected an integer or float8 type"
+    if scale is not None and scale.dtype is not None and scale.dtype.name not in _SCALE_TYPES:
+        yield f"the scale has type {scale.dtype.name.lower()}, expected float, float16 or bfloat16"
+    found = zero_point.dtype if zero_point is not None else None
+    if found is not None and codes is not None and found != codes:
+        yield f"the zero point has type {found.name.lower()}, expected {codes.name.lower()}"
+
+
+def _operand_faults(
+    node: ir.Node, codes_at: int, scale_at: int | None, zero_point_at: int, is_last: bool
+) -> Iterator[str]:
+    codes, zero_point = operand(node, codes_at), input_at(node, zero_point_at)
+    scale = None if scale_at is None else operand(node, scale_at)
+    yield from _type_faults(codes.dtype, scale, zero_point)
+    expected = _channels(node, dims(codes), is_weight=is_last)
+    for what, parameter in ("scale", scale), ("zero point", zero_point):
+        found = dims(parameter)
+        if expected is not None and found and len(found) == 1 and not is_single(parameter):
+            yield from _mismatch(f"{what} of input {codes_at}", found, expected)
+
+
+def _channels(node: ir.Node, shape: Dims | None, is_weight: bool) -> Dims | None:
+    """The shape that a vector of parameters must have, or None if there is no telling."""
+    is_conv = "Conv" in node.op_type
+    if operator(node) in _ELEMENTWISE or (is_conv and not is_weight):
+        return ()
+    if not shape or not is_weight:
+        return None
+    return (shape[0 if is_conv or attribute(node, "transB") else -1],)
+
+
+def _packing_faults(node: ir.Node) -> Iterator[str]:
+    depth, columns, block_size = (attribute(node, name) for name in ("K", "N", "block_size"))
+    if min(depth, columns, block_size) < 1:
+        yield f"K, N and block_size are {depth}, {columns} and {block_size}, expected 1 or more"
+        return
+    bits, blocks = attribute(node, "bits", 4), -(-depth // block_size)
+    zero_point = input_at(node, 3)
+    is_packed = zero_point is not None and zero_point.dtype == ir.DataType.UINT8
+    for what, value, per_column in (
+        ("weight", operand(node, 1), blocks * block_size * bits // 8),
+        ("scale", operand(node, 2), blocks),
+        ("zero point", zero_point, -(-blocks * bits // 8) if is_packed else blocks),
+    ):
+        found = product(dims(value) or [0])
+        if isinstance(found, int) and found not in (0, columns * per_column):
+            yield f"the {what} has {found} elements, expected {columns * per_column}"
 
 
 def _shape_faults(node: ir.Node, params: QuantParams) -> Iterator[str]:
     data, scale, zero_point = dims(operand(node)), dims(params.scale), dims(params.zero_point)
+    if params.block_size < 0:
+        yield f"the block_size is {params.block_size}, expected 0 or more"
     if scale is None:
         return
     if params.per_tensor:

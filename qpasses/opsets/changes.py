@@ -26,6 +26,9 @@ Adapter: TypeAlias = Callable[[Builder], Replacement | None]
 CHANGES: dict[int, dict[str, Adapter]] = defaultdict(dict)
 """By the opset that made the change, then by operator."""
 
+ROUND_DIFFERENTLY = frozenset({(19, "AveragePool")})
+"""The definition is the same, but onnxruntime's kernel is another."""
+
 
 def _changed(opset: int, *op_types: str) -> Callable[[Adapter], Adapter]:
     def register(adapter: Adapter) -> Adapter:
@@ -152,6 +155,12 @@ def _boxes_stay_unshifted(b: Builder) -> Replacement:
 @_changed(18, "Split")
 def _equal_parts_are_counted(b: Builder) -> Replacement | None:
     return None if input_at(b.root, 1) else _restated(b, num_outputs=len(b.root.outputs))
+
+
+@_changed(19, "AveragePool")
+def _sums_in_another_order(b: Builder) -> Replacement:
+    require(not b.options.exact, "onnxruntime rounds it differently there, which --exact forbids")
+    return _restated(b)
 
 
 @_changed(20, "DFT")

@@ -6,6 +6,8 @@ that onnxruntime adds to ai.onnx, and changes the values of Resize and QuantizeL
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import onnx
 import onnx_ir as ir
 
@@ -13,7 +15,7 @@ from qpasses.errors import IllegalNodesError, UsageError
 from qpasses.graph.operators import describe
 from qpasses.graph.structure import walk
 from qpasses.numerics import Numerics
-from qpasses.opsets.changes import CHANGES, Adapter
+from qpasses.opsets.changes import CHANGES, ROUND_DIFFERENTLY, Adapter
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.inline import inline_call
 from qpasses.rewrite.refusal import known
@@ -32,6 +34,9 @@ _RAISE_OPSET = Step(
     doc="Restate the operators that a later opset defines differently.",
     numerics=Numerics.EXACT,
     lowers=True,
+)
+_RAISE_WITH_ROUNDING = replace(
+    _RAISE_OPSET, name="raise_opset_with_rounding", numerics=Numerics.ROUNDING
 )
 
 
@@ -81,7 +86,10 @@ def _raise(editor: Editor, wanted: int, reason: str) -> None:
         model.opset_imports[""] = opset
         for node in editor.nodes():
             if not node.domain and (adapter := CHANGES[opset].get(node.op_type)):
+                rounds = (opset, node.op_type) in ROUND_DIFFERENTLY
+                editor.step = _RAISE_WITH_ROUNDING if rounds else _RAISE_OPSET
                 _adapt(editor, node, adapter)
+    editor.step = _RAISE_OPSET
     _declare(model, wanted)
     editor.stale.update(editor.nodes())
     editor.count_edit()

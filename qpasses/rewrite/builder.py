@@ -73,13 +73,13 @@ class Builder:
         domain, _, op_type = operator.rpartition(".")
         attributes = {name: given for name, given in keywords.items() if given is not None}
         operands = list(inputs)
+        while operands and operands[-1] is None:
+            operands.pop()
         formal = None if domain else self._standard_signature(op_type, operands, attributes)
         for position, name in enumerate(formal.inputs if formal else ()):
             if name in attributes:
                 operands += [None] * (position + 1 - len(operands))
                 operands[position] = attributes.pop(name)
-        while operands and operands[-1] is None:
-            operands.pop()
         values = [
             self._value(one, position, operands, formal) for position, one in enumerate(operands)
         ]

@@ -7,7 +7,16 @@ from hypothesis import strategies as st
 
 from qpasses.rewrite import EXACT, ROUNDING
 from tests.support.lowering import (
-    Fed, assert_lowers, codes, generators, maybe_fed, one_node, reals, scales, seeded, targets,
+    Fed,
+    assert_lowers,
+    codes,
+    generators,
+    maybe_fed,
+    one_node,
+    reals,
+    scales,
+    seeded,
+    targets,
 )  # fmt: skip
 
 opsets = st.sampled_from([11, 13, 17, 21, 23])
@@ -151,7 +160,7 @@ def test_lstm(data, rng, opset, target, direction):
     per = one_of(data, (ways,), (ways, 4 * size))
     zero_point = np.full(per, 0 if dtype == np.int8 else 121, dtype)
     optional = [
-        reals(rng, ways, 8 * size), one_of(data, np.int32([5, 2]), np.int32([3, 4]), np.int32([0, 4])),
+        reals(rng, ways, 8 * size), np.int32(one_of(data, [5, 2], [3, 4], [0, 4])),
         reals(rng, ways, BATCH, size), reals(rng, ways, BATCH, size), reals(rng, ways, 3 * size),
     ]  # fmt: skip
     inputs = [

@@ -7,7 +7,16 @@ from hypothesis import strategies as st
 
 from qpasses.rewrite import EXACT, ONE_STEP, ROUNDING
 from tests.support.lowering import (
-    TARGETS, Fed, assert_lowers, codes, generators, maybe_fed, one_node, reals, scales, seeded,
+    TARGETS,
+    Fed,
+    assert_lowers,
+    codes,
+    generators,
+    maybe_fed,
+    one_node,
+    reals,
+    scales,
+    seeded,
 )  # fmt: skip
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)

@@ -6,7 +6,14 @@ from hypothesis import strategies as st
 
 from qpasses.rewrite import EXACT, ONE_STEP
 from tests.support.lowering import (
-    Fed, assert_lowers, codes, generators, one_node, scales, seeded, targets,
+    Fed,
+    assert_lowers,
+    codes,
+    generators,
+    one_node,
+    scales,
+    seeded,
+    targets,
 )  # fmt: skip
 
 types = st.sampled_from([np.uint8, np.int8])
@@ -69,14 +76,15 @@ def test_softmax(rng, dtype, target, opset, defined_at, axis):
 @given(generators, types, targets, opsets, st.integers(1, 3), st.tuples(flags, flags, flags, flags))
 def test_pools(rng, dtype, target, opset, spatial, choices):
     channels_last, ceil_mode, count_include_pad, pad = choices
-    inputs = [*triple(rng, dtype, (2, *[6] * (spatial + 1))), *parameters(rng, dtype)]
+    inputs = [*triple(rng, dtype, (2, *rng.integers(4, 8, spatial + 1))), *parameters(rng, dtype)]
     whole = one_node(
         "com.microsoft.QLinearGlobalAveragePool", inputs, opset, channels_last=channels_last
     )
     assert_lowers(whole, target, ONE_STEP)
     window = one_node(
         "com.microsoft.QLinearAveragePool", inputs, opset, kernel_shape=[3] * spatial,
-        strides=[2] * spatial, pads=[pad] * 2 * spatial, channels_last=channels_last,
+        strides=rng.integers(1, 4, spatial).tolist(),
+        pads=[pad] * 2 * spatial, channels_last=channels_last,
         ceil_mode=ceil_mode, count_include_pad=count_include_pad,
     )  # fmt: skip
     assert_lowers(window, target, ONE_STEP)

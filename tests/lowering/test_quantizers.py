@@ -9,7 +9,15 @@ from onnx import helper
 
 from qpasses.rewrite import EXACT
 from tests.support.lowering import (
-    Fed, assert_lowers, codes, generators, maybe_fed, one_node, reals, scales, seeded,
+    Fed,
+    assert_lowers,
+    codes,
+    generators,
+    maybe_fed,
+    one_node,
+    reals,
+    scales,
+    seeded,
 )  # fmt: skip
 
 FIRST_OPSET = {

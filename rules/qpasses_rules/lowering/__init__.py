@@ -8,6 +8,7 @@ from qpasses.rewrite import Step, steps_in
 from qpasses_rules.lowering import (
     attention,
     embedding,
+    functions,
     fusions,
     in_integers,
     in_qdq,
@@ -20,6 +21,7 @@ from qpasses_rules.lowering import (
 )
 
 _ONE_WAY = (
+    functions.inline_illegal_calls,
     quantizers.standardize_quantizer,
     *steps_in(quantizers, qlinear, packed, recurrent, attention, embedding, normalization, fusions),
 )

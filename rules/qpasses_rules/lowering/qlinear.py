@@ -5,9 +5,9 @@ from collections.abc import Callable
 from onnx_ir import Value
 
 from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
-from qpasses.graph.sizes import rank
+from qpasses.graph.sizes import dims, rank
 from qpasses.opsets.softmax import softmax_along, softmax_from
-from qpasses.rewrite import EXACT, ONE_STEP, Builder, any_of, known, lowering
+from qpasses.rewrite import EXACT, ONE_STEP, Builder, any_of, known, lowering, require
 from qpasses_rules.lowering.operands import Coded, attributes_except, dequantize, quantize
 
 
@@ -78,7 +78,9 @@ def lower_qlinear_pool(b: Builder, x: Value) -> Value:
 
     def pool(codes: Value) -> Value:
         real = dequantize(b, Coded.at(b.root, 0)._replace(codes=codes))
-        window = attributes_except(b.root, "channels_last")
+        window: dict[str, object] = {**attributes_except(b.root, "channels_last")}
+        if attribute(b.root, "ceil_mode") and attribute(b.root, "count_include_pad"):
+            window |= {"ceil_mode": None, "pads": _pads_with_overhang(b, real)}
         return _codes(b, b.op(_float_operator(b), real, **window), 3)
 
     return _channels_first(b, x, pool) if attribute(b.root, "channels_last") else pool(x)
@@ -99,6 +101,22 @@ def standardize_qlinear_conv(b: Builder, x: Value) -> Value:
 def lower_nhwc_max_pool(b: Builder, x: Value) -> Value:
     """NhwcMaxPool is MaxPool of the codes between Transposes."""
     return _channels_first(b, x, lambda codes: b.MaxPool(codes, **b.root.attributes))
+
+
+def _pads_with_overhang(b: Builder, x: Value) -> list[int]:
+    """The kernel counts what a last window overhangs as padding. AveragePool would leave it out."""
+    kernel = attribute(b.root, "kernel_shape")
+    count = len(kernel)
+    image = [size for size in (dims(x) or ())[2:] if isinstance(size, int)]
+    is_fixed = len(image) == count and attribute(b.root, "auto_pad", "NOTSET") == "NOTSET"
+    require(is_fixed, "how far the last window overhangs is unknown")
+    pads = list(attribute(b.root, "pads", [0] * 2 * count))
+    for axis, stride in enumerate(attribute(b.root, "strides", [1] * count)):
+        end = pads[axis] + image[axis]
+        last_start = -((kernel[axis] - end - pads[count + axis]) // stride) * stride
+        if last_start < end:  # A window that would start in the padding is left out.
+            pads[count + axis] = last_start + kernel[axis] - end
+    return pads
 
 
 def _channels_first(b: Builder, x: Value, compute: Callable[[Value], Value]) -> Value:

@@ -8,7 +8,7 @@ from qpasses.graph.constants import is_constant
 from qpasses.graph.operators import MICROSOFT, attribute, operand
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.graph.sizes import dims
-from qpasses.rewrite import EXACT, Builder, QuantParams, any_of, known, lowering, require
+from qpasses.rewrite import EXACT, Builder, Const, QuantParams, any_of, known, lowering, require
 from qpasses_rules.quantization.broadcast import broadcast, reshaped, whole_blocks
 from qpasses_rules.quantization.zero_points import is_zero
 
@@ -41,7 +41,8 @@ def lower_quantize(b: Builder, x: Value) -> Value:
     params = QuantParams.of(b.root)
     codes = known(b.root.outputs[0].dtype, "the code type is unknown")
     zero_point = unless_zero(params.zero_point)
-    require(codes.is_integer() or zero_point is None, "float codes have a zero point")
+    # Float codes take only 0, which ONNX would add and onnxruntime ignores.
+    require(codes.is_integer() or not Const.of(zero_point), "float codes have a zero point")
     if codes.bitwidth < 8:
         b.require_opset(21, "a Cast to 4 bits")
 

@@ -11,6 +11,8 @@ from qpasses_rules.targets.objections import no_integer_products, standard_only,
 # Lowered models are full of bare rounding, where one changed bit can grow into a changed answer.
 _EXACT_CLEAN_UP = (*(step for step in CLEAN_UP if step.numerics == EXACT), drop_unused_imports)
 
+_QUANTIZERS = (*QUANTIZE, *DEQUANTIZE, "DynamicQuantizeLinear", "DequantizePacked")
+
 STANDARD = Target(
     "standard",
     "ai.onnx operators only; integer arithmetic is kept",
@@ -34,6 +36,6 @@ ARITHMETIC = Target(
     objections=[
         standard_only,
         no_integer_products,
-        without(*QUANTIZE, *DEQUANTIZE, "DynamicQuantizeLinear", reason="is a quantizer"),
+        without(*_QUANTIZERS, reason="is a quantizer"),
     ],
 )
