@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-import pickle
-import subprocess
-import sys
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from qpasses.runtime.child import Child, Died
+from qpasses.runtime.messages import Cause, Load, RunFailure, Sample
 
-class RunFailure(Exception):
-    """onnxruntime refused the model or its inputs, or aborted."""
+__all__ = ["RunFailure", "Runtime", "Session"]
+
+_ATTEMPTS = 3
 
 
 class Runtime:
-    """Runs models with onnxruntime's optimizer off. The child starts on first use."""
+    """Runs models in a child process, which starts on first use and again after an abort.
 
-    def __init__(self) -> None:
-        self._child: subprocess.Popen[bytes] | None = None
+    By default the child is onnxruntime with its optimizer off. `worker` is a module that calls
+    `server.serve`, then its arguments. Several threads may use a runtime at once.
+    """
+
+    def __init__(
+        self, name: str = "onnxruntime", worker: Sequence[str] = ("qpasses.runtime.worker",)
+    ) -> None:
+        self.name, self._worker = name, worker
+        self._child: Child | None = None
+        self._closed = False
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -26,30 +38,67 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def start(self) -> Child:
+        """Start the child now, so that it does its imports while the caller does its own."""
+        with self._lock:
+            if self._closed:
+                raise RunFailure(f"{self.name} was closed", Cause.ABORT)
+            if self._child is None or not self._child.alive:
+                self._child = Child(self._worker)
+            return self._child
+
+    def session(self, model: bytes, folder: Path = Path(), **settings: Any) -> Session:
+        """A model to run more than once. The keywords are those of `Load`."""
+        return Session(self, Load(model, str(folder), **settings))
+
     def run(
-        self, model: bytes, samples: Sequence[Mapping[str, Any]], folder: Path = Path()
+        self, model: bytes, samples: Sequence[Sample], folder: Path = Path(), **settings: Any
     ) -> list[dict[str, Any]]:
         """Outputs by name for each sample. External data is found relative to `folder`."""
-        child = self._child = self._child or subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-        assert child.stdin is not None and child.stdout is not None
-        try:
-            pickle.dump((model, str(folder), samples), child.stdin, pickle.HIGHEST_PROTOCOL)
-            child.stdin.flush()
-            reply: str | list[dict[str, Any]] = pickle.load(child.stdout)
-        except (EOFError, OSError) as error:
-            self.close()
-            raise RunFailure("onnxruntime aborted") from error
-        if isinstance(reply, str):
-            raise RunFailure(reply)
-        return reply
+        with self.session(model, folder, **settings) as session:
+            return session.run(samples)
 
     def close(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._child.communicate()
-            self._child = None
+        with self._lock:
+            self._closed = True
+            if self._child:
+                self._child.kill()
+
+
+class Session:
+    """A model that is loaded on its first run, and again if the child has died since."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, runtime: Runtime, load: Load) -> None:
+        self._runtime, self._load = runtime, load
+        self._number = next(self._numbers)
+        self._host: Child | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._host:
+            with contextlib.suppress(Died):
+                self._host.ask(self._number, None)
+
+    def run(self, samples: Sequence[Sample]) -> list[dict[str, Any]]:
+        from qpasses.runtime.narrow import pack, unpack  # Needs onnx, which `start` must not await.
+
+        request = [{name: pack(value) for name, value in one.items()} for one in samples]
+        for _ in range(_ATTEMPTS):
+            try:
+                replies = self._loaded().ask(self._number, request)
+                return [{name: unpack(value) for name, value in one.items()} for one in replies]
+            except Died as death:
+                if death.alone:
+                    break
+        raise RunFailure(f"{self._runtime.name} aborted", Cause.ABORT)
+
+    def _loaded(self) -> Child:
+        child = self._runtime.start()
+        if child is not self._host:
+            child.ask(self._number, self._load)
+            self._host = child
+        return child

@@ -1,32 +1,107 @@
-"""The child process. It imports nothing of qpasses, so that it starts quickly."""
+"""The child that runs onnxruntime. It does not import onnx, so that it starts quickly."""
 
+from __future__ import annotations
+
+import ctypes
 import os
-import pickle
+import re
+import threading
 from typing import Any
 
 import onnxruntime
 
+from qpasses.runtime.messages import Cause, Load, Packed, RunFailure, Sample
+from qpasses.runtime.server import serve
 
-def run(model: bytes, folder: str, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return [dict(zip(names, session.run(None, feeds), strict=True)) for feeds in samples]
+_MAX_THREADS = 4
+_NARROW = re.compile(r"tensor\((bfloat16|float[468]e.*|u?int[24])\)")
+_UNSUPPORTED = re.compile(
+    "NOT_IMPLEMENTED|not a registered function/op|No Op registered|No opset import"
+    "|Unsupported model IR version|under development|ValidateOpsetForDomain"
+)
+# The status code and the C++ source location, neither of which helps a user.
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[^(]*\(.*?\) )?")
 
 
-def serve() -> None:
-    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    while requests.peek(1):
+class _Session:
+    def __init__(self, load: Load) -> None:
+        self._seconds = load.seconds
         try:
-            reply: object = run(*pickle.load(requests))
+            self._session = onnxruntime.InferenceSession(
+                load.model, _options(load), ["CPUExecutionProvider"], enable_fallback=False
+            )
         except Exception as error:
-            reply = str(error)
-        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
+            cause = Cause.UNSUPPORTED if _UNSUPPORTED.search(str(error)) else Cause.INVALID
+            raise _failure(error, cause) from error
+
+    def __call__(self, sample: Sample) -> dict[str, Any]:
+        run = onnxruntime.RunOptions()
+        timer = threading.Timer(self._seconds or 0, setattr, (run, "terminate", True))
+        if self._seconds:
+            timer.start()
+        try:
+            return self._run({name: _fed(value) for name, value in sample.items()}, run)
+        except Exception as error:
+            if run.terminate:
+                message = f"a loop was still running after {self._seconds:.0f} s"
+                raise RunFailure(message, Cause.TIMEOUT) from error
+            cause = Cause.UNSUPPORTED if _UNSUPPORTED.search(str(error)) else Cause.INPUTS
+            raise _failure(error, cause) from error
+        finally:
+            timer.cancel()
+
+    def _run(self, feeds: dict[str, Any], run: Any) -> dict[str, Any]:
+        outputs = self._session.get_outputs()
+        narrow = [one.name for one in outputs if _NARROW.fullmatch(one.type)]
+        plain = [one.name for one in outputs if not _NARROW.fullmatch(one.type)]
+        results = dict(zip(plain, self._session.run(plain, feeds, run), strict=True)) if plain else {}
+        if narrow:
+            wrapped = {name: _wrapped(value) for name, value in feeds.items()}
+            values = self._session.run_with_ort_values(narrow, wrapped, run)
+            results.update(zip(narrow, map(_packed, values), strict=True))
+        return results
+
+
+def _options(load: Load) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1 if load.serial else min(os.cpu_count() or 1, _MAX_THREADS)
+    # An arena keeps memory for the next run, and reuse plans trust stale declared shapes.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+    entries = {
+        "session.model_external_initializers_file_folder_path": load.folder,
+        "session.intra_op.allow_spinning": "0",
+    }
+    if not load.optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # Packing copies every weight, and makes results depend on which operands are constant.
+        entries["session.disable_prepacking"] = "1"
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def _failure(error: Exception, cause: Cause) -> RunFailure:
+    return RunFailure(_NOISE.sub("", " ".join(str(error).split())), cause)
+
+
+def _fed(value: Any) -> Any:
+    if not isinstance(value, Packed):
+        return value
+    tensor = onnxruntime.OrtValue.ortvalue_from_shape_and_type(value.shape, value.element_type)
+    ctypes.memmove(tensor.data_ptr(), value.data, tensor.tensor_size_in_bytes())
+    return tensor
+
+
+def _wrapped(value: Any) -> Any:
+    if isinstance(value, onnxruntime.OrtValue):
+        return value
+    return onnxruntime.OrtValue.ortvalue_from_numpy(value)
+
+
+def _packed(tensor: Any) -> Packed:
+    data = ctypes.string_at(tensor.data_ptr(), tensor.tensor_size_in_bytes())
+    return Packed(tensor.element_type(), tuple(tensor.shape()), data)
 
 
 if __name__ == "__main__":
-    serve()
+    serve(_Session)

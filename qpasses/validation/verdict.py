@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
 from qpasses.errors import MismatchError, QpassesError, UnverifiedError
+
+Status: TypeAlias = Literal["exact", "close", "failed", "unverified", "skipped"]
 
 
 @dataclass(frozen=True)
 class Verdict:
-    status: Literal["exact", "close", "failed", "unverified", "skipped"]
+    status: Status
     summary: str
     """What the verdict rests on, or what went wrong and what to do."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """The figures behind it, as plain data."""
 
     def to_report(self) -> dict[str, Any]:
-        return {"status": self.status, "summary": self.summary}
+        empty: dict[str, Any] = {"outputs": [], "layers": []}
+        return {"status": self.status, "summary": self.summary, **empty, **self.details}
 
     def error(self) -> QpassesError | None:
         kind = {"failed": MismatchError, "unverified": UnverifiedError}.get(self.status)

@@ -1,0 +1,79 @@
+"""One child process, and the requests that are in flight to it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from queue import SimpleQueue
+from typing import Any
+
+
+class Died(Exception):
+    """The child ended before it answered."""
+
+    def __init__(self, alone: bool) -> None:
+        self.alone = alone
+        """No other request was in flight, so this one is to blame."""
+
+
+class Child:
+    def __init__(self, worker: Sequence[str]) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", *worker],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            # The child finds the packages that we do, and numpy starts no threads in it.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+        )
+        self.alive = True
+        self._tickets = itertools.count()
+        self._waiting: dict[int, SimpleQueue[Any]] = {}
+        self._state, self._writing = threading.Lock(), threading.Lock()
+        threading.Thread(target=self._deliver, daemon=True).start()
+
+    def ask(self, session: int, request: object) -> Any:
+        """Send a request and wait for its reply. Any thread may call this."""
+        ticket, mailbox = next(self._tickets), SimpleQueue[Any]()
+        with self._state:
+            if not self.alive:
+                raise Died(alone=False)
+            self._waiting[ticket] = mailbox
+        assert self._process.stdin is not None
+        # If the pipe is broken, `_deliver` finds out too and answers for the child.
+        with self._writing, contextlib.suppress(OSError, ValueError):
+            pickle.dump((ticket, session, request), self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+        if isinstance(reply := mailbox.get(), Exception):
+            raise reply
+        return reply
+
+    def kill(self) -> None:
+        self.alive = False
+        self._process.kill()
+        self._process.wait()
+        assert self._process.stdin is not None
+        with self._writing, contextlib.suppress(OSError):
+            self._process.stdin.close()
+
+    def _deliver(self) -> None:
+        assert self._process.stdout is not None
+        try:
+            with contextlib.suppress(EOFError, pickle.UnpicklingError), self._process.stdout as pipe:
+                while True:
+                    self._post(*pickle.load(pipe))
+        finally:
+            with self._state:
+                self.kill()
+                for mailbox in self._waiting.values():
+                    mailbox.put(Died(alone=len(self._waiting) == 1))
+
+    def _post(self, ticket: int, reply: object) -> None:
+        with self._state:
+            self._waiting.pop(ticket).put(reply)

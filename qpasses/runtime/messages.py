@@ -1,0 +1,51 @@
+"""What parent and child say to each other. Both import this before anything heavy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeAlias
+
+Sample: TypeAlias = Mapping[str, Any]
+"""Values by name: arrays, or lists of them for sequences."""
+
+
+class Cause(Enum):
+    UNSUPPORTED = auto()
+    """The runtime lacks an operator, a kernel or the opset."""
+    INVALID = auto()
+    """It refuses the model for another reason."""
+    INPUTS = auto()
+    """It loads the model, but cannot run it on these inputs."""
+    ABORT = auto()
+    TIMEOUT = auto()
+
+
+class RunFailure(Exception):
+    """The runtime refused the model or its inputs, or aborted."""
+
+    def __init__(self, message: str, cause: Cause = Cause.INVALID) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunFailure, (str(self), self.cause)
+
+
+class Load(NamedTuple):
+    model: bytes
+    folder: str
+    """Where external data is found."""
+    optimize: bool = False
+    serial: bool = False
+    """Use one thread."""
+    seconds: float | None = None
+    """How long one run may take."""
+
+
+class Packed(NamedTuple):
+    """A tensor of a type that numpy lacks, in ONNX's raw layout."""
+
+    element_type: int
+    shape: tuple[int, ...]
+    data: bytes

@@ -1,0 +1,190 @@
+"""Run a whole program, or any of its nodes, by whatever can."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from qpasses.runtime.client import Runtime, Session
+from qpasses.runtime.messages import Cause, RunFailure, Sample
+from qpasses.validation import tensors
+from qpasses.validation.program import Node, Program
+
+Values: TypeAlias = dict[str, list[Any]]
+"""By name, what a value holds in each sample."""
+
+Stuck: TypeAlias = Callable[[Node, Values, RunFailure], Values]
+"""Gives the outputs of a node that nothing can run, or raises."""
+
+LOOP_SECONDS = 10.0
+"""How long one run of a model with a Loop may take, plus a second for each million weights."""
+
+
+def session(program: Program, runtime: Runtime, optimize: bool = False) -> Session:
+    model = program.model.SerializeToString()
+    return runtime.session(model, program.folder, optimize=optimize, seconds=_seconds(program))
+
+
+def run_whole(
+    program: Program, samples: Sequence[Sample], runtime: Runtime, optimize: bool = False
+) -> Values:
+    with session(program, runtime, optimize) as loaded:
+        return by_name(loaded.run([fed_to(program, sample) for sample in samples]))
+
+
+def fed_to(program: Program, sample: Sample) -> Sample:
+    return {name: value for name, value in sample.items() if name in program.inputs}
+
+
+def by_name(samples: Sequence[Sample]) -> Values:
+    return {name: [sample[name] for sample in samples] for name in samples[0]}
+
+
+def by_sample(values: Values, count: int) -> list[Sample]:
+    return [{name: arrays[at] for name, arrays in values.items()} for at in range(count)]
+
+
+@dataclass(frozen=True)
+class Executor:
+    """Runs pieces of a program on onnxruntime, and on onnx.reference where only that can."""
+
+    program: Program
+    runtime: Runtime
+    count: int
+    """Of samples."""
+    fixed_shapes: bool = False
+    """Declare the shape of every input, for a runtime that compiles for one."""
+
+    def run(
+        self,
+        nodes: Sequence[Node],
+        feeds: Values,
+        wanted: Collection[str],
+        stuck: Stuck | None = None,
+    ) -> Values:
+        """Compute `wanted`. Where a node writes a value that is also fed, readers get the fed one.
+
+        With `stuck`, a piece that fails is halved until the node at fault stands alone.
+        """
+        try:
+            return self._run_piece(nodes, feeds, wanted, self._run_model)
+        except RunFailure as failure:
+            if stuck is None or failure.cause == Cause.TIMEOUT:
+                raise
+            statics = [name for name in wanted if name in self.program.static]
+            nodes = nodes or self.program.ancestry(statics, lambda _: True)
+            if not nodes:
+                return {name: [self.program.array(name)] * self.count for name in wanted}
+            if len(nodes) > 1:
+                return self._run_halves(nodes, feeds, wanted, stuck)
+            return self._run_alone(nodes[0], feeds, wanted, stuck, failure)
+
+    def _run_model(self, model: onnx.ModelProto, samples: list[Sample]) -> list[dict[str, Any]]:
+        # This kernel quantizes each thread's share of the batch apart.
+        serial = any(node.op_type == "DynamicQuantizeLSTM" for node in model.graph.node)
+        folder, seconds = self.program.folder, _seconds(self.program)
+        results = []
+        for group in [[one] for one in samples] if self.fixed_shapes else [samples]:
+            for declared in model.graph.input if self.fixed_shapes else ():
+                declared.type.CopyFrom(tensors.type_of(group[0][declared.name], shaped=True))
+            data = model.SerializeToString()
+            results += self.runtime.run(data, group, folder, serial=serial, seconds=seconds)
+        return results
+
+    def _run_piece(
+        self,
+        nodes: Sequence[Node],
+        feeds: Values,
+        wanted: Collection[str],
+        run: Callable[[onnx.ModelProto, list[Sample]], list[dict[str, Any]]],
+    ) -> Values:
+        types = {name: tensors.type_of(_fullest(arrays)) for name, arrays in feeds.items()}
+        model = self.program.piece(nodes, types, wanted)
+        renamed = _rename_fed_outputs(model.graph, feeds)
+        inputs = {one.name: feeds[one.name] for one in model.graph.input}
+        results = by_name(run(model, by_sample(inputs, self.count)))
+        return {name: results[renamed.get(name, name)] for name in wanted}
+
+    def _run_halves(
+        self, nodes: Sequence[Node], feeds: Values, wanted: Collection[str], stuck: Stuck
+    ) -> Values:
+        early, late = nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]
+        needed = {*wanted, *(name for node in late for name in node.reads)}
+        handed = [name for node in early for name in node.writes if name in needed]
+        first = self.run(early, feeds, handed, stuck) if handed else {}
+        rest = [name for name in wanted if name not in first]
+        second = self.run(late, first | feeds, rest, stuck) if rest else {}
+        return {name: (first | second)[name] for name in wanted}
+
+    def _run_alone(
+        self, node: Node, feeds: Values, wanted: Collection[str], stuck: Stuck, failure: RunFailure
+    ) -> Values:
+        program = self.program
+        needed = dict.fromkeys([*node.reads, *(one for one in wanted if one not in node.writes)])
+        derived = [one for one in needed if one in program.static and one in program.producers]
+        if derived := [one for one in derived if one not in feeds]:  # The fault may lie in these.
+            for name in derived:
+                feeds = feeds | self.run([program.producers[name]], feeds, [name], stuck)
+            return self.run([node], feeds, wanted, stuck)
+        if failure.cause != Cause.INPUTS and not node.bodies:
+            try:
+                return self._run_piece([node], feeds, wanted, self._run_reference)
+            except RunFailure:
+                pass
+        results = feeds | stuck(node, feeds, failure)
+        return {name: results[name] for name in wanted}
+
+    def _run_reference(self, model: onnx.ModelProto, samples: list[Sample]) -> list[dict[str, Any]]:
+        from onnx.reference import ReferenceEvaluator
+
+        names = [one.name for one in model.graph.output]
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                evaluator = ReferenceEvaluator(self_contained(model, self.program))
+                results = [evaluator.run(None, dict(sample)) for sample in samples]
+        except Exception as error:
+            raise RunFailure(str(error)) from error
+        return [
+            {
+                name: value if isinstance(value, list) else np.asarray(value)
+                for name, value in zip(names, result, strict=True)
+            }
+            for result in results
+        ]
+
+
+def self_contained(model: onnx.ModelProto, program: Program) -> onnx.ModelProto:
+    """A piece of the program, changed to hold its own weights."""
+    for tensor in model.graph.initializer:
+        if (inlined := tensors.inline(tensor, program.folder)) is not tensor:
+            tensor.CopyFrom(inlined)
+    return model
+
+
+def _seconds(program: Program) -> float | None:
+    if "Loop" not in program.operators:
+        return None
+    weights = sum(math.prod(one.dims) for part in program.nested for one in part.graph.initializer)
+    return LOOP_SECONDS + weights / 1e6
+
+
+def _fullest(values: list[Any]) -> Any:
+    """The one that tells the type best: an empty sequence tells nothing."""
+    return max(values, key=tensors.size_of)
+
+
+def _rename_fed_outputs(graph: onnx.GraphProto, fed: Collection[str]) -> dict[str, str]:
+    renamed = {}
+    for node in graph.node:
+        for position, name in enumerate(node.output):
+            if name in fed:
+                node.output[position] = renamed[name] = f"{name} (computed)"
+    for output in graph.output:
+        output.name = renamed.get(output.name, output.name)
+    return renamed

@@ -1,0 +1,1 @@
+"""Inputs that mean something, read off the graph."""

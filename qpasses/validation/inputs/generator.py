@@ -1,0 +1,148 @@
+"""Whole samples for a model, in the order in which they are worth trying."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qpasses.errors import UnverifiedError
+from qpasses.graph.constants import Array
+from qpasses.options import Options
+from qpasses.runtime.messages import Sample
+from qpasses.validation import tensors
+from qpasses.validation.inputs.declared import declared_inputs, spell
+from qpasses.validation.inputs.roles import Kind, Role, role_of
+from qpasses.validation.inputs.sizes import Dimensions, Shapes
+from qpasses.validation.inputs.values import Draw
+from qpasses.validation.program import Program
+
+MAX_ELEMENTS = 1 << 25
+"""In all the generated inputs of one sample."""
+
+_SMALL_WEIGHTS = 100_000
+"""A model with fewer elements in its constants and inputs is cheap enough for more samples."""
+_MAX_SETTING = 4
+"""A factor with no more elements than this, beside a larger input, is a rate or a temperature."""
+
+
+class Generator:
+    def __init__(self, program: Program, options: Options) -> None:
+        self._program = program
+        declared = declared_inputs(program, options)
+        self._inputs = {name: one for name, one in declared.items() if name not in program.defaults}
+        self.roles = {
+            name: role_of(name, program, one.dtype.is_floating_point())
+            for name, one in self._inputs.items()
+        }
+        self._dimensions = Dimensions(self._inputs, self.roles)
+
+    def attempts(self) -> Iterator[tuple[list[Sample], list[Sample]]]:
+        """Samples at one size and at another. Each pair is for when the last would not run."""
+        for one in self._inputs.values():
+            if one.dtype == ir.DataType.UNDEFINED:
+                raise UnverifiedError(f"cannot generate input {one.name!r}; pass --inputs")
+        pairs = [pair for pair in self._dimensions.attempts() if _elements(pair[0]) <= MAX_ELEMENTS]
+        if not pairs:
+            raise self._too_large()
+        # Values are tamed early on, since a larger size is no cure for a value out of range.
+        order = [(pairs[0], False), (pairs[0], True), *((pair, False) for pair in pairs[1:])]
+        for (first, second), tame in [*order, *((pair, True) for pair in pairs[1:])]:
+            second = second if _elements(second) <= MAX_ELEMENTS else first
+            count = self._count(first, second)
+            yield (
+                [self._sample(first, number, tame) for number in range(0, count, 2)],
+                [self._sample(second, number, tame) for number in range(1, count, 2)],
+            )
+
+    def like(self, sample: Sample, number: int) -> Sample:
+        """Other numbers in the same shapes."""
+        shapes = {
+            name: np.shape(sample[name][0] if one.is_sequence else sample[name])
+            for name, one in self._inputs.items()
+        }
+        return self._sample(shapes, number, tame=False)
+
+    def long(self, length: int) -> Sample | None:
+        """A sample whose sequences have this length."""
+        shapes, _ = next(self._dimensions.attempts(length))
+        return self._sample(shapes, 0, tame=False) if _elements(shapes) <= MAX_ELEMENTS else None
+
+    def _count(self, first: Shapes, second: Shapes) -> int:
+        """Two samples, or for a small model enough that each 8-bit input takes every code."""
+        weights = sum(math.prod(one.dims) for one in self._program.constants.values())
+        if weights + _elements(second) > _SMALL_WEIGHTS or not self._inputs:
+            return 2
+        narrow = [
+            math.prod(first[name])
+            for name, one in self._inputs.items()
+            if one.dtype.is_integer() or one.dtype.is_floating_point()
+            if one.dtype.bitwidth <= 8
+        ]
+        needed = math.ceil(256 / max(min(narrow, default=256), 1))
+        return max(4, needed if first == second else 2 * needed)
+
+    def _sample(self, shapes: Shapes, number: int, tame: bool) -> Sample:
+        sample: dict[str, Any] = {}
+        for name, one in self._inputs.items():
+            role, length = self._role(name, shapes), self._length(name, shapes)
+            draw = Draw(name, one.dtype, shapes[name], role, number, length, tame)
+            if one.is_sequence:
+                sample[name] = [replace(draw, name=f"{name} {at}").array() for at in range(3)]
+            else:
+                sample[name] = draw.array()
+        if number % 2 and not tame:
+            sample |= self._overrides(number)
+        return sample
+
+    def _role(self, name: str, shapes: Shapes) -> Role:
+        role, size = self.roles[name], math.prod(shapes[name])
+        is_setting = size <= _MAX_SETTING and any(len(one) > 1 for one in shapes.values())
+        if role.kind == Kind.FACTOR and is_setting and len(shapes[name]) < 2:
+            return replace(role, kind=Kind.POSITIVE)
+        return role
+
+    def _length(self, name: str, shapes: Shapes) -> int:
+        """The size of the sequence that a length would describe: an open one if there is any."""
+        if self.roles[name].kind not in (Kind.LENGTH, Kind.LAST_POSITION):
+            return 1
+        own = self._inputs[name].shape or ()
+        sizes = [
+            (isinstance(declared, str), self.roles[other].kind == Kind.MASK, -axis, size)
+            for other, shape in shapes.items()
+            if len(shape) > 1
+            for axis, size in enumerate(shape)
+            if (declared := (self._inputs[other].shape or shape)[axis]) not in own[:1] or not declared
+            if axis or shape[:1] != shapes[name][:1]
+        ]
+        return max(sizes)[-1] if sizes else 2
+
+    def _overrides(self, number: int) -> dict[str, Array]:
+        """Other values for the small defaults. Wide integers may be shapes, and are left."""
+        rng, found = np.random.default_rng(number), {}
+        for name, tensor in self._program.defaults.items():
+            if math.prod(tensor.dims) <= _SMALL_WEIGHTS:
+                default = tensors.load(tensor, self._program.folder)
+                if tensors.is_code(default) and not tensors.is_float(default):
+                    found[name] = np.asarray(default.astype(np.int32) ^ 1).astype(default.dtype)
+                elif tensors.is_float(default):
+                    scaled = np.where(default == 0, 0.5, default.astype(np.float64))
+                    scaled *= rng.uniform(0.5, 0.9, default.shape)
+                    found[name] = scaled.astype(default.dtype)
+        return found
+
+    def _too_large(self) -> UnverifiedError:
+        shapes, _ = next(self._dimensions.attempts())
+        name = max(shapes, key=lambda one: math.prod(shapes[one]))
+        return UnverifiedError(
+            f"input {name!r} has shape {spell(shapes[name])}, and generated inputs are limited to "
+            f"{MAX_ELEMENTS:,} elements; pass --inputs or --no-verify"
+        )
+
+
+def _elements(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))

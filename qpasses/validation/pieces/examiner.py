@@ -1,0 +1,143 @@
+"""Hold one value of the candidate to the bound of the rules that made it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from qpasses.history import History, Statement
+from qpasses.numerics import Numerics
+from qpasses.runtime.messages import RunFailure
+from qpasses.validation import bounds
+from qpasses.validation.bounds import Bound, Difference
+from qpasses.validation.execution import Values
+from qpasses.validation.operators import quantizers_in_series, quantizes
+from qpasses.validation.pieces import noise
+from qpasses.validation.pieces.alignment import Alignment
+from qpasses.validation.pieces.findings import Layer
+from qpasses.validation.pieces.twins import Twin
+from qpasses.validation.program import Node
+
+_NEAR = 0.25
+"""A relative L2 error above this is not worth a second look."""
+_NOISY_QUANTIZERS = {True: 4, False: 1}
+"""How many quantizers in series noise may cross, with a rule's word for it and without. Past a
+few, noise grows large enough to excuse anything."""
+
+
+class Examiner:
+    def __init__(self, alignment: Alignment, history: History | None) -> None:
+        self._alignment, self._history = alignment, history
+
+    def rules(self, piece: Iterable[Node]) -> list[str]:
+        """Those that touched the piece, or anything in its subgraphs."""
+        return self._rules_at(name for node in piece for name in _written_within(node))
+
+    def classes(self, rules: Iterable[str]) -> set[Numerics]:
+        return {self._history.numerics[rule] for rule in rules} if self._history else set()
+
+    def numerics(self, piece: list[Node]) -> Numerics:
+        """The loosest class among the rules behind the piece and behind what it reads."""
+        if self._history is None:
+            return Numerics.ROUNDING
+        # A pass that edits the whole graph leaves no mark on single nodes.
+        rules = self.rules(piece) or self._history.numerics
+        nearby = self._rules_at(self._alignment.candidate.leaves(piece))
+        return max(self.classes([*rules, *nearby]), default=Numerics.EXACT)
+
+    def examine(
+        self, name: str, twin: Twin, theirs: list[Any], actual: list[Any], vouched: bool
+    ) -> Layer:
+        """`vouched` says that the two are meant to be one value, and not merely might be."""
+        alignment = self._alignment
+        piece = alignment.piece([name])
+        expected, bound = twin.arranged(theirs), self._bound(piece, twin.origin, theirs)
+        difference = bounds.compare(expected, actual, bound)
+        if not difference.within and not difference.fault and bound != Bound():
+            vouched = vouched and self._history is not None
+            difference = self._under_noise(difference, piece, twin, expected, actual, vouched)
+        return Layer(name, alignment.candidate.producers.get(name), self.rules(piece), difference)
+
+    def examine_lossy(
+        self, name: str, statement: Statement, values: Values, theirs: list[Any] | None
+    ) -> Layer:
+        def compute(operands: Values) -> list[Any]:
+            rows = zip(*(operands[one] for one in statement.operands), strict=True)
+            with np.errstate(all="ignore"):
+                return [np.asarray(statement.compute(*row)) for row in rows]
+
+        piece, actual = self._alignment.piece([name]), values[name]
+        operands = {one: values[one] for one in statement.operands}
+        expected = compute(operands)
+        bound = Bound(bounds.rounding_of(self._types(piece, actual)), bounds.STRAY_CODES)
+        difference = bounds.compare(expected, actual, bound)
+        if not difference.within and not difference.fault:
+            noisy = noise.function_under_noise(compute, operands)
+            difference = bounds.excused(difference, expected, actual, noisy)
+        loss = None if theirs is None else bounds.distance(theirs, actual)
+        return Layer(name, piece[-1], self.rules(piece), difference, loss)
+
+    def _rules_at(self, names: Iterable[str]) -> list[str]:
+        touched = self._history.touched if self._history else {}
+        return list(dict.fromkeys(rule for name in names for rule in touched.get(name, ())))
+
+    def _bound(self, piece: list[Node], origin: str, expected: list[Any]) -> Bound:
+        numerics, alignment = self.numerics(piece), self._alignment
+        relative = bounds.rounding_of(self._types(piece, expected))
+        # onnxruntime rounds to half precision only where a piece ends, so there no rule is exact.
+        if numerics == Numerics.EXACT and relative == bounds.FLOAT32_ROUNDING:
+            return Bound()
+        nodes = [*piece, *filter(None, [alignment.original.producers.get(origin)])]
+        # QLinearSoftmax rounds the reciprocal of its scale down to a whole number.
+        if numerics >= Numerics.ONE_STEP or any(node.op == "QLinearSoftmax" for node in nodes):
+            return Bound(relative, bounds.MOST_CODES)
+        rounds = any(quantizes(node) or node.op == "Cast" for node in nodes)
+        return Bound(relative, bounds.STRAY_CODES if rounds else 0.0)
+
+    def _types(self, piece: list[Node], result: list[Any]) -> list[np.dtype[Any]]:
+        """The types of the result, of what the piece reads, and of its casts."""
+        candidate, fed = self._alignment.candidate, self._alignment.types
+        read = [name for node in piece for name in node.reads]
+        stated = [candidate.constants[one].data_type for one in read if one in candidate.constants]
+        stated += (node.attribute("to") for node in piece if node.op == "Cast")
+        return [
+            *map(onnx.helper.tensor_dtype_to_np_dtype, set(stated)),
+            *(fed[one] for one in read if one in fed),
+            *(one.dtype for one in result if isinstance(one, np.ndarray)),
+        ]
+
+    def _under_noise(
+        self,
+        difference: Difference,
+        piece: list[Node],
+        twin: Twin,
+        expected: list[Any],
+        actual: Sequence[Any],
+        vouched: bool,
+    ) -> Difference:
+        alignment = self._alignment
+        if not vouched and difference.unit != "absolute" and _is_far(difference, expected, actual):
+            return difference
+        region = alignment.reference.region(twin.origin, alignment.origins(piece))
+        depth = quantizers_in_series(region, alignment.original)
+        if not region or depth > _NOISY_QUANTIZERS[vouched]:
+            return difference
+        try:
+            trials = noise.region_under_noise(alignment.reference, region, twin.origin)
+        except RunFailure:
+            return difference
+        return bounds.excused(difference, expected, actual, [twin.arranged(one) for one in trials])
+
+
+def _is_far(difference: Difference, expected: Sequence[Any], actual: Sequence[Any]) -> bool:
+    if difference.unit == "codes":
+        return difference.error > 1 or difference.share > bounds.MOST_CODES
+    return bounds.distance(expected, actual) > _NEAR
+
+
+def _written_within(node: Node) -> list[str]:
+    inner = (Node.of(one) for body in node.bodies.values() for one in body.node)
+    return [*node.writes, *(name for one in inner for name in _written_within(one))]

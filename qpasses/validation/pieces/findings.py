@@ -1,0 +1,36 @@
+"""What a piecewise comparison finds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qpasses.validation.bounds import Difference
+from qpasses.validation.program import Node
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A value of the candidate, measured on the original's own inputs to its piece."""
+
+    value: str
+    node: Node | None
+    rules: Sequence[str]
+    difference: Difference
+    loss: float | None = None
+    """After a lossy rule, the relative L2 error. `difference` is then from its statement."""
+
+
+@dataclass
+class Mismatch(Exception):
+    layer: Layer
+    save: Callable[[Path], None] | None = None
+    """Writes the smallest region that shows it into a folder."""
+
+
+@dataclass
+class Uncheckable(Exception):
+    subject: str
+    reason: str
+    rules: Sequence[str] = ()

@@ -1,0 +1,78 @@
+"""Value numbering across both models: values with one number are computed in one way."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import cache
+
+import onnx
+
+from qpasses.validation import tensors
+from qpasses.validation.program import Node, Program, domain_of
+
+
+class Numbering:
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._constants: dict[int, tuple[onnx.TensorProto, int]] = {}
+
+    def of(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def constants(self, program: Program) -> dict[str, int]:
+        used = program.constants.keys() & {*program.readers, *program.outputs}
+        return {name: self._constant(program.constants[name], program) for name in used}
+
+    def results(self, node: Node, program: Program, known: dict[str, int]) -> dict[str, int]:
+        """The numbers of the node's outputs; none if something it reads has no number."""
+        if not all(name in known for name in node.reads):
+            return {}
+        if node.op == "Identity" and not node.proto.domain:
+            return {node.writes[0]: known[node.inputs[0]]}
+        operands = [known.get(name) for name in node.inputs]
+        while operands and operands[-1] is None:
+            operands.pop()
+        captured = tuple((name, known[name]) for name in node.reads) if node.bodies else ()
+        # How many outputs there are can change what they hold, as with Split.
+        key = self.of((operation(node, program), tuple(operands), captured, len(node.proto.output)))
+        return {name: self.of((key, at)) for at, name in enumerate(node.proto.output) if name}
+
+    def _constant(self, tensor: onnx.TensorProto, program: Program) -> int:
+        """Subgraphs share the constants around them, which are read only once."""
+        if id(tensor) not in self._constants:
+            number = self.of(tensors.fingerprint(tensor, program.folder))
+            self._constants[id(tensor)] = tensor, number
+        return self._constants[id(tensor)][1]
+
+
+def operation(node: Node, program: Program, bodies: bool = True) -> Hashable:
+    """What the node does to its inputs."""
+    domain = domain_of(node.proto)
+    attributes = frozenset(
+        (one.name, _stated(one, program))
+        for one in node.proto.attribute
+        if bodies or one.name not in node.bodies
+    )
+    opset = program.opsets.get(domain, 1)
+    version = opset if node.bodies and bodies else _definition(domain, node.op, opset)
+    functions = tuple(one.SerializeToString() for one in program.model.functions if domain)
+    return domain, node.op, version, attributes, functions
+
+
+def _stated(attribute: onnx.AttributeProto, program: Program) -> Hashable:
+    if attribute.HasField("t"):
+        return tensors.fingerprint(attribute.t, program.folder)
+    if attribute.HasField("g"):
+        # Equal references to external data do not make equal weights.
+        weights = any(one.external_data for one in attribute.g.initializer)
+        nests = any(one.HasField("g") for node in attribute.g.node for one in node.attribute)
+        return object() if weights or nests else attribute.g.SerializeToString()
+    return repr(onnx.helper.get_attribute_value(attribute))
+
+
+@cache
+def _definition(domain: str, op_type: str, opset: int) -> int:
+    """The opset in which the operator last changed."""
+    if not onnx.defs.has(op_type, opset, domain):
+        return opset
+    return int(onnx.defs.get_schema(op_type, opset, domain).since_version)

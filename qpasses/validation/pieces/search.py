@@ -1,0 +1,126 @@
+"""Find a value's twin by what it holds, where names cannot be relied on.
+
+Whatever is found is sound: the candidate goes on from numbers within rounding of its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from qpasses.history import History
+from qpasses.numerics import Numerics
+from qpasses.validation import operators, tensors
+from qpasses.validation.execution import Values
+from qpasses.validation.pieces.alignment import Alignment
+from qpasses.validation.pieces.examiner import Examiner
+from qpasses.validation.pieces.findings import Layer
+from qpasses.validation.pieces.twins import Twin, possible_twins
+from qpasses.validation.program import Node
+
+_REACH = 48
+"""How many of the original's nodes, after the last values that agreed, may hold a twin."""
+_NEAREST_CODES = 8
+_AT_ONCE = 4
+_PATIENCE = 16
+"""After this many values in a row without a twin, the models have parted for good."""
+
+
+class Search:
+    def __init__(self, alignment: Alignment, examiner: Examiner, history: History | None) -> None:
+        self._alignment, self._examiner = alignment, examiner
+        self._names_bind = history is not None and alignment.candidate.outer is None
+        self._misses: dict[str, int] = {}
+        self._suspects: dict[str, tuple[Layer, str]] = {}
+        """Values that differ from what looks like their twin, with that value's name."""
+
+    def worth_trying(self, node: Node) -> list[str]:
+        """The node's outputs that have no twin and should have. Call it on each changed node."""
+        alignment = self._alignment
+        misses = max((self._missed(name) for name in node.reads), default=0)
+        self._misses.update(dict.fromkeys(node.writes, misses))
+        unpaired = [name for name in node.writes if not alignment.is_known(name)]
+        if misses >= _PATIENCE:
+            return []
+        if not any(self._is_cut(node, name) or self._has_namesake(name) for name in unpaired):
+            return []
+        if self._names_bind:
+            piece = alignment.piece(unpaired)
+            is_exact = self._examiner.numerics(piece) == Numerics.EXACT
+            if is_exact and operators.quantizers_in_series(piece, alignment.candidate) < 2:
+                return []
+        return unpaired
+
+    def pair(self, node: Node, values: Values) -> list[Layer]:
+        """Give each of the node's values the first twin that fits it."""
+        alignment, layers, waiting = self._alignment, [], dict(values)
+        origins = alignment.origins(alignment.piece(values))
+        for group in self._groups(node, values, origins):
+            theirs = alignment.fetch((), [*group, *origins])[1]
+            for name, origin in itertools.product(list(waiting), group):
+                if name in waiting and (layer := self._try(name, origin, theirs[origin], values[name])):
+                    layers.append(layer)
+                    del waiting[name]
+            if not waiting:
+                break
+        for name in waiting:
+            self._misses[name] += 1
+        return layers
+
+    def first_suspect(self, piece: list[Node]) -> tuple[Layer, str] | None:
+        """Where a piece whose result is wrong first parted from the original."""
+        names = (name for node in piece for name in node.writes)
+        return next((self._suspects[name] for name in names if name in self._suspects), None)
+
+    def _missed(self, name: str) -> int:
+        return 0 if self._alignment.is_known(name) else self._misses.get(name, 0)
+
+    def _has_namesake(self, name: str) -> bool:
+        return name in self._alignment.reference and not self._alignment.executor.fixed_shapes
+
+    def _is_cut(self, node: Node, name: str) -> bool:
+        candidate = self._alignment.candidate
+        if operators.writes_codes(node, candidate):
+            return True
+        if any(map(operators.amplifies, candidate.readers.get(name, ()))):
+            return True
+        # Another runtime is to show how it fuses a layer with the quantizers around it.
+        on_its_own = self._names_bind or self._alignment.executor.fixed_shapes
+        return operators.is_layer(node) and not on_its_own
+
+    def _groups(self, node: Node, values: Values, origins: list[str]) -> Iterator[list[str]]:
+        """Names in the original to try, a few at a time and the likeliest first."""
+        alignment = self._alignment
+        if namesakes := [name for name in values if name in alignment.reference]:
+            yield namesakes
+        if not any(self._is_cut(node, name) for name in values):
+            return
+        near = list(itertools.islice(alignment.reference.after(origins), _REACH))
+        if operators.writes_codes(node, alignment.candidate) and node.op != "QGemm":
+            codes = [one for one in near if operators.writes_codes(one, alignment.original)]
+            near = codes[:_NEAREST_CODES]
+        alike = [one for one in near if one.op == node.op][:_AT_ONCE]
+        ordered = [*alike, *(one for one in near if one not in alike)]
+        for start, stop in itertools.pairwise([0, *range(1, len(ordered) + _AT_ONCE, _AT_ONCE)]):
+            if names := [name for one in ordered[start:stop] for name in one.writes]:
+                yield names
+
+    def _try(self, name: str, origin: str, theirs: list[Any], actual: list[Any]) -> Layer | None:
+        alignment = self._alignment
+        if all(map(tensors.shows_nothing, actual)) and name != origin:
+            return None
+        for twin in possible_twins(origin, theirs, actual):
+            layer = self._examiner.examine(name, twin, theirs, actual, vouched=False)
+            if layer.difference.within:
+                alignment.pair(name, twin)
+                self._suspects.pop(name, None)
+                return layer
+            if twin == Twin(origin) and self._looks_like(name, origin):
+                self._suspects.setdefault(name, (layer, origin))
+        return None
+
+    def _looks_like(self, name: str, origin: str) -> bool:
+        theirs = self._alignment.original.producers.get(origin)
+        same_operator = theirs and theirs.op == self._alignment.candidate.producers[name].op
+        return name == origin or bool(same_operator)

@@ -1,0 +1,104 @@
+"""Stored tensors and run-time values, without holding on to any weight."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from qpasses.graph.constants import Array
+
+WIDE_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+_CHUNK_BYTES = 1 << 20
+
+
+def load(tensor: onnx.TensorProto, folder: Path) -> Array:
+    return onnx.numpy_helper.to_array(inline(tensor, folder))
+
+
+def inline(tensor: onnx.TensorProto, folder: Path) -> onnx.TensorProto:
+    """The tensor with its data inside it."""
+    if not uses_external_data(tensor):
+        return tensor
+    data = b"".join(chunks(tensor, folder))
+    return onnx.TensorProto(
+        name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data
+    )
+
+
+def fingerprint(tensor: onnx.TensorProto, folder: Path) -> Hashable:
+    """Equal for tensors of the same type, shape and bits, however each is stored."""
+    digest = hashlib.sha256()
+    for chunk in chunks(tensor, folder):
+        digest.update(chunk)
+    return tensor.data_type, tuple(tensor.dims), digest.digest()
+
+
+def chunks(tensor: onnx.TensorProto, folder: Path, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
+    """The raw data, `size` bytes at a time."""
+    if tensor.data_type == onnx.TensorProto.STRING:
+        yield repr(list(tensor.string_data)).encode()
+    elif uses_external_data(tensor):
+        where, length = ExternalDataInfo(tensor), ir.serde.TensorProtoTensor(tensor).nbytes
+        with (folder / where.location).open("rb") as file:
+            file.seek(where.offset or 0)
+            for start in range(0, length, size):
+                yield file.read(min(size, length - start))
+    else:
+        data = tensor.raw_data or onnx.numpy_helper.from_array(load(tensor, folder)).raw_data
+        yield from (data[start : start + size] for start in range(0, len(data), size))
+
+
+def element_type(array: Array) -> ir.DataType:
+    return ir.DataType.STRING if array.dtype.kind in "OUS" else ir.DataType.from_numpy(array.dtype)
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and element_type(value).is_floating_point()
+
+
+def is_code(value: Any) -> bool:
+    """Whether the value has a type that quantizers write."""
+    if not isinstance(value, np.ndarray):
+        return False
+    dtype = element_type(value)
+    return (dtype.is_integer() and dtype.bitwidth <= 16) or (is_float(value) and dtype.bitwidth <= 8)
+
+
+def type_of(value: Any, shaped: bool = False) -> onnx.TypeProto:
+    """The type to declare for an input that will be fed this value."""
+    if isinstance(value, list):
+        return onnx.helper.make_sequence_type_proto(type_of(value[0] if value else np.float32(0)))
+    if value is None:
+        return onnx.helper.make_optional_type_proto(type_of(np.float32(0)))
+    return onnx.helper.make_tensor_type_proto(element_type(value), value.shape if shaped else None)
+
+
+def size_of(value: Any) -> int:
+    """Bytes."""
+    return sum(map(size_of, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
+
+
+def shows_nothing(value: Any) -> bool:
+    """Whether the value is empty, or all NaN."""
+    return isinstance(value, np.ndarray) and (not value.size or is_all_nan(value))
+
+
+def is_all_nan(value: Any) -> bool:
+    if not is_float(value) or not value.size:
+        return False
+    return bool(np.isnan(value.flat[0]) and np.isnan(value).all())
+
+
+def finite_values(dtype: np.dtype[Any]) -> Array:
+    """Every number that a float type of 8 bits or fewer holds, in order."""
+    with np.errstate(invalid="ignore"):
+        values = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float64)
+    return np.unique(values[np.isfinite(values)])
