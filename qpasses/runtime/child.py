@@ -65,7 +65,10 @@ class Child:
     def _deliver(self) -> None:
         assert self._process.stdout is not None
         try:
-            with contextlib.suppress(EOFError, pickle.UnpicklingError), self._process.stdout as pipe:
+            with (
+                contextlib.suppress(EOFError, pickle.UnpicklingError),
+                self._process.stdout as pipe,
+            ):
                 while True:
                     self._post(*pickle.load(pipe))
         finally:

@@ -54,7 +54,9 @@ class _Session:
         outputs = self._session.get_outputs()
         narrow = [one.name for one in outputs if _NARROW.fullmatch(one.type)]
         plain = [one.name for one in outputs if not _NARROW.fullmatch(one.type)]
-        results = dict(zip(plain, self._session.run(plain, feeds, run), strict=True)) if plain else {}
+        results = (
+            dict(zip(plain, self._session.run(plain, feeds, run), strict=True)) if plain else {}
+        )
         if narrow:
             wrapped = {name: _wrapped(value) for name, value in feeds.items()}
             values = self._session.run_with_ort_values(narrow, wrapped, run)

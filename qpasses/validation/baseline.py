@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx
+
 from qpasses.errors import UnverifiedError
 from qpasses.graph.operators import RANDOM
 from qpasses.model.stored import StoredModel
@@ -43,23 +45,24 @@ class Baseline:
     def __init__(self, stored: StoredModel, options: Options, runtime: Runtime) -> None:
         self._runtime = runtime
         self._first: Run | None = None
-        program = copies.program_of(stored, options.outputs)
-        declared = declared_inputs(program, options)
+        program = copies.program_of(stored)
+        declared = declared_inputs(program)
         self.given = [given_sample(one, declared, program.defaults) for one in options.inputs]
-        if options.freeze_initializers:
-            program = program.freezing(program.defaults)
-            self.given = [fed_to(program, sample) for sample in self.given]
         self.seeds = copies.pin_seeds(program)
         self.written = program
         """As stored, but repeatable."""
-        self.generator = Generator(program, options)
+        self.generator = Generator(program)
 
     def run(self) -> tuple[Program, Run]:
         """The exact copy of the original, and its run on the samples."""
         program = copies.unsaturated(self.written, self._runtime)
         with session(program, self._runtime) as loaded:
             run = self._run_given(loaded) if self.given else self._search(loaded)
-        if program.operators & RANDOM and run is not self._first and not isinstance(run.outputs, RunFailure):
+        if (
+            program.operators & RANDOM
+            and run is not self._first
+            and not isinstance(run.outputs, RunFailure)
+        ):
             # Random nodes go on drawing from run to run, and the candidate's will start afresh.
             run = Run(run.samples, run_whole(program, run.samples, self._runtime))
         return program, run
@@ -69,7 +72,9 @@ class Baseline:
         if isinstance(run.outputs, RunFailure):
             if run.outputs.cause == Cause.INPUTS:
                 raise UnverifiedError(f"the original fails on the inputs given: {run.outputs}")
-        elif run.shows_nothing and not isinstance((other := self._search(loaded)).outputs, RunFailure):
+        elif run.shows_nothing and not isinstance(
+            (other := self._search(loaded)).outputs, RunFailure
+        ):
             return self._attempt(loaded, self.given + other.samples)
         return run
 
@@ -121,7 +126,12 @@ def observe(
     stored: StoredModel, value_names: Sequence[str], samples: Sequence[Sample], runtime: Runtime
 ) -> list[dict[str, Any]]:
     """For each sample, these values of the main graph, free of saturation. Raises RunFailure."""
-    program = copies.program_of(stored, value_names)
+    whole = copies.program_of(stored)
+    del whole.graph.output[:]
+    whole.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(value_names))
+    whole = Program.of(whole.model, whole.folder)
+    whole = whole.freezing(whole.defaults.keys() - samples[0].keys())
+    program = Program.of(whole.piece(whole.nodes, whole.inputs, whole.outputs), whole.folder)
     copies.pin_seeds(program)
     with session(copies.unsaturated(program, runtime), runtime) as loaded:
         return loaded.run([fed_to(program, sample) for sample in samples])

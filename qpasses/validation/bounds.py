@@ -78,7 +78,9 @@ def compare(expected: Sequence[Any], actual: Sequence[Any], bound: Bound) -> Dif
     both = [array for pair in pairs[:1] for array in pair]
     unequal = [pair for pair in pairs if not _equal(*pair)]
     if any(array.dtype.kind in "OUS" for array in both):
-        return incomparable("holds other strings") if unequal else Difference(0, 0, "absolute", True)
+        return (
+            incomparable("holds other strings") if unequal else Difference(0, 0, "absolute", True)
+        )
     if any(map(tensors.is_code, both)):
         return _compare_codes(unequal, size, bound)
     if not any(map(tensors.is_float, both)):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from qpasses.errors import UsageError
 from qpasses.graph.operators import RANDOM
 from qpasses.model.stored import StoredModel
 from qpasses.runtime.client import Runtime
-from qpasses.validation.program import Node, Program
+from qpasses.validation.operators import quantizes
+from qpasses.validation.program import Node, Program, bodies_of
 
 _Operand = tuple[int, int]
 """The positions of a kernel's codes and of their zero point."""
@@ -33,16 +32,13 @@ _KERNELS: dict[str, tuple[_Operand | None, ...]] = {
 """The operands that each multiplies. None is one that it quantizes to uint8 itself."""
 
 
-def program_of(stored: StoredModel, outputs: Sequence[str] = ()) -> Program:
-    """A copy that may be edited, with local functions inlined and cut down to `outputs`."""
+def program_of(stored: StoredModel) -> Program:
+    """A copy that may be edited."""
     model = onnx.ModelProto()
     model.CopyFrom(stored.proto)
-    if model.functions:
-        from onnx.inliner import inline_local_functions
-
-        model = inline_local_functions(model)
-    if outputs:
-        _cut_down(model.graph, outputs)
+    inner = (Node.of(node) for function in model.functions for node in function.node)
+    if any(node.op in {*RANDOM, *_KERNELS} or quantizes(node) or node.bodies for node in inner):
+        model = _inlined(model)
     return Program.of(model, stored.folder)
 
 
@@ -74,35 +70,35 @@ def unsaturated(program: Program, runtime: Runtime) -> Program:
         for node in nested.nodes:
             for operand in _signed_among_unsigned(node, nested):
                 _shift(node.proto, operand, nested.graph)
-    return Program.of(model, program.folder).freezing(program.frozen)
+    return Program.of(model, program.folder)
 
 
 @cache
 def saturates(runtime: Runtime) -> bool:
     """Without VNNI, onnxruntime on x86 adds pairs of uint8 by int8 products in 16 bits."""
     probe = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 13]> probe (uint8[1,2] a, int8[2,1] b) => (int32[1,1] y)'
-        "{ y = MatMulInteger(a, b) }"
+        '<ir_version: 8, opset_import: ["": 13]>'
+        "probe (uint8[1,2] a, int8[2,1] b) => (int32[1,1] y) { y = MatMulInteger(a, b) }"
     )
     feeds = {"a": np.full((1, 2), 255, np.uint8), "b": np.full((2, 1), 127, np.int8)}
     (result,) = runtime.run(probe.SerializeToString(), [feeds], serial=True)
     return bool(result["y"].item() != 2 * 255 * 127)
 
 
-def _cut_down(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
-    known = {name for node in graph.node for name in node.output}
-    known |= {one.name for one in graph.input} | {one.name for one in graph.initializer}
-    if missing := set(outputs) - known:
-        raise UsageError(f"the model has no value named {min(missing)!r} to use as an output")
-    declared = {one.name: one for one in graph.output}
-    chosen = [declared.get(name, onnx.ValueInfoProto(name=name)) for name in dict.fromkeys(outputs)]
-    del graph.output[:]
-    graph.output.extend(chosen)
-    needed = Program(onnx.ModelProto(), Path(), graph)
-    kept = [node.proto for node in needed.nodes]
-    kept[:0] = (node for node in graph.node if node.output[0] in needed.constants)
-    del graph.node[:]
-    graph.node.extend(kept)
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Bring what local functions hide into view. onnx's inliner forgets default attributes."""
+    from onnx.inliner import inline_local_functions
+
+    defaults = {
+        (one.domain, one.name, one.overload): one.attribute_proto for one in model.functions
+    }
+    pending = [node for owner in (model.graph, *model.functions) for node in owner.node]
+    for node in pending:
+        pending += (inner for body in bodies_of(node).values() for inner in body.node)
+        stated = {one.name for one in node.attribute}
+        implied = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(one for one in implied if one.name not in stated)
+    return inline_local_functions(model)
 
 
 def _unseeded(program: Program) -> Iterator[Node]:
@@ -153,7 +149,9 @@ def _shift(node: onnx.NodeProto, operand: _Operand, graph: onnx.GraphProto) -> N
     for position in operand:
         signed, name = node.input[position], f"{node.output[0]}/unsigned{position}"
         if signed:
-            graph.initializer.append(helper.make_tensor(f"{name}/128", TensorProto.INT32, [], [128]))
+            graph.initializer.append(
+                helper.make_tensor(f"{name}/128", TensorProto.INT32, [], [128])
+            )
             graph.node.extend([
                 helper.make_node("Cast", [signed], [f"{name}/wide"], to=TensorProto.INT32),
                 helper.make_node("Add", [f"{name}/wide", f"{name}/128"], [f"{name}/moved"]),

@@ -36,7 +36,9 @@ class Deployed:
     bound: float
 
 
-def run_deployed(program: Program, samples: Sequence[Sample], runtime: Runtime) -> Values | RunFailure:
+def run_deployed(
+    program: Program, samples: Sequence[Sample], runtime: Runtime
+) -> Values | RunFailure:
     try:
         return run_whole(program, samples, runtime, optimize=True)
     except RunFailure as failure:
@@ -55,9 +57,7 @@ class Deployment:
         errors, own = self._errors(after), self._errors(before or self.exact)
         noises = [own, self._errors(validated)]
         for seed in range(3):
-            allowed = {
-                name: _MARGIN * max(one[name] for one in noises) + _FLOOR for name in errors
-            }
+            allowed = {name: _MARGIN * max(one[name] for one in noises) + _FLOOR for name in errors}
             if seed == 2 or all(errors[name] <= allowed[name] for name in errors):
                 break
             noises.append(self._errors(self._redrawn(seed)))
@@ -68,7 +68,9 @@ class Deployment:
         found = {}
         for name, exact in self.exact.items():
             if tensors.is_float(exact[0]) or tensors.is_code(exact[0]):
-                pairs = [(a, b) for a, b in zip(exact, outputs[name], strict=True) if a.shape == b.shape]
+                pairs = [
+                    (a, b) for a, b in zip(exact, outputs[name], strict=True) if a.shape == b.shape
+                ]
                 error = bounds.distance([a for a, _ in pairs], [b for _, b in pairs])
                 found[name] = error if not math.isnan(error) else math.inf
         return found
@@ -81,7 +83,9 @@ class Deployment:
             scales = scales_of(program.nodes, program) | _dynamic_scales(program)
             for name, scale in scales.items():
                 tensor = program.constants[name]
-                tensor.CopyFrom(onnx.numpy_helper.from_array(jiggled(scale, rng, _REDRAWN), tensor.name))
+                tensor.CopyFrom(
+                    onnx.numpy_helper.from_array(jiggled(scale, rng, _REDRAWN), tensor.name)
+                )
         result = run_deployed(copy, self.samples, self.runtime)
         return self.exact if isinstance(result, RunFailure) else result
 

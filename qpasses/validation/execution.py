@@ -92,7 +92,7 @@ class Executor:
         results = []
         for group in [[one] for one in samples] if self.fixed_shapes else [samples]:
             for declared in model.graph.input if self.fixed_shapes else ():
-                declared.type.CopyFrom(tensors.type_of(group[0][declared.name], shaped=True))
+                declared.type.CopyFrom(tensors.type_of([group[0][declared.name]], shaped=True))
             data = model.SerializeToString()
             results += self.runtime.run(data, group, folder, serial=serial, seconds=seconds)
         return results
@@ -104,7 +104,8 @@ class Executor:
         wanted: Collection[str],
         run: Callable[[onnx.ModelProto, list[Sample]], list[dict[str, Any]]],
     ) -> Values:
-        types = {name: tensors.type_of(_fullest(arrays)) for name, arrays in feeds.items()}
+        shaped = any(node.bodies for node in nodes)  # A Scan must be able to infer its outputs.
+        types = {name: tensors.type_of(arrays, shaped) for name, arrays in feeds.items()}
         model = self.program.piece(nodes, types, wanted)
         renamed = _rename_fed_outputs(model.graph, feeds)
         inputs = {one.name: feeds[one.name] for one in model.graph.input}
@@ -172,11 +173,6 @@ def _seconds(program: Program) -> float | None:
         return None
     weights = sum(math.prod(one.dims) for part in program.nested for one in part.graph.initializer)
     return LOOP_SECONDS + weights / 1e6
-
-
-def _fullest(values: list[Any]) -> Any:
-    """The one that tells the type best: an empty sequence tells nothing."""
-    return max(values, key=tensors.size_of)
 
 
 def _rename_fed_outputs(graph: onnx.GraphProto, fed: Collection[str]) -> dict[str, str]:

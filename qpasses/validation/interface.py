@@ -4,27 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from qpasses.options import Options
 from qpasses.validation import tensors
 from qpasses.validation.inputs.declared import Declared, declared_inputs
 from qpasses.validation.program import Program
 
 
-def interface_faults(original: Program, candidate: Program, options: Options) -> Iterator[str]:
-    theirs, ours = declared_inputs(original, options), declared_inputs(candidate, options)
-    if options.outputs:
-        theirs = {name: one for name, one in theirs.items() if name in ours or name in original.readers}
+def interface_faults(original: Program, candidate: Program) -> Iterator[str]:
+    theirs, ours = declared_inputs(original), declared_inputs(candidate)
     yield from _faults("input", theirs, ours)
-    yield from _faults("output", _outputs(original, options), _outputs(candidate, options))
+    yield from _faults("output", _outputs(original), _outputs(candidate))
     for name in ours.keys() & original.defaults.keys():
         if name not in candidate.defaults:
             yield f"input {name!r} has lost its default"
-        elif len({tensors.fingerprint(one.defaults[name], one.folder) for one in (original, candidate)}) > 1:
+        elif (
+            len(
+                {
+                    tensors.fingerprint(one.defaults[name], one.folder)
+                    for one in (original, candidate)
+                }
+            )
+            > 1
+        ):
             yield f"input {name!r} has another default"
 
 
-def _outputs(program: Program, options: Options) -> dict[str, Declared]:
-    return {one.name: Declared.of(one.name, one.type, options.dims) for one in program.graph.output}
+def _outputs(program: Program) -> dict[str, Declared]:
+    return {one.name: Declared.of(one.name, one.type) for one in program.graph.output}
 
 
 def _faults(

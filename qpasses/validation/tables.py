@@ -27,13 +27,19 @@ _MAX_AIMED = 4
 
 
 def aimed_samples(
-    original: Program, candidate: Program, history: History | None, generator: Generator, base: Sample
+    original: Program,
+    candidate: Program,
+    history: History | None,
+    generator: Generator,
+    base: Sample,
 ) -> Iterator[Sample]:
     """Samples that reach the rows in which a table is nearly, but not quite, the original's."""
     theirs = list(_tables(original, None))
     aimed = 0
     for table in _tables(candidate, history):
-        alike = (one for one in theirs if (one.data_type, one.dims) == (table.data_type, table.dims))
+        alike = (
+            one for one in theirs if (one.data_type, one.dims) == (table.data_type, table.dims)
+        )
         differing = (_differing_rows(one, original, table, candidate) for one in alike)
         rows = min(differing, key=len, default=np.zeros(0, np.int64))
         if 0 < len(rows) < table.dims[0] and aimed < _MAX_AIMED:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,16 +69,25 @@ def is_code(value: Any) -> bool:
     if not isinstance(value, np.ndarray):
         return False
     dtype = element_type(value)
-    return (dtype.is_integer() and dtype.bitwidth <= 16) or (is_float(value) and dtype.bitwidth <= 8)
+    return (dtype.is_integer() and dtype.bitwidth <= 16) or (
+        is_float(value) and dtype.bitwidth <= 8
+    )
 
 
-def type_of(value: Any, shaped: bool = False) -> onnx.TypeProto:
-    """The type to declare for an input that will be fed this value."""
-    if isinstance(value, list):
-        return onnx.helper.make_sequence_type_proto(type_of(value[0] if value else np.float32(0)))
-    if value is None:
-        return onnx.helper.make_optional_type_proto(type_of(np.float32(0)))
-    return onnx.helper.make_tensor_type_proto(element_type(value), value.shape if shaped else None)
+def type_of(values: Sequence[Any], shaped: bool = False) -> onnx.TypeProto:
+    """The type to declare for an input that will be fed each of these values."""
+    if not values or all(value is None for value in values):
+        floats = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+        return onnx.helper.make_optional_type_proto(floats) if values else floats
+    if isinstance(values[0], list):
+        return onnx.helper.make_sequence_type_proto(
+            type_of([one for some in values for one in some])
+        )
+    shape = None
+    if shaped and len({value.ndim for value in values}) == 1:
+        axes = zip(*(value.shape for value in values), strict=True)
+        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+    return onnx.helper.make_tensor_type_proto(element_type(values[0]), shape)
 
 
 def size_of(value: Any) -> int:

@@ -55,10 +55,8 @@ class Validator:
 
     def judge(self, candidate: StoredModel, history: History | None) -> Verdict:
         """`history` is that of the rewrite which made the candidate; None if another tool did."""
-        program = copies.program_of(candidate, self.options.outputs)
-        if self.options.freeze_initializers:
-            program = program.freezing(program.defaults)
-        if fault := next(interface_faults(self.baseline.written, program, self.options), None):
+        program = copies.program_of(candidate)
+        if fault := next(interface_faults(self.baseline.written, program), None):
             return Verdict("failed", f"the models differ: {fault}")
         copies.pin_seeds(program, self.baseline.seeds)
         try:
@@ -94,10 +92,21 @@ class _Trial:
         actual = self._run_candidate(self.samples)
         deployed = self._deploy_candidate() if validator.deployed else None
         verdict = self._compare(expected, actual)
+        if not verdict.error() and (noisy := self._too_noisy()):
+            return self._conclude("failed", noisy)
         if deployed and not verdict.error() and isinstance(expected, dict):
             assert isinstance(actual, dict)
             return self._check_deployed(expected, actual, deployed.result()) or verdict
         return verdict
+
+    def _too_noisy(self) -> str | None:
+        if (least := self.validator.options.min_snr) is None:
+            return None
+        for entry in self.details.get("outputs", ()):
+            error = entry["relative_error"]
+            if error is None or error > 10 ** (-least / 20):
+                return wording.noisy(entry["name"], error, least)
+        return None
 
     def _conclude(self, status: Status, summary: str) -> Verdict:
         return Verdict(status, summary, self.details)
@@ -113,13 +122,17 @@ class _Trial:
 
     def _compare(self, expected: Values | RunFailure, actual: Values | RunFailure) -> Verdict:
         if isinstance(actual, RunFailure) and self.validator.candidate_runtime:
-            return self._conclude("failed", f"{self.runtime.name} cannot run the candidate: {actual}")
+            return self._conclude(
+                "failed", f"{self.runtime.name} cannot run the candidate: {actual}"
+            )
         if isinstance(actual, RunFailure) and actual.cause == Cause.TIMEOUT:
             return self._conclude("failed", f"the original ends, but in the candidate {actual}")
         if isinstance(expected, RunFailure) or isinstance(actual, RunFailure):
             return self._compare_unrun(expected, actual)
         self.details["outputs"] = [
-            wording.output_entry(name, bounds.compare(one, actual[name], bounds.Bound()), one, actual[name])
+            wording.output_entry(
+                name, bounds.compare(one, actual[name], bounds.Bound()), one, actual[name]
+            )
             for name, one in expected.items()
         ]
         differing = _differing(self.samples, expected, actual) + self._aimed_and_differing()
@@ -133,16 +146,22 @@ class _Trial:
         if any(layer.difference.share or layer.loss for layer in layers):
             return self._conclude("close", f"{_within(layers)}, on {count}")
         if not differing:
-            return self._conclude("exact", f"every output and every piece has the same bits on {count}")
+            return self._conclude(
+                "exact", f"every output and every piece has the same bits on {count}"
+            )
         return self._judge_outputs_alone(expected, actual, count)
 
     def _aimed_and_differing(self) -> list[Sample]:
         """Further samples, aimed at table rows that have changed, on which the outputs differ."""
         generator, found = self.validator.baseline.generator, []
-        for sample in aimed_samples(self.original, self.candidate, self.history, generator, self.samples[0]):
+        for sample in aimed_samples(
+            self.original, self.candidate, self.history, generator, self.samples[0]
+        ):
             with contextlib.suppress(RunFailure):
                 expected = run_whole(self.original, [sample], self.validator.runtime)
-                found += _differing([sample], expected, run_whole(self.candidate, [sample], self.runtime))
+                found += _differing(
+                    [sample], expected, run_whole(self.candidate, [sample], self.runtime)
+                )
                 self.samples.append(sample)
         return found
 
@@ -155,18 +174,22 @@ class _Trial:
         if failure is actual and (self.history or failure.cause != Cause.UNSUPPORTED):
             rules = dict.fromkeys(rule for layer in layers for rule in layer.rules)
             advice = f"; try --disable {','.join(rules)}" if rules else ""
-            return self._conclude("failed", f"onnxruntime runs the original but not the candidate: {failure}{advice}")
+            return self._conclude(
+                "failed", f"onnxruntime runs the original but not the candidate: {failure}{advice}"
+            )
         why = f"onnxruntime cannot run the {'candidate' if failure is actual else 'original'} whole"
         if any(layer.difference.share or layer.loss for layer in layers):
             return self._conclude("close", f"{why}; {_within(layers)}")
         return self._conclude("exact", f"{why}; each piece is unchanged or has the same bits")
 
     def _judge_outputs_alone(self, expected: Values, actual: Values, count: str) -> Verdict:
-        """No piece differs, yet the outputs do: half precision can do that, and so can a late trip."""
+        """No piece differs, yet the outputs do, as with half precision or a loop's late trips."""
         constants = self.original.constants.values()
         halves = any(one.data_type in tensors.WIDE_FLOATS[1:] for one in constants)
         for name, wanted in expected.items():
-            bound = bounds.Bound(bounds.rounding_of(one.dtype for one in wanted if tensors.is_float(one)))
+            bound = bounds.Bound(
+                bounds.rounding_of(one.dtype for one in wanted if tensors.is_float(one))
+            )
             difference = bounds.compare(wanted, actual[name], bound)
             if not difference.within and not halves:
                 return self._conclude("failed", f"the models differ: output {name!r} {difference}")
@@ -176,7 +199,9 @@ class _Trial:
         layers: list[Layer] = []
         runtimes = self.validator.runtime, self.validator.candidate_runtime
         try:
-            compare_in_pieces(self.original, self.candidate, samples, self.history, *runtimes, layers)
+            compare_in_pieces(
+                self.original, self.candidate, samples, self.history, *runtimes, layers
+            )
         except Uncheckable as problem:
             return self._conclude("unverified", wording.uncheckable(problem))
         except Mismatch as mismatch:
@@ -201,15 +226,23 @@ class _Trial:
             return folder
         return None
 
-    def _check_deployed(self, exact: Values, validated: Values, after: Values | RunFailure) -> Verdict | None:
+    def _check_deployed(
+        self, exact: Values, validated: Values, after: Values | RunFailure
+    ) -> Verdict | None:
         assert self.validator.deployed is not None
         before = self.validator.deployed.result()
         if isinstance(after, RunFailure):
             if isinstance(before, RunFailure):
                 return None
-            return self._conclude("failed", f"with its optimizer on, onnxruntime cannot run the result: {after}")
-        deployment = Deployment(self.validator.baseline.written, self.run.samples, exact, self.runtime)
-        errors = deployment.measure(None if isinstance(before, RunFailure) else before, after, validated)
+            return self._conclude(
+                "failed", f"with its optimizer on, onnxruntime cannot run the result: {after}"
+            )
+        deployment = Deployment(
+            self.validator.baseline.written, self.run.samples, exact, self.runtime
+        )
+        errors = deployment.measure(
+            None if isinstance(before, RunFailure) else before, after, validated
+        )
         self.details["deployed"] = [wording.deployed_entry(one) for one in errors]
         worst = next((one for one in errors if one.result > one.bound), None)
         return self._conclude("failed", wording.degraded(worst)) if worst else None
@@ -219,7 +252,10 @@ def _differing(samples: Sequence[Sample], expected: Values, actual: Values) -> l
     return [
         sample
         for at, sample in enumerate(samples[: len(next(iter(expected.values())))])
-        if not all(bounds.compare([one[at]], [actual[name][at]], bounds.Bound()).within for name, one in expected.items())
+        if not all(
+            bounds.compare([one[at]], [actual[name][at]], bounds.Bound()).within
+            for name, one in expected.items()
+        )
     ]
 
 

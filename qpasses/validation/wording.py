@@ -40,11 +40,24 @@ def degraded(worst: Deployed) -> str:
     )
 
 
+def noisy(output: str, error: float | None, least: float) -> str:
+    ratio = -math.inf if error is None else -20 * math.log10(error)
+    return (
+        f"output {output!r} has a signal-to-noise ratio of {ratio:.1f} dB, "
+        f"below the {least:g} dB of --min-snr"
+    )
+
+
 def sample_entry(sample: Sample) -> dict[str, Any]:
-    return {name: list(np.shape(one[0] if isinstance(one, list) and one else one)) for name, one in sample.items()}
+    return {
+        name: list(np.shape(one[0] if isinstance(one, list) and one else one))
+        for name, one in sample.items()
+    }
 
 
-def output_entry(name: str, difference: Difference, expected: list[Any], actual: list[Any]) -> dict[str, Any]:
+def output_entry(
+    name: str, difference: Difference, expected: list[Any], actual: list[Any]
+) -> dict[str, Any]:
     return {
         "name": name,
         "max_error": _number(difference.largest),

@@ -12,7 +12,6 @@ import onnx_ir as ir
 
 from qpasses.errors import UnverifiedError
 from qpasses.graph.constants import Array
-from qpasses.options import Options
 from qpasses.runtime.messages import Sample
 from qpasses.validation import tensors
 from qpasses.validation.inputs.declared import declared_inputs, spell
@@ -31,9 +30,9 @@ _MAX_SETTING = 4
 
 
 class Generator:
-    def __init__(self, program: Program, options: Options) -> None:
+    def __init__(self, program: Program) -> None:
         self._program = program
-        declared = declared_inputs(program, options)
+        declared = declared_inputs(program)
         self._inputs = {name: one for name, one in declared.items() if name not in program.defaults}
         self.roles = {
             name: role_of(name, program, one.dtype.is_floating_point())
@@ -116,7 +115,8 @@ class Generator:
             for other, shape in shapes.items()
             if len(shape) > 1
             for axis, size in enumerate(shape)
-            if (declared := (self._inputs[other].shape or shape)[axis]) not in own[:1] or not declared
+            if (declared := (self._inputs[other].shape or shape)[axis]) not in own[:1]
+            or not declared
             if axis or shape[:1] != shapes[name][:1]
         ]
         return max(sizes)[-1] if sizes else 2

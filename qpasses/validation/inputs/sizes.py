@@ -35,7 +35,10 @@ class Dimensions:
         seen = []
         for step in itertools.zip_longest(*choices):
             for layout, choice in zip(layouts, step, strict=True):
-                if choice and (pair := (layout.fill(choice[0]), layout.fill(choice[1]))) not in seen:
+                if (
+                    choice
+                    and (pair := (layout.fill(choice[0]), layout.fill(choice[1]))) not in seen
+                ):
                     seen.append(pair)
                     yield pair
 
@@ -92,7 +95,9 @@ class _Layout:
             opens.append((first | fixed, second | fixed))
         opens.append((self._all(4), self._all(6)))
         for size in _GROWTH:
-            opens.append((self._all(size), self._all(size) | dict.fromkeys(self._open[-1:], 2 * size)))
+            opens.append(
+                (self._all(size), self._all(size) | dict.fromkeys(self._open[-1:], 2 * size))
+            )
         opens.append((self._all(1), self._all(2)))
         for one, other in opens:
             for sizes in (self._batches(one), (1, 1)):

@@ -49,7 +49,9 @@ class Draw:
         if kind == Kind.MASK and len(self.shape) > 1:
             return self._mask()
         if self.dtype == ir.DataType.BOOL:
-            return rng.random(self._size) < 0.5 if self._size > 1 else np.array(self.sample % 2 == 0)
+            return (
+                rng.random(self._size) < 0.5 if self._size > 1 else np.array(self.sample % 2 == 0)
+            )
         if kind == Kind.INDEX:
             return _spanning(self.role.rows or (1 if self.tame else 2), self._size, rng)
         if kind in (Kind.MASK, Kind.LENGTH, Kind.LAST_POSITION) and self.dtype.is_integer():

@@ -55,7 +55,7 @@ class Alignment:
                 self._live.pop(name, None)
 
     def same_in_structure(self, node: Node) -> dict[str, str]:
-        """By output: the original's value that is computed in the very same way, if all have one."""
+        """By output: the original's value that is computed the same way, if all have one."""
         numbers = self.numbering.results(node, self.candidate, self._ours)
         if not all(number in self._by_number for number in numbers.values()):
             return {}
@@ -85,7 +85,9 @@ class Alignment:
         keep = frozenset().union(*self._live.values())
         values = self.reference.get(dict.fromkeys([*origins, *theirs]), keep)
         fed = {
-            name: twin.fed(values[twin.origin]) if (twin := self.twins.get(name)) else self._given[name]
+            name: twin.fed(values[twin.origin])
+            if (twin := self.twins.get(name))
+            else self._given[name]
             for name in ours
         }
         self.types.update(

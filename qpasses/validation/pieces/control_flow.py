@@ -74,6 +74,8 @@ def _slices(node: Node, values: Values, trip: int) -> Iterator[list[Any]]:
     axes = node.attribute("scan_input_axes") or [0] * len(scanned)
     for name, axis in zip(scanned, axes, strict=True):
         yield [
-            np.asarray(one.take(trip, axis, mode="clip") if one.shape[axis] else one.sum(axis, one.dtype))
+            np.asarray(
+                one.take(trip, axis, mode="clip") if one.shape[axis] else one.sum(axis, one.dtype)
+            )
             for one in values[name]
         ]

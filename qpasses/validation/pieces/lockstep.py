@@ -7,7 +7,7 @@ bound. A node that does to the same values what a node of the original does is n
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from qpasses.graph.operators import RANDOM
 from qpasses.history import History
 from qpasses.numerics import Numerics
 from qpasses.runtime.messages import Cause, RunFailure
-from qpasses.validation import bounds, operators, tensors
+from qpasses.validation import bounds, tensors
 from qpasses.validation.execution import Values
 from qpasses.validation.pieces import control_flow
 from qpasses.validation.pieces.alignment import Alignment
@@ -88,7 +88,9 @@ class Lockstep:
         if alignment.executor.fixed_shapes and node.op not in RANDOM:
             return {}  # It is the other runtime that is on trial, so every node must run there.
         origins = alignment.same_in_structure(node)
-        misnamed = (name != origin and name in alignment.reference for name, origin in origins.items())
+        misnamed = (
+            name != origin and name in alignment.reference for name, origin in origins.items()
+        )
         return {} if self._names_bind and any(misnamed) else origins
 
     def _settle_claims(self) -> None:
@@ -104,7 +106,9 @@ class Lockstep:
         for name, origin in pairs.items():
             layer = self._examiner.examine(name, Twin(origin), expected[origin], actual[name], True)
             if fault := _type_fault(expected[origin][0], actual[name][0]):
-                layer = replace(layer, difference=replace(layer.difference, within=False, fault=fault))
+                layer = replace(
+                    layer, difference=replace(layer.difference, within=False, fault=fault)
+                )
             if not layer.difference.within:
                 raise self._failure(layer, origin, actual[name])
             self.layers.append(layer)
@@ -120,7 +124,9 @@ class Lockstep:
             if one in candidate.producers or one in candidate.static or alignment.is_known(one)
         ]
         theirs = [one for one in (*statement.operands, name) if one not in ours]
-        theirs = [one for one in theirs if one in alignment.reference or one in alignment.original.static]
+        theirs = [
+            one for one in theirs if one in alignment.reference or one in alignment.original.static
+        ]
         if lost := set(statement.operands).difference(ours, theirs):
             rules = self._examiner.rules(alignment.piece([name]))
             raise Uncheckable(repr(name), f"its operand {min(lost)!r} is in neither model", rules)
@@ -137,12 +143,18 @@ class Lockstep:
     ) -> tuple[Values, Values]:
         """Values of the candidate, each from the nearest twinned ones, and some of the original."""
         alignment, static = self.alignment, self.alignment.candidate.static
-        wanted = [name for name in dict.fromkeys(ours) if twinned_too or not alignment.is_known(name)]
+        wanted = [
+            name for name in dict.fromkeys(ours) if twinned_too or not alignment.is_known(name)
+        ]
         nodes = [node for node in alignment.piece(wanted) if node.writes[0] not in static]
         read = (name for node in nodes for name in node.reads)
-        known = [name for name in (*read, *set(ours).difference(wanted)) if alignment.is_known(name)]
+        known = [
+            name for name in (*read, *set(ours).difference(wanted)) if alignment.is_known(name)
+        ]
         feeds, expected = alignment.fetch(dict.fromkeys(known), theirs)
-        computed = alignment.executor.run(nodes, feeds, wanted, self._pass_through) if wanted else {}
+        computed = (
+            alignment.executor.run(nodes, feeds, wanted, self._pass_through) if wanted else {}
+        )
         return {name: computed.get(name) or feeds[name] for name in ours}, expected
 
     def _failure(self, layer: Layer, origin: str, actual: list[Any]) -> Exception:
@@ -156,7 +168,10 @@ class Lockstep:
         if not stated and Numerics.LOSSY in self._examiner.classes(layer.rules):
             return Uncheckable(repr(name), "a lossy rule does not state what it holds", layer.rules)
         if suspect := self._search.first_suspect(piece):
-            (layer, origin), actual = suspect, self._compute([suspect[0].value])[0][suspect[0].value]
+            (layer, origin), actual = (
+                suspect,
+                self._compute([suspect[0].value])[0][suspect[0].value],
+            )
         if origin not in alignment.reference and origin not in alignment.original.static:
             return Mismatch(layer)
         return Mismatch(layer, partial(save_region, alignment, layer.value, origin, actual))
@@ -234,7 +249,9 @@ class Lockstep:
         condition = theirs[other.inputs[0]]
         flips = {a.item() != b.item() for a, b in zip(condition, ours[node.inputs[0]], strict=True)}
         is_constant = other.inputs[0] in self.alignment.original.static
-        if len(flips) > 1 or (flips == {True} and self.alignment.are_same(node.inputs[0], other.inputs[0])):
+        if len(flips) > 1 or (
+            flips == {True} and self.alignment.are_same(node.inputs[0], other.inputs[0])
+        ):
             return []
         return list(control_flow.branch_visits(condition, flips.pop(), is_constant))
 
@@ -248,26 +265,36 @@ class Lockstep:
         origins: Mapping[str, str],
     ) -> None:
         outer = self.alignment
-        original, candidate = outer.original.body(other, visit.theirs), outer.candidate.body(node, visit.ours)
+        original, candidate = (
+            outer.original.body(other, visit.theirs),
+            outer.candidate.body(node, visit.ours),
+        )
 
         def seen(values: Values, static: Collection[str]) -> Values:
             dynamic = {name: one for name, one in values.items() if name not in static}
             return {name: [one[at] for at in visit.samples] for name, one in dynamic.items()}
 
         count = len(visit.samples)
-        feeds = seen(theirs, outer.original.static) | dict(zip(original.inputs, visit.arguments, strict=True))
+        feeds = seen(theirs, outer.original.static) | dict(
+            zip(original.inputs, visit.arguments, strict=True)
+        )
         twins = {a: Twin(b) for a, b in zip(candidate.inputs, original.inputs, strict=True)}
         given = seen(ours, outer.candidate.static)
         for name in given.keys() - twins.keys():
             if origin := next((one for one in feeds if outer.are_same(name, one)), None):
                 twins[name] = Twin(origin)
-        reference = Reference(replace(outer.reference.executor, program=original, count=count), feeds)
+        reference = Reference(
+            replace(outer.reference.executor, program=original, count=count), feeds
+        )
         executor = replace(outer.executor, program=candidate, count=count)
         alignment = Alignment(reference, executor, outer.numbering, twins, given)
         outputs = list(zip(candidate.outputs, original.outputs, strict=False))
         if node.op == "If":
             at = list(node.proto.output).index, list(other.proto.output).index
-            outputs = [(candidate.outputs[at[0](a)], original.outputs[at[1](b)]) for a, b in origins.items()]
+            outputs = [
+                (candidate.outputs[at[0](a)], original.outputs[at[1](b)])
+                for a, b in origins.items()
+            ]
         Lockstep(alignment, self.history, self.layers).run(dict(outputs))
 
 

@@ -32,7 +32,9 @@ def region_under_noise(reference: Reference, region: Sequence[Node], name: str) 
     feeds = reference.get(program.leaves(region)) | scales
     trials = _trials(feeds, scales)
     joined = {one: [value for trial in trials for value in trial[one]] for one in feeds}
-    results = replace(executor, count=executor.count * len(trials)).run(region, joined, [name])[name]
+    results = replace(executor, count=executor.count * len(trials)).run(region, joined, [name])[
+        name
+    ]
     return [results[at : at + executor.count] for at in range(0, len(results), executor.count)]
 
 

@@ -27,7 +27,7 @@ def compare_in_pieces(
     candidate_runtime: Runtime | None,
     layers: list[Layer],
 ) -> None:
-    """Add each piece that agrees to `layers`; raise Mismatch or Uncheckable at one that does not."""
+    """Add the pieces that agree to `layers`; raise Mismatch or Uncheckable at any other."""
     fed = {name for sample in samples for name in sample}
     original, candidate = (one.freezing(one.defaults.keys() - fed) for one in (original, candidate))
     defaults = {name: tensors.load(one, original.folder) for name, one in original.defaults.items()}

@@ -121,7 +121,7 @@ class Reference:
             like = np.zeros(1, np.float32)
         graph = self.program.graph
         stated = next((one for one in (*graph.value_info, *graph.output) if one.name == name), None)
-        declared = Declared.of(name, stated.type, {}) if stated else None
+        declared = Declared.of(name, stated.type) if stated else None
         dtype = (declared and declared.dtype) or tensors.element_type(like)
         role = role_of(name, self.program, ir.DataType(dtype).is_floating_point())
         if declared is None or declared.shape is None:

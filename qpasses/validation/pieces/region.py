@@ -26,9 +26,13 @@ def save_region(
         alignment.candidate.leaves(piece), [origin, *alignment.original.leaves(region)]
     )
     expected = theirs.pop(origin)
-    worst = int(np.argmax([bounds.distance([a], [b]) for a, b in zip(expected, actual or expected, strict=True)]))
+    worst = int(
+        np.argmax(
+            [bounds.distance([a], [b]) for a, b in zip(expected, actual or expected, strict=True)]
+        )
+    )
     feeds = _sample(theirs | ours, worst)
-    output = onnx.ValueInfoProto(name=origin, type=tensors.type_of(expected[worst]))
+    output = onnx.ValueInfoProto(name=origin, type=tensors.type_of([expected[worst]], shaped=True))
     onnx.save(_model(alignment.original, region, feeds, origin, output), folder / "original.onnx")
     onnx.save(_model(alignment.candidate, piece, feeds, name, output), folder / "candidate.onnx")
     _save_arrays(feeds, folder / "inputs.npz")
@@ -46,7 +50,7 @@ def _model(
     output: onnx.ValueInfoProto,
 ) -> onnx.ModelProto:
     """Both models get every input, so that they have one interface."""
-    types = {name: tensors.type_of(value, shaped=True) for name, value in feeds.items()}
+    types = {name: tensors.type_of([value], shaped=True) for name, value in feeds.items()}
     own = {name: types[name] for name in program.leaves(nodes)}
     model = self_contained(program.piece(nodes, own, [result]), program)
     graph = model.graph

@@ -59,7 +59,9 @@ class Search:
         for group in self._groups(node, values, origins):
             theirs = alignment.fetch((), [*group, *origins])[1]
             for name, origin in itertools.product(list(waiting), group):
-                if name in waiting and (layer := self._try(name, origin, theirs[origin], values[name])):
+                if name in waiting and (
+                    layer := self._try(name, origin, theirs[origin], values[name])
+                ):
                     layers.append(layer)
                     del waiting[name]
             if not waiting:
