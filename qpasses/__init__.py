@@ -17,6 +17,7 @@ from qpasses.errors import (
 if TYPE_CHECKING:
     from qpasses.inspector import inspect
     from qpasses.optimizer import Result, optimize
+    from qpasses.verifier import Verification, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,8 +30,10 @@ __all__ = [
     "RuleError",
     "UnverifiedError",
     "UsageError",
+    "Verification",
     "inspect",
     "optimize",
+    "verify",
 ]
 
 # Imported on first use, so that `qpasses --help` does not wait for onnx.
@@ -38,6 +41,8 @@ _HOMES = {
     "inspect": "qpasses.inspector",
     "optimize": "qpasses.optimizer",
     "Result": "qpasses.optimizer",
+    "verify": "qpasses.verifier",
+    "Verification": "qpasses.verifier",
 }
 
 

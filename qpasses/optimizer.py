@@ -70,7 +70,10 @@ def run(
     report: Report = {"model": original.label, "target": target.name}
     try:
         model = to_ir(original)
-        validator = Validator(original, options, runtime) if options.verify else None
+        validator = None
+        if options.verify:
+            deployed = target.check_deployed
+            validator = Validator(original, options, runtime, deployed=deployed, beside=output)
         history, illegal = rewrite(model, target, options, runtime, [Surveyor(report), *observers])
         report["before"]["bytes"] = original.size
         report |= {"rules": dict(history.applied.most_common()), **history.notes}

@@ -19,6 +19,8 @@ STRAY_CODES = 0.005
 """The share of codes that float rounding may move by one, ties apart."""
 MOST_CODES = 0.6
 """The share that another definition of rounding may move. A wrong zero point moves them all."""
+NEAR = 0.25
+"""Two values further apart than this, in relative L2 error, are not versions of each other."""
 
 _NARROW_ROUNDING_ULPS = 8
 _MASKED = -9000.0

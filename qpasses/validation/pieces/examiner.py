@@ -21,8 +21,6 @@ from qpasses.validation.pieces.findings import Layer
 from qpasses.validation.pieces.twins import Twin
 from qpasses.validation.program import Node
 
-_NEAR = 0.25
-"""A relative L2 error above this is not worth a second look."""
 _NOISY_QUANTIZERS = {True: 4, False: 1}
 """How many quantizers in series noise may cross, with a rule's word for it and without. Past a
 few, noise grows large enough to excuse anything."""
@@ -135,7 +133,7 @@ class Examiner:
 def _is_far(difference: Difference, expected: Sequence[Any], actual: Sequence[Any]) -> bool:
     if difference.unit == "codes":
         return difference.error > 1 or difference.share > bounds.MOST_CODES
-    return bounds.distance(expected, actual) > _NEAR
+    return bounds.distance(expected, actual) > bounds.NEAR
 
 
 def _written_within(node: Node) -> list[str]:

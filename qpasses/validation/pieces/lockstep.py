@@ -131,12 +131,18 @@ class Lockstep:
             rules = self._examiner.rules(alignment.piece([name]))
             raise Uncheckable(repr(name), f"its operand {min(lost)!r} is in neither model", rules)
         actual, expected = self._compute([name, *ours], theirs)
-        layer = self._examiner.examine_lossy(name, statement, expected | actual, expected.get(name))
+        origin = (
+            name
+            if self._names_bind and name in expected
+            else self._search.nearest(name, actual[name])
+        )
+        exact = alignment.fetch((), [origin])[1][origin] if origin else None
+        layer = self._examiner.examine_lossy(name, statement, expected | actual, exact)
         if not layer.difference.within:
             raise self._failure(layer, name, actual[name])
         self.layers.append(layer)
-        if name in expected:
-            alignment.pair(name, Twin(name))
+        if origin:
+            alignment.pair(name, Twin(origin))
 
     def _compute(
         self, ours: Collection[str], theirs: Collection[str] = (), twinned_too: bool = False

@@ -11,7 +11,7 @@ from typing import Any
 
 from qpasses.history import History
 from qpasses.numerics import Numerics
-from qpasses.validation import operators, tensors
+from qpasses.validation import bounds, operators, tensors
 from qpasses.validation.execution import Values
 from qpasses.validation.pieces.alignment import Alignment
 from qpasses.validation.pieces.examiner import Examiner
@@ -69,6 +69,18 @@ class Search:
         for name in waiting:
             self._misses[name] += 1
         return layers
+
+    def nearest(self, name: str, actual: list[Any]) -> str | None:
+        """The original's value that a lossy one stands for: the closest of those nearby."""
+        alignment = self._alignment
+        near = alignment.reference.after(alignment.origins(alignment.piece([name])))
+        names = [one for node in itertools.islice(near, _REACH) for one in node.writes]
+        errors = {}
+        for start in range(0, len(names), _AT_ONCE):
+            theirs = alignment.fetch((), names[start : start + _AT_ONCE])[1]
+            errors |= {origin: bounds.distance(one, actual) for origin, one in theirs.items()}
+        best = min(errors, key=errors.__getitem__, default=None)
+        return best if best and errors[best] <= bounds.NEAR else None
 
     def first_suspect(self, piece: list[Node]) -> tuple[Layer, str] | None:
         """Where a piece whose result is wrong first parted from the original."""
