@@ -17,6 +17,7 @@ GROWTH_ALLOWANCE = 16 * 1024
 """The bytes that one fold may add to the file, beyond those that it frees."""
 
 _NEVER = RANDOM | {"Constant", "DequantizeLinear", "Identity"}
+_PACKED = (DataType.INT4, DataType.UINT4, DataType.INT2, DataType.UINT2)
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 _UNRUNNABLE = "qpasses.unrunnable"
 
@@ -60,6 +61,8 @@ def _fold_or_defer(editor: Editor, node: Node, wanted: Callable[[Node], bool]) -
         return False
     if not wanted(node) or _widens_codes(node) or not _is_affordable(node):
         return False
+    if any(map(_is_packed_output, node.outputs)):
+        return False
     operands = [constant for value in node.inputs if (constant := Const.of(value))]
     if (results := evaluate(node, operands)) is None:
         return not node.meta.get(_UNRUNNABLE)
@@ -87,6 +90,11 @@ def _is_deterministic(node: Node) -> bool:
 
 def _computes_halves(node: Node) -> bool:
     return node.op_type not in MOVEMENT and node.outputs[0].dtype in _HALVES
+
+
+def _is_packed_output(value: Value) -> bool:
+    """A constant output needs an Identity, and onnxruntime has none for types under a byte."""
+    return value.is_graph_output() and value.dtype in _PACKED
 
 
 def _holds_codes(value: Value) -> bool:
