@@ -6,7 +6,7 @@ out in numpy, so that the answer does not depend on the processor that we run on
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil, prod
@@ -160,16 +160,6 @@ def exposed_weights(graph: Graph) -> frozenset[str | None]:
     """The names of the int8 weights that integer kernels read as the graph stands."""
     weights = (_codes_of(layer.weight) for layer in layers(graph) if layer.integer)
     return frozenset(one.name for one in weights if one.dtype == DataType.INT8)
-
-
-def errors(suspects: Sequence[Product], observed: Sequence[Mapping[str, Array]]) -> list[float]:
-    """Each product's error on the samples, or its worst case if its activation is not there."""
-    return [
-        product.error(seen)
-        if (seen := [one[name] for one in observed if (name := product.activation.name) in one])
-        else product.worst_case
-        for product in suspects
-    ]
 
 
 def _codes_of(value: Value) -> Value:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.analysis.units import EIGHT_BIT, clamp_bounds, code_bounds, dequantizer, is_idle
+from qpasses.analysis.units import EIGHT_BIT, borders_float_layer, clamp_bounds, code_bounds, is_idle
 from qpasses.graph.operators import input_at, operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, Quantized
 from qpasses.graph.structure import sole_user
@@ -57,21 +57,13 @@ def clamp_into_quantize(b: Builder, x: Clamped) -> Value:
     require(params.per_tensor, "the scale is not per tensor")
     require(x.source.dtype == params.scale.dtype == DataType.FLOAT, "the type is not float32")
     low, high = known(code_bounds(x.node, b.root), "a bound is not constant")
-    require(_joins_a_unit(x.source, params), "no integer kernel would come of it")
+    idle = is_idle(x.node, b.root)
+    # Given the chance, onnxruntime merges two different pairs and quantizes a float weight.
+    require(not borders_float_layer(x.source), "it borders on a float layer")
+    before = Dequantized.of(x.source)
+    require(not idle or not before or same_params(before.params, params), "it parts two pairs")
     codes = b.like_root(x.source, *b.root.inputs[1:])
-    return codes if is_idle(x.node, b.root) else b.Clip(codes, low, high)
-
-
-def _joins_a_unit(source: Value, params: QuantParams) -> bool:
-    """Whether the quantizer will cancel or fuse.
-
-    Otherwise leave it: given the chance, onnxruntime merges two different pairs into one and
-    quantizes a float weight between two pairs, and both change values.
-    """
-    if dequantized := Dequantized.of(source):
-        return same_params(dequantized.params, params)
-    node = source.producer()
-    return node is not None and all(map(dequantizer, node.inputs[:2]))
+    return codes if idle else b.Clip(codes, low, high)
 
 
 @graph_pass(numerics=EXACT)
