@@ -11,6 +11,7 @@ import onnx
 
 from qpasses import progress
 from qpasses.errors import QpassesError
+from qpasses.model.diagnosis import suspecting
 from qpasses.model.normalize import to_ir
 from qpasses.model.specialize import declare_outputs, specialize
 from qpasses.model.staging import Staging
@@ -74,7 +75,9 @@ def run(
         if options.verify:
             deployed = target.check_deployed
             validator = Validator(original, options, runtime, deployed=deployed, beside=output)
-        history, illegal = rewrite(model, target, options, runtime, [Surveyor(report), *observers])
+        observers = [Surveyor(report), *observers]
+        with suspecting(original, runtime):
+            history, illegal = rewrite(model, target, options, runtime, observers)
         report["before"]["bytes"] = original.size
         report |= {"rules": dict(history.applied.most_common()), **history.notes}
         if illegal:

@@ -116,9 +116,8 @@ def _lookalike(head: bytes) -> str | None:
     return next((kind for magic, kind in _LOOKALIKES.items() if start.startswith(magic)), None)
 
 
-def one_line(error: BaseException) -> str:
-    detail = error.args[0] if error.args and isinstance(error.args[0], bytes) else None
-    text = " ".join((detail.decode(errors="replace") if detail else str(error)).split())
+def one_line(message: object) -> str:
+    text = " ".join(str(message).replace("\\n", " ").split())
     return text if len(text) <= 240 else f"{text[:140]} ... {text[-95:]}"
 
 

@@ -13,7 +13,7 @@ from qpasses.model import limits, node_check
 from qpasses.model.formats import one_line
 from qpasses.model.protos import Body, bodies, subgraphs_of
 from qpasses.model.stored import StoredModel, blaming
-from qpasses.model.tensor_check import check_header
+from qpasses.model.tensor_check import ELEMENT_TYPES, check_header
 from qpasses.model.tensors import byte_count
 
 _Reads = dict[str, onnx.NodeProto]
@@ -48,7 +48,8 @@ def _check_interface(graph: onnx.GraphProto) -> None:
     if not graph.output:
         raise InvalidModelError("the graph has no outputs")
     for declared in graph.input:
-        if not declared.type.WhichOneof("value"):
+        kind, element = declared.type.WhichOneof("value"), declared.type.tensor_type.elem_type
+        if not kind or (kind == "tensor_type" and element not in ELEMENT_TYPES):
             raise InvalidModelError(f"input {declared.name!r} has no type")
 
 

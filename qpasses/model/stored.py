@@ -84,7 +84,8 @@ def _read_proto(proto: onnx.ModelProto) -> StoredModel:
     if not proto.HasField("graph"):
         raise InvalidModelError("it has no graph")
     files = DataFiles(Path())
-    skeleton = sources.from_proto(proto, files)
+    with sources.converting():
+        skeleton = sources.from_proto(proto, files)
     return replace(_store(skeleton, skeleton.size, _IN_MEMORY), data_files=frozenset(files.sizes))
 
 

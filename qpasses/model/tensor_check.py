@@ -12,13 +12,13 @@ from qpasses.errors import InvalidModelError
 from qpasses.model.limits import MAX_RANK
 from qpasses.model.tensors import byte_count
 
-_TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
+ELEMENT_TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
 _COMPLEX = (TensorProto.COMPLEX64, TensorProto.COMPLEX128)
 _MAX_EXTENT = 2**56
 
 
 def check_header(tensor: TensorProto) -> None:
-    if tensor.data_type not in _TYPES:
+    if tensor.data_type not in ELEMENT_TYPES:
         raise _fault(tensor, f"has the unknown element type {tensor.data_type}")
     if not (dims := tensor.dims):
         return

@@ -12,7 +12,7 @@ from qpasses.graph.operators import describe
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.pattern import Matcher
 from qpasses.rewrite.provenance import provenance
-from qpasses.rewrite.steps import Rule
+from qpasses.rewrite.steps import Rule, Step
 
 _SPARE_GENERATIONS = 200
 
@@ -52,8 +52,14 @@ class Driver:
             rule = matcher.rule
             if rule.lowers and not editor.wants_lowered(node):
                 continue
-            if (found := matcher.match(editor.model, node)) and _apply(editor, rule, node, *found):
-                return True
+            try:
+                found = matcher.match(editor.model, node)
+                if found and _apply(editor, rule, node, *found):
+                    return True
+            except QpassesError:
+                raise
+            except Exception as error:
+                raise crashed(rule, error, f" at {describe(node)}") from error
         return False
 
 
@@ -61,15 +67,13 @@ def _apply(
     editor: Editor, rule: Rule, root: ir.Node, arguments: dict[str, object], matched: list[ir.Node]
 ) -> bool:
     editor.step = rule
-    try:
-        return editor.rewrite(root, lambda b: rule.function(b, **arguments), matched)
-    except (QpassesError, MemoryError):
-        raise
-    except Exception as error:
-        raise RuleError(
-            f"rule {rule.name} failed at {describe(root)}: {error!r}; "
-            f"pass --disable {rule.name} to go on without it"
-        ) from error
+    return editor.rewrite(root, lambda b: rule.function(b, **arguments), matched)
+
+
+def crashed(step: Step, error: Exception, where: str = "") -> RuleError:
+    return RuleError(
+        f"rule {step.name} failed{where}: {error!r}; pass --disable {step.name} to go on without it"
+    )
 
 
 def never_settles(names: Iterable[str]) -> RuleError:

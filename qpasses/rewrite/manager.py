@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from qpasses import progress
 from qpasses.analysis.saturation import exposed_weights
+from qpasses.errors import QpassesError
 from qpasses.graph.quantizer_check import check_quantizers
 from qpasses.history import History
 from qpasses.model.interface import inferred_view
 from qpasses.opsets.upgrade import raise_as_asked, raise_for_lowerings
 from qpasses.options import Options
-from qpasses.rewrite.driver import Driver, never_settles
+from qpasses.rewrite.driver import Driver, crashed, never_settles
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.observer import Observer
 from qpasses.rewrite.provenance import provenance
@@ -119,7 +120,12 @@ def _jobs(stage: Sequence[Step]) -> list[_Job]:
 
 def _run_pass(step: Pass, editor: Editor) -> None:
     editor.step = step
-    step.function(editor)
+    try:
+        step.function(editor)
+    except QpassesError:
+        raise
+    except Exception as error:
+        raise crashed(step, error) from error
 
 
 def _tidy(editor: Editor) -> None:

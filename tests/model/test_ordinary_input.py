@@ -162,7 +162,7 @@ def test_a_sparse_initializer_stays_sparse(optimized):
     assert dense.tolist() == [[0, 5, 0], [0, 0, 7]]
 
 
-def test_an_output_of_maps():
+def test_an_output_of_maps(optimized):
     model = parse_model(
         """g (float[2, 2] x) => (seq(map(int64, float)) y) {
           a = Identity(x)
@@ -174,7 +174,7 @@ def test_an_output_of_maps():
     model.graph.output[0].type.sequence_type.elem_type.map_type.value_type.tensor_type.ClearField(
         "shape"
     )
-    assert qpasses.optimize(model, verify=False).to_proto().graph.output == model.graph.output
+    assert optimized(model).graph.output == model.graph.output
 
 
 def test_nothing_is_lost(capfd):
