@@ -7,17 +7,19 @@ and pinned sizes let it see that in more places.
 
 from collections.abc import Mapping
 
-from onnx_ir import DataType, Node, Shape
+from onnx_ir import DataType, Node, Shape, Value
 
 from qpasses.graph.operators import operator, producer
-from qpasses.graph.sizes import Dim, dims
+from qpasses.graph.sizes import dims
 from qpasses.model.normalize import declared_shapes
-from qpasses.rewrite import EXACT, Editor, graph_pass
-from qpasses_rules.simplify.reshapes import reshape_by_constant
-from qpasses_rules.simplify.shape_arithmetic import fold_known_sizes
+from qpasses.rewrite import EXACT, Const, Editor, graph_pass
+from qpasses_rules.simplify import reshapes, shape_arithmetic
 
-_REVEALING = (fold_known_sizes, reshape_by_constant)
+_REVEALING = (shape_arithmetic.fold_known_sizes, reshapes.reshape_by_constant)
 _NORMALIZERS = (["LayerNormalization"], ["ReduceMean", "Sub"])
+_FIRST_SIZE_OPERAND = {
+    "ConstantOfShape": 0, "Range": 0, "Expand": 1, "Reshape": 1, "Slice": 1, "Tile": 1,
+}  # fmt: skip
 
 
 @graph_pass(numerics=EXACT)
@@ -26,25 +28,38 @@ def residual_as_sum(editor: Editor) -> None:
 
     An Add that it could fuse in the given model, by fixed or declared shapes, is left to it.
     """
-    sizes = {size for value in editor.model.graph.inputs for size in dims(value) or ()}
-    if not _reveals_shapes(editor, sizes):
+    if not _reveals_shapes(editor) or not (adds := list(filter(_is_residual, editor.nodes()))):
         return
-    fusable = [node for node in editor.nodes() if _is_fusable(node, sizes)]
-    declared = declared_shapes(editor.model) if fusable else {}
-    for node in fusable:
-        if not _is_declared_alike(node, declared):
+    declared, untraced = declared_shapes(editor.model), _untraced(editor.nodes())
+    for node in adds:
+        if node.outputs[0] not in untraced and not _is_declared_alike(node, declared):
             editor.rewrite(node, lambda b: b.Sum(*b.root.inputs))
 
 
-def _reveals_shapes(editor: Editor, input_sizes: set[Dim]) -> bool:
+def _reveals_shapes(editor: Editor) -> bool:
     if editor.options.dims or editor.options.input_shapes:
         return True
-    is_dynamic = not all(isinstance(size, int) for size in input_sizes)
+    is_dynamic = not all(map(_is_fixed, editor.model.graph.inputs))
     return is_dynamic and any(editor.history.applied[step.name] for step in _REVEALING)
 
 
-def _is_fusable(node: Node, input_sizes: set[Dim]) -> bool:
-    """onnxruntime follows the sizes of the inputs, but no arithmetic on them."""
+def _is_fixed(value: Value) -> bool:
+    return value.shape is not None and value.shape.is_static()
+
+
+def _untraced(nodes: list[Node]) -> set[Value | None]:
+    """The values whose sizes onnxruntime loses: it follows their names, but not their contents."""
+    untraced: set[Value | None] = set()
+    for node in nodes:
+        first = _FIRST_SIZE_OPERAND.get(operator(node), len(node.inputs))
+        is_computed = not all(map(Const.of, filter(None, node.inputs[first:])))
+        lost = [value in untraced for value in node.inputs]
+        if is_computed or (all(lost) if node.op_type == "Concat" else any(lost)):
+            untraced.update(value for value in node.outputs if not _is_fixed(value))
+    return untraced
+
+
+def _is_residual(node: Node) -> bool:
     if operator(node) != "Add" or node.outputs[0].dtype != DataType.FLOAT:
         return False
     left, right = (dims(value) or () for value in node.inputs)
@@ -52,7 +67,6 @@ def _is_fusable(node: Node, input_sizes: set[Dim]) -> bool:
         sorted(map(operator, node.successors())) in _NORMALIZERS
         and left == right
         and len(left) == 3
-        and all(isinstance(size, int) or size in input_sizes for size in left)
         # A sum of embeddings belongs to another fusion.
         and not any(producer(value, "Gather") for value in node.inputs)
     )
