@@ -10,30 +10,9 @@ from onnx_ir import DataType, Graph, Node, Value
 from qpasses.graph.constants import Const
 from qpasses.graph.operators import attribute, input_at, operand, producer
 from qpasses.graph.quantization import QUANTIZE, is_single
+from qpasses.graph.quantized_inputs import Positions, quantized_inputs
 from qpasses.graph.structure import walk
 
-
-class _Inputs(NamedTuple):
-    """Where an operator takes a quantized tensor."""
-
-    codes: int
-    scale: int | None
-    zero_point: int
-
-
-_TWO_TRIPLES = (_Inputs(0, 1, 2), _Inputs(3, 4, 5))
-_INPUTS = {
-    "DequantizeLinear": (_Inputs(0, 1, 2),),
-    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (_Inputs(0, None, 2), _Inputs(1, None, 3))),
-    **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), _TWO_TRIPLES),
-    **dict.fromkeys(("QLinearAdd", "QLinearMul"), _TWO_TRIPLES),
-    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulNBits"), (_Inputs(1, 2, 3),)),
-    "DynamicQuantizeLSTM": (_Inputs(1, 8, 9), _Inputs(2, 10, 11)),
-    "GatherBlockQuantized": (_Inputs(0, 2, 3),),
-    "MatMulIntegerToFloat": (_Inputs(0, 2, 4), _Inputs(1, 3, 5)),
-    "QAttention": (_Inputs(0, 3, 6), _Inputs(1, 4, 7)),
-    "QEmbedLayerNormalization": (_Inputs(2, 8, 13), _Inputs(3, 9, 14), _Inputs(4, 10, 15)),
-}
 _PACKED = ("GatherBlockQuantized", "MatMulNBits")
 
 
@@ -50,7 +29,7 @@ def styles(graph: Graph) -> list[str]:
     """Any of `dynamic`, `Q/DQ` and `QOperator`; else `weight-only`; empty for a float model."""
     nodes = list(walk(graph))
     found = {style for node in nodes if (style := _style(node))}
-    return sorted(found) or (["weight-only"] if any(map(_quantized_inputs, nodes)) else [])
+    return sorted(found) or (["weight-only"] if any(map(quantized_inputs, nodes)) else [])
 
 
 def kinds(graph: Graph) -> Counter[Kind]:
@@ -58,7 +37,7 @@ def kinds(graph: Graph) -> Counter[Kind]:
     by_tensor = {
         codes: _kind(node, codes, inputs)
         for node in walk(graph)
-        for codes, inputs in _quantized_inputs(node)
+        for codes, inputs in quantized_inputs(node)
     }
     return Counter(by_tensor.values())
 
@@ -74,12 +53,7 @@ def _style(node: Node) -> str | None:
     return None
 
 
-def _quantized_inputs(node: Node) -> list[tuple[Value, _Inputs]]:
-    layout = _INPUTS.get(node.op_type, ())
-    return [(codes, inputs) for inputs in layout if (codes := input_at(node, inputs.codes))]
-
-
-def _kind(node: Node, codes: Value, inputs: _Inputs) -> Kind:
+def _kind(node: Node, codes: Value, inputs: Positions) -> Kind:
     dtype, zero_point = codes.dtype or DataType.UNDEFINED, input_at(node, inputs.zero_point)
     role = (
         "activation" if not _is_stored(codes) else "bias" if dtype == DataType.INT32 else "weight"

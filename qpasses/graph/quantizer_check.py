@@ -16,32 +16,14 @@ from qpasses.graph.operators import (
     operator,
 )
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type, is_single
+from qpasses.graph.quantized_inputs import Positions, quantized_inputs
 from qpasses.graph.sizes import Dim, Dims, dims, product
 from qpasses.graph.structure import walk
 
 _SCALE_TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "FLOAT8E8M0")
 
-_FIRST, _SECOND = (0, 1, 2), (3, 4, 5)
-
-# For each quantized operand, the positions of its codes, scale and zero point.
-_OPERANDS: dict[str, tuple[tuple[int, int | None, int], ...]] = {
-    **dict.fromkeys(("MatMulInteger", "ConvInteger"), ((0, None, 2), (1, None, 3))),
-    **dict.fromkeys(("QLinearMatMul", "QLinearConv"), (_FIRST, _SECOND)),
-    f"{MICROSOFT}.MatMulIntegerToFloat": ((0, 2, 4), (1, 3, 5)),
-    f"{MICROSOFT}.DynamicQuantizeMatMul": ((1, 2, 3),),
-    f"{MICROSOFT}.QAttention": ((0, 3, 6), (1, 4, 7)),
-    f"{MICROSOFT}.QGemm": (_FIRST, _SECOND),
-    f"{MICROSOFT}.QLinearConv": (_FIRST, _SECOND),
-}
-_ELEMENTWISE = {
-    f"{MICROSOFT}.QLinear{op_type}": operands
-    for op_types, operands in (
-        (("Add", "Mul"), (_FIRST, _SECOND)),
-        (("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"), (_FIRST,)),
-        (("Where",), ((1, 2, 3), (4, 5, 6))),
-    )
-    for op_type in op_types
-}
+_PRODUCTS = ("Conv", "Gemm", "MatMul", "QAttention")
+"""Parts of the names of operators whose last quantized input may have a vector of parameters."""
 
 
 def check_quantizers(graph: ir.Graph) -> None:
@@ -60,9 +42,10 @@ def _faults(node: ir.Node) -> Iterator[str]:
         yield from _shape_faults(node, params)
     elif name == f"{MICROSOFT}.MatMulNBits":
         yield from _packing_faults(node)
-    elif operands := _OPERANDS.get(name) or _ELEMENTWISE.get(name):
-        for positions in operands:
-            yield from _operand_faults(node, *positions, is_last=positions is operands[-1])
+    else:
+        inputs = quantized_inputs(node)
+        for codes_read, at in inputs:
+            yield from _operand_faults(node, codes_read, at, is_weight=at is inputs[-1][1])
 
 
 def _type_faults(
@@ -78,26 +61,26 @@ def _type_faults(
 
 
 def _operand_faults(
-    node: ir.Node, codes_at: int, scale_at: int | None, zero_point_at: int, is_last: bool
+    node: ir.Node, codes: ir.Value, at: Positions, is_weight: bool
 ) -> Iterator[str]:
-    codes, zero_point = operand(node, codes_at), input_at(node, zero_point_at)
-    scale = None if scale_at is None else operand(node, scale_at)
+    scale = None if at.scale is None else input_at(node, at.scale)
+    zero_point = input_at(node, at.zero_point)
     yield from _type_faults(codes.dtype, scale, zero_point)
-    expected = _channels(node, dims(codes), is_weight=is_last)
+    if (expected := _channels(node, dims(codes), is_weight)) is None:
+        return
     for what, parameter in ("scale", scale), ("zero point", zero_point):
-        found = dims(parameter)
-        if expected is not None and found and len(found) == 1 and not is_single(parameter):
-            yield from _mismatch(f"{what} of input {codes_at}", found, expected)
+        if (found := dims(parameter)) and len(found) == 1 and not is_single(parameter):
+            yield from _mismatch(f"{what} of input {at.codes}", found, expected)
 
 
 def _channels(node: ir.Node, shape: Dims | None, is_weight: bool) -> Dims | None:
     """The shape that a vector of parameters must have, or None if there is no telling."""
     is_conv = "Conv" in node.op_type
-    if operator(node) in _ELEMENTWISE or (is_conv and not is_weight):
-        return ()
-    if not shape or not is_weight:
-        return None
-    return (shape[0 if is_conv or attribute(node, "transB") else -1],)
+    if not any(part in node.op_type for part in _PRODUCTS):
+        return () if node.op_type.startswith("QLinear") else None
+    if not is_weight:
+        return () if is_conv else None
+    return (shape[0 if is_conv or attribute(node, "transB") else -1],) if shape else None
 
 
 def _packing_faults(node: ir.Node) -> Iterator[str]:

@@ -14,6 +14,7 @@ from qpasses_rules.lowering import (
     in_qdq,
     normalization,
     packed,
+    packed_rows,
     qlinear,
     quantizers,
     recurrent,
@@ -23,7 +24,8 @@ from qpasses_rules.lowering import (
 _ONE_WAY = (
     functions.inline_illegal_calls,
     quantizers.standardize_quantizer,
-    *steps_in(quantizers, qlinear, packed, recurrent, attention, embedding, normalization, fusions),
+    *steps_in(quantizers, qlinear, packed, packed_rows),
+    *steps_in(recurrent, attention, embedding, normalization, fusions),
 )
 
 

@@ -1,12 +1,10 @@
-"""Weights packed several to a byte. They become ONNX's narrow types, and stay as small."""
+"""MatMulNBits, whose packed weight becomes one of ONNX's narrow types and stays as small."""
 
 import numpy as np
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
-from qpasses.graph.sizes import rank
+from qpasses.graph.operators import MICROSOFT, attribute, input_at
 from qpasses.rewrite import (
-    EXACT,
     ROUNDING,
     Array,
     Builder,
@@ -57,25 +55,6 @@ def lower_matmul_n_bits(b: Builder, x: Value) -> Value:
     return plus(b, b.MatMul(x, weight), input_at(b.root, 5))
 
 
-@lowering(any_of(f"{MICROSOFT}.GatherBlockQuantized"), numerics=EXACT)
-def lower_gather_block_quantized(b: Builder, x: Value) -> Value:
-    """GatherBlockQuantized is Gather from a blocked DequantizeLinear.
-
-    uint8 data is packed along its last axis, and its default zero point is the middle code.
-    An index out of range gives zeros, where Gather would fail.
-    """
-    scale, zero_point = operand(b.root, 2), input_at(b.root, 3)
-    require(x.dtype is not None and x.dtype.is_integer(), "the codes are not integers")
-    if x.dtype == DataType.UINT8:
-        x = _codes(b, _unpack(b, _constant(b, 0).array), signed=zero_point is None)
-        if zero_point is not None:
-            offsets = _unpack(b, _constant(b, 3).array)[..., : _constant(b, 2).shape[-1]]
-            zero_point = _codes(b, offsets, signed=False)
-    layout = attribute(b.root, "quantize_axis", 1), attribute(b.root, "block_size", 128)
-    table = b.dequantize(x, QuantParams(scale, zero_point, *layout))
-    return _gather_or_zero(b, table, operand(b.root, 1), attribute(b.root, "gather_axis", 0))
-
-
 def _constant(b: Builder, position: int) -> Const:
     return known(Const.of(b.root.inputs[position]), "the packed weight is not a constant")
 
@@ -100,14 +79,3 @@ def _codes(b: Builder, codes: Array, signed: bool) -> Value:
     if signed:
         return b.constant((codes - np.uint8(2 ** (bits - 1))).view(np.int8), signed_type)
     return b.constant(codes, unsigned_type)
-
-
-def _gather_or_zero(b: Builder, table: Value, indices: Value, axis: int) -> Value:
-    axes = known(rank(table), "the rank is unknown")
-    axis %= axes
-    count = b.Cast(b.Gather(b.Shape(table), axis), to=indices.dtype or DataType.INT64)
-    in_range = b.And(b.Less(indices, count), b.GreaterOrEqual(indices, b.Neg(count)))
-    rows = b.Gather(table, b.Where(in_range, indices, 0), axis=axis)
-    if trailing := list(range(axis + 1 - axes, 0)):
-        in_range = b.Unsqueeze(in_range, axes=trailing)
-    return b.Where(in_range, rows, 0.0)
