@@ -29,7 +29,7 @@ _SAFE_PAIR = 128
 _MAX_ROWS, _MAX_PAIRS, _NOISE_COLUMNS = 128, 4096, 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Product:
     """An integer layer with a constant weight, as the matrix product that its kernel computes."""
 

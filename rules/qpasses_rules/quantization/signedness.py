@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from onnx_ir import DataType, Node, Value
@@ -18,16 +18,23 @@ from qpasses.analysis.units import quantizer
 from qpasses.graph.operators import input_at, operand, operator
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.rewrite import EXACT, Array, Builder, Const, Editor, QuantParams, graph_pass, require
-from qpasses_rules.quantization.regions import Region, regions, ties
+from qpasses_rules.quantization.regions import Region, region_at, regions, ties
 from qpasses_rules.quantization.zero_points import default_zero_point
 
 INT8, UINT8 = DataType.INT8, DataType.UINT8
 
-Conversion: TypeAlias = Callable[[Array], Array]
-
 _NEED_ONE_TYPE = frozenset({"Add", "Concat", "Mul", "Where"})
 _LARGE_TABLE = 2**22
 _TAKE_ANY_PAIR = frozenset({"ConvInteger", "MatMulInteger"})
+
+
+class Conversion(NamedTuple):
+    """Other codes for the same numbers."""
+
+    codes: Callable[[Array], Array]
+    """For constant codes and zero points alike."""
+    scale: Callable[[Array], Array] | None = None
+    """For the scales of quantizers, which must then be constant."""
 
 
 @graph_pass(numerics=EXACT)
@@ -52,17 +59,18 @@ def shift_regions(editor: Editor, source: DataType, wanted: Callable[[Region], b
     order = {node: position for position, node in enumerate(nodes)}
     for region in regions(nodes, source):
         if wanted(region):
-            recode(editor, region, order, flipped)
+            recode(editor, region, order, Conversion(flipped))
 
 
-def recode(editor: Editor, region: Region, order: Mapping[Node, int], convert: Conversion) -> None:
+def recode(editor: Editor, region: Region, order: Mapping[Node, int], convert: Conversion) -> bool:
     """Rebuild a region in one rewrite, with every constant and zero point converted.
 
     A node that is not in `order` was built since that was taken, and its region waits a round.
     """
-    if all(node in order for node in region.ties):
-        members = sorted(region.ties, key=order.__getitem__)
-        editor.rewrite(members[-1], partial(_rebuild, region, members, convert), members)
+    if not all(node in order for node in region.ties):
+        return False
+    members = sorted(region.ties, key=order.__getitem__)
+    return editor.rewrite(members[-1], partial(_rebuild, region, members, convert), members)
 
 
 def flipped(codes: Array) -> Array:
@@ -94,14 +102,16 @@ def _shifted_inputs(
     b: Builder, node: Node, region: Region, convert: Conversion, shifted: dict[Value, Value]
 ) -> list[Value | None]:
     inputs = dict(enumerate(node.inputs))
+    if convert.scale and operator(node) in QUANTIZE + DEQUANTIZE:
+        inputs[1] = b.constant(convert.scale(np.asarray(QuantParams.of(node).constant_scale)))
     for tie in region.ties[node]:
         for position in (*tie.codes, *tie.zero_points):
             if (value := inputs.get(position)) is not None:
                 if constant := Const.of(value):
-                    shifted[value] = shifted.get(value) or b.constant(convert(constant.array))
+                    shifted[value] = shifted.get(value) or b.constant(convert.codes(constant.array))
                 inputs[position] = shifted[value]
             elif position in tie.zero_points:
-                inputs[position] = b.constant(convert(default_zero_point(node, region.dtype)))
+                inputs[position] = b.constant(convert.codes(default_zero_point(node, region.dtype)))
     return [inputs.get(position) for position in range(max(inputs) + 1)]
 
 
@@ -120,6 +130,8 @@ def _is_activation(region: Region) -> bool:
     quantizers = region.nodes(*QUANTIZE)
     if not all(QuantParams.of(node).per_tensor for node in quantizers + region.nodes(*DEQUANTIZE)):
         return False
+    if any(map(_has_pinned_signed_weight, region.ties)):
+        return False
     if any(not operand(node).is_initializer() for node in quantizers):
         return True
     uses = list(_uses(region))
@@ -132,6 +144,13 @@ def _is_activation(region: Region) -> bool:
     return is_small and any(
         node.op_type in _NEED_ONE_TYPE and quantizer(node.outputs[0]) for node, _ in uses
     )
+
+
+def _has_pinned_signed_weight(node: Node) -> bool:
+    """Such an integer operator could saturate on uint8 activations, with no way to prevent it."""
+    position = weight_position(node)
+    weight = region_at(node, position) if position else None
+    return weight is not None and weight.dtype == INT8 and weight.pinned
 
 
 def _uses(region: Region) -> Iterator[tuple[Node, int]]:

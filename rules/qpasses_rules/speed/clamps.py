@@ -33,7 +33,7 @@ from qpasses.rewrite import (
     rule,
 )
 from qpasses_rules.quantization.regions import Region, regions, ties
-from qpasses_rules.quantization.signedness import recode
+from qpasses_rules.quantization.signedness import Conversion, recode
 from qpasses_rules.speed.pairs import keeps_order, same_params
 
 
@@ -84,7 +84,7 @@ def clamped_codes_from_zero(editor: Editor) -> None:
     order = {node: position for position, node in enumerate(nodes)}
     for region in regions(clamped, DataType.UINT8):
         if least := _least_code(region):
-            recode(editor, region, order, partial(_lowered, least))
+            recode(editor, region, order, Conversion(partial(_lowered, least)))
 
 
 def _lowered(amount: int, codes: Array) -> Array:

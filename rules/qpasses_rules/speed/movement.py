@@ -33,7 +33,7 @@ from qpasses_rules.quantization.zero_points import is_zero
 from qpasses_rules.simplify.transposes import permutation
 from qpasses_rules.speed.pairs import keeps_order, same_params
 
-_REARRANGING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+REARRANGING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SELECTING = ("Slice", "Split")
 _REPEATING = ("Expand", "Resize", "Tile")
 _FIRST_INTEGER_RESIZE = 11
@@ -77,7 +77,7 @@ def gather_before_dequantize(b: Builder, table: Dequantized, indices: Value) -> 
     return b.cast(b.Mul(real, of_rows(params.scale)), table.value.dtype or DataType.FLOAT)
 
 
-@rule(any_of(*_REARRANGING, *_SELECTING, *_REPEATING, "MaxPool", "Pad"), numerics=EXACT)
+@rule(any_of(*REARRANGING, *_SELECTING, *_REPEATING, "MaxPool", "Pad"), numerics=EXACT)
 def move_before_dequantize(b: Builder, x: Dequantized) -> Sequence[Value]:
     """Rearrange, select, pad or pool the codes, and dequantize afterwards.
 
@@ -122,7 +122,7 @@ class Moved:
 
     @classmethod
     def of(cls, value: Value) -> "Moved | None":
-        node = producer(value, *_REARRANGING, *_REPEATING, "Concat", "MaxPool", "Pad")
+        node = producer(value, *REARRANGING, *_REPEATING, "Concat", "MaxPool", "Pad")
         return cls(node) if node is not None and use_count(value) == 1 else None
 
 

@@ -16,7 +16,7 @@ from qpasses.rewrite import (
 )
 from qpasses_rules.speed.layers import in_arithmetic
 
-_LARGE = 1024
+LARGE = 1024
 """Below this many elements the form of a weight makes no difference to the time."""
 
 _FLOAT_LAYERS = ("Conv", "ConvTranspose", "GRU", "Gemm", "LSTM", "RNN")
@@ -32,7 +32,7 @@ def dequantize_weight_at_load(b: Builder, x: Const) -> Value:
     """
     weight = Dequantized.of(b.root.outputs[0])
     assert weight is not None
-    require(x.dtype.is_integer() and x.size >= _LARGE, "it is not a large integer weight")
+    require(x.dtype.is_integer() and x.size >= LARGE, "it is not a large integer weight")
     require(all(map(Const.of, filter(None, b.root.inputs))), "a parameter is not constant")
     readers = weight.value.consumers()
     require(readers and all(map(_stays_in_float, readers)), "a reader may run in integers")

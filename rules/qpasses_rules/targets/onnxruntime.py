@@ -4,7 +4,17 @@ from qpasses.rewrite import Target, steps_in
 from qpasses_rules.fusion import FUSION
 from qpasses_rules.lowering import LOWERINGS
 from qpasses_rules.quantization.signedness import activations_to_uint8
-from qpasses_rules.speed import clamps, kernels, movement, pairs, scales, tables, units, weights
+from qpasses_rules.speed import (
+    clamps,
+    kernels,
+    movement,
+    pairing,
+    pairs,
+    scales,
+    tables,
+    units,
+    weights,
+)
 from qpasses_rules.targets.cpu_kernels import no_cpu_kernel
 from qpasses_rules.targets.generic import CLEAN_UP
 
@@ -25,7 +35,7 @@ ONNXRUNTIME = Target(
         steps_in(tables),
         steps_in(units),
         (*steps_in(kernels), scales.factor_into_dequantize, *FUSION, *CLEAN_UP),
-        steps_in(weights),
+        steps_in(weights, pairing),
     ],
     objections=[no_cpu_kernel],
     check_deployed=True,

@@ -1,0 +1,142 @@
+"""Pair uint8 activations with the quickest type of weight that keeps them accurate."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from onnx_ir import DataType, Node, Value
+
+from qpasses.analysis.layers import weight_position
+from qpasses.analysis.sampling import activations
+from qpasses.analysis.saturation import TOLERANCE, Product, products
+from qpasses.analysis.units import quantizer
+from qpasses.graph.operators import input_at, operand, operator
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
+from qpasses.rewrite import EXACT, Array, Builder, Const, Dequantized, Editor, graph_pass
+from qpasses_rules.quantization.regions import Region, region_at
+from qpasses_rules.quantization.signedness import INT8, UINT8, Conversion, flipped, recode
+from qpasses_rules.quantization.zero_points import default_zero_point
+from qpasses_rules.speed.movement import REARRANGING
+from qpasses_rules.speed.weights import LARGE
+
+_NOTICEABLE = TOLERANCE / 10
+_DECIDED = "qpasses.decided"
+
+
+@graph_pass(numerics=EXACT)
+def choose_weight_signedness(editor: Editor) -> None:
+    """Store a weight as int8 for speed, or as uint8 where int8 would saturate enough to matter.
+
+    uint8 x int8 is the quick kernel, but on AVX2 without VNNI it adds pairs of products in 16
+    bits. The loss is worked out from the weights and samples, whatever the processor here. A layer
+    that was on that kernel in the original keeps its weight.
+
+    Activations that crowd at the top of their range are first mirrored, to `255 - code` under the
+    negated scale. They stand for the same numbers, and are then too small to saturate.
+    """
+    everything = products(editor.model.graph)
+    undecided = list(_undecided(editor, everything))
+    if not undecided:
+        return
+    suspects = [one for one in undecided if one.worst_case > _tolerance(editor, one)]
+    seen = activations(editor.model, suspects, editor.options, editor.runtime)
+    errors = {one: _error(editor, one, seen.get(one.activation)) for one in undecided}
+    for activation in dict.fromkeys(one.activation for one in suspects):
+        readers = [one for one in everything if one.activation is activation]
+        if activation in seen and max(errors.get(one, 0) for one in readers) > _NOTICEABLE:
+            lowered = _mirror(editor, readers, seen[activation])
+            errors |= {one: error for one, error in lowered.items() if one in errors}
+    _store_weights(editor, errors)
+
+
+def _undecided(editor: Editor, everything: Sequence[Product]) -> Iterator[Product]:
+    """Each layer is judged once in a run, since that may take running the model."""
+    decided: set[str | None] = editor.model.meta.setdefault(_DECIDED, set())
+    for product in everything:
+        if product.stored.dtype == INT8:
+            is_ours = product.codes.name not in editor.exposed_weights
+        else:
+            is_ours = product.stored.size >= LARGE
+        if is_ours and (name := product.layer.node.outputs[0].name) not in decided:
+            decided.add(name)
+            yield product
+
+
+def _tolerance(editor: Editor, product: Product) -> float:
+    """An integer operator saturates even with onnxruntime's optimizer off, where bits count."""
+    is_operator = Dequantized.of(product.layer.weight) is None
+    return 0.0 if editor.options.exact and is_operator else TOLERANCE
+
+
+def _error(editor: Editor, product: Product, samples: Sequence[Array] | None) -> float:
+    return product.error(samples) if samples and _tolerance(editor, product) else product.worst_case
+
+
+def _mirror(
+    editor: Editor, readers: Sequence[Product], samples: Sequence[Array]
+) -> dict[Product, float]:
+    """Mirror the activation if that at least halves the worst error; give the new errors."""
+    real = Dequantized.of(operand(readers[0].layer.node))
+    region = region_at(real.node, 0) if real else None
+    if region is None or not _can_mirror(region, readers):
+        return {}
+    mirrored = {one: one.error([~sample for sample in samples]) for one in readers}
+    if 2 * max(mirrored.values()) > max(one.error(samples) for one in readers):
+        return {}
+    conversion = Conversion(codes=np.invert, scale=np.negative)
+    return mirrored if recode(editor, region, _order(editor), conversion) else {}
+
+
+def _can_mirror(region: Region, readers: Sequence[Product]) -> bool:
+    """Zero comes out as -0.0, so whatever reads the activation must end in a quantizer."""
+    quantizers, layers = region.nodes(*QUANTIZE, *DEQUANTIZE), [one.layer.node for one in readers]
+    users = [user for node in region.nodes(*DEQUANTIZE) for user in node.successors()]
+    return (
+        region.dtype == UINT8
+        and len(quantizers) + len(region.nodes(*REARRANGING, "Shape")) == len(region.ties)
+        and all(Const.of(operand(node, 1)) for node in quantizers)
+        and not any(node.outputs[0].is_graph_output() for node in quantizers)
+        and all(user in layers or operator(user) == "Add" for user in users)
+        and all(quantizer(user.outputs[0]) for user in users)
+    )
+
+
+def _store_weights(editor: Editor, errors: Mapping[Product, float]) -> None:
+    by_weight: dict[Value, list[Product]] = defaultdict(list)
+    for product in errors:
+        by_weight[product.stored.value].append(product)
+    order = _order(editor)
+    for readers in by_weight.values():
+        saturating = [one for one in readers if errors[one] > _tolerance(editor, one)]
+        for product in saturating:
+            entry = {"layer": product.layer.name, "error": round(errors[product], 2)}
+            editor.history.notes.setdefault("kept_from_saturating", []).append(entry)
+        if readers[0].stored.dtype == (UINT8 if saturating else INT8):
+            continue
+        region = _weight_region(readers[0])
+        if not (region and recode(editor, region, order, Conversion(flipped))):
+            for weight in filter(None, (Dequantized.of(one.layer.weight) for one in saturating)):
+                editor.rewrite(weight.node, _unsigned_at_load)
+
+
+def _unsigned_at_load(b: Builder) -> Value:
+    """For a weight that something else needs as int8: arithmetic, which onnxruntime folds."""
+
+    def unsigned(codes: Value) -> Value:
+        return b.Cast(b.Add(b.Cast(codes, to=DataType.INT32), 128), to=UINT8)
+
+    zero_point = input_at(b.root, 2) or b.constant(default_zero_point(b.root, INT8))
+    return b.like_root(unsigned(operand(b.root)), operand(b.root, 1), unsigned(zero_point))
+
+
+def _weight_region(product: Product) -> Region | None:
+    layer = product.layer
+    if layer.node.graph is None:
+        return None
+    if weight := Dequantized.of(layer.weight):
+        return region_at(weight.node, 0)
+    return region_at(layer.node, weight_position(layer.node) or 1)
+
+
+def _order(editor: Editor) -> dict[Node, int]:
+    return {node: position for position, node in enumerate(editor.nodes())}
