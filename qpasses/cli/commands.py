@@ -24,6 +24,7 @@ Arguments: TypeAlias = dict[str, Any]
 
 def optimize(arguments: Arguments) -> None:
     with Runtime() as runtime:
+        runtime.start()  # Constant folding needs it too, so even without validation.
         import_leanly()
         from qpasses import optimizer
         from qpasses.report.terminal import render

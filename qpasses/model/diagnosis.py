@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from qpasses.errors import InvalidModelError, QpassesError, RuleError
 from qpasses.model.formats import one_line
 from qpasses.model.stored import StoredModel, blaming
-from qpasses.runtime.client import RunFailure, Runtime
-
-_INVALID = re.compile(
-    r"(Node \(.*InferenceError\]|Type Error:|Invalid tensor data type|Exception during init).*"
-)
-"""What onnxruntime says of a wrong model, as against one that it merely has no kernel for."""
+from qpasses.runtime.client import Runtime
+from qpasses.runtime.messages import Cause, RunFailure
 
 
 @contextmanager
@@ -36,6 +31,6 @@ def _fault(stored: StoredModel, runtime: Runtime) -> str | None:
     try:
         runtime.run(stored.proto.SerializeToString(), [], stored.folder)
     except RunFailure as failure:
-        if found := _INVALID.search(str(failure)):
-            return one_line(found.group())
+        if failure.cause == Cause.INVALID:
+            return one_line(failure)
     return None
