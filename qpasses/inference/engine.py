@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
+from qpasses.graph.constants import Const
 from qpasses.graph.contents import MAX_ELEMENTS, TRACKED_TYPES, contents, set_contents
 from qpasses.graph.operators import operator, signature_of
-from qpasses.graph.sizes import Dim, dims
+from qpasses.graph.sizes import Dim, Dims, dims
 from qpasses.graph.structure import graphs, walk
 from qpasses.inference import (  # noqa: F401
     contrib,
@@ -31,11 +34,18 @@ class Inference:
 
     def infer_model(self, model: ir.Model) -> None:
         for graph in graphs(model.graph):
+            for constant in filter(None, map(Const.of, graph.initializers.values())):
+                if constant.value.shape is None:
+                    constant.value.type = ir.TensorType(constant.dtype)
+                    constant.value.shape = ir.Shape(constant.shape)
             for value in graph.inputs:
                 # A loop may feed its body another shape on each trip, whatever the body declares.
                 trusted = graph is model.graph and isinstance(value.type, ir.TensorType)
-                self._store(value, Fact(value.type, self._declared(value) if trusted else None))
+                declared, value.shape = self._declared(value) if trusted else None, None
+                self._store(value, Fact(value.type, declared))
         for node in walk(model.graph):
+            for value in node.outputs:
+                value.shape = None  # A stored name could pass for one of our symbols.
             self.infer(node)
 
     def infer(self, node: ir.Node) -> bool:
@@ -69,20 +79,24 @@ class Inference:
         return None if size.value in PLACEHOLDERS else self.symbols.opaque("input", size.value)
 
     def _store(self, value: ir.Value, fact: Fact) -> bool:
-        before = value.dtype, dims(value), contents(value)
-        if isinstance(fact.type, ir.DataType):
+        dtype, shape = value.dtype, dims(value)
+        elements = contents(value) if dtype in TRACKED_TYPES else None
+        if not isinstance(fact.type, ir.DataType):
+            value.type = fact.type or value.type
+        elif fact.type != dtype or not isinstance(value.type, ir.TensorType):
             value.type = ir.TensorType(fact.type)
-        elif fact.type is not None:
-            value.type = fact.type
-        sizes = None
-        if fact.dims is not None:
-            # A value that keeps its name keeps its meaning, so the name identifies its sizes.
-            sizes = tuple(
-                self.symbols.opaque(value.name, axis) if size is None else size
-                for axis, size in enumerate(fact.dims)
-            )
-        value.shape = None if sizes is None else ir.Shape(sizes)
+        sizes = None if fact.dims is None else self._named(value, fact.dims)
+        if changed := sizes != shape:
+            value.shape = None if sizes is None else ir.Shape(sizes)
         if value.dtype in TRACKED_TYPES:
             followed = fact.contents is not None and len(fact.contents) <= MAX_ELEMENTS
             set_contents(value, fact.contents if followed else None)
-        return before != (value.dtype, sizes, contents(value))
+            changed |= elements != contents(value)
+        return changed or dtype != value.dtype
+
+    def _named(self, value: ir.Value, sizes: Sequence[Dim | None]) -> Dims:
+        # A value that keeps its name keeps its meaning, so the name identifies its sizes.
+        return tuple(
+            self.symbols.opaque(value.name, axis) if size is None else size
+            for axis, size in enumerate(sizes)
+        )

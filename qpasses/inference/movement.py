@@ -78,10 +78,10 @@ def concat(node: ir.Node, symbols: Symbols) -> Fact:
         return Fact(dtype)
     axis = attribute(node, "axis") % len(shapes[0])
     # onnxruntime lets an input with no elements disagree with the others about every axis.
-    shapes.sort(key=lambda shape: 0 in shape)
+    binding = [shape for shape in shapes if 0 not in shape] or shapes
     result: list[Dim | None] = [
-        next((size for size in sizes if isinstance(size, int) and size), sizes[0])
-        for sizes in zip(*shapes, strict=True)
+        next((size for size in sizes if isinstance(size, int)), sizes[0])
+        for sizes in zip(*binding, strict=True)
     ]
     result[axis] = sum(known[axis] for known in shapes) if len(shapes) == len(node.inputs) else None
     parts = [known for value in node.inputs if (known := contents(value)) is not None]

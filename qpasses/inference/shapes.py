@@ -91,7 +91,9 @@ def reshape(node: ir.Node, symbols: Symbols) -> Fact:
             _granted(size, before[axis] if copies and axis < len(before) else None, symbols)
             for axis, size in enumerate(after)
         ]
-    if after.count(None) == 1:
+    # Beside a size of 0 any size fits, unless it is -1, which then fails.
+    determined = -1 in asked or all(size is None or at_least(size, 1) for size in after)
+    if after.count(None) == 1 and determined:
         after[after.index(None)] = _missing_size(before, after, symbols)
     return Fact(x.dtype, after, contents(x))
 

@@ -91,7 +91,8 @@ _UFUNCS: dict[str, np.ufunc] = {
     "Abs": np.abs, "Add": np.add, "And": np.logical_and, "Ceil": np.ceil, "Equal": np.equal,
     "Floor": np.floor, "Greater": np.greater, "GreaterOrEqual": np.greater_equal, "Less": np.less,
     "LessOrEqual": np.less_equal, "Mul": np.multiply, "Neg": np.negative, "Not": np.logical_not,
-    "Or": np.logical_or, "Round": np.rint, "Sub": np.subtract, "Xor": np.logical_xor,
+    "Or": np.logical_or, "Round": np.rint, "Sqrt": np.sqrt, "Sub": np.subtract,
+    "Xor": np.logical_xor,
 }  # fmt: skip
 
 _EVALUATORS: dict[str, Evaluator] = {

@@ -80,6 +80,7 @@ def _has_gain(found: Standardized) -> bool:
 @rule(lambda op, x, mean, v: op.Div(op.Sub(x, mean), op.Sqrt(v)), numerics=ROUNDING)
 def fuse_layer_norm(b: Builder) -> Value:
     """Replace the arithmetic of a layer normalization by the operator, from opset 17 on."""
+    b.require_opset(_FIRST_OPSET_WITH_LAYER_NORM, "LayerNormalization")
     found = _standardized(b)
     sizes = [size for size in found.sizes if isinstance(size, int) and size]
     require(len(sizes) == -found.axis, "the normalized sizes are dynamic")

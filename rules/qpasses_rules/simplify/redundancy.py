@@ -11,7 +11,8 @@ from qpasses.graph.structure import graphs, subgraphs
 from qpasses.model.tensors import FileTensor
 from qpasses.rewrite import EXACT, Const, Editor, graph_pass
 
-_PREFIX_BYTES = 4096
+_FINGERPRINT = "qpasses.fingerprint"
+_PREFIX_BYTES = 256
 _CHUNK_BYTES = 2**20
 
 
@@ -67,7 +68,12 @@ def _chunks(constant: Const, length: int) -> Iterator[bytes]:
 
 
 def _fingerprint(constant: Const) -> Hashable:
-    return constant.dtype, constant.shape, next(_chunks(constant, _PREFIX_BYTES), b"")
+    meta = constant.value.meta
+    if _FINGERPRINT not in meta:
+        prefix = next(_chunks(constant, _PREFIX_BYTES), b"")
+        meta[_FINGERPRINT] = constant.dtype, constant.shape, prefix
+    fingerprint: Hashable = meta[_FINGERPRINT]
+    return fingerprint
 
 
 def _same_bytes(first: Const, second: Const) -> bool:

@@ -1,0 +1,73 @@
+"""What inference must see, and what it must not believe."""
+
+import pytest
+
+from qpasses.graph.contents import contents
+from qpasses.graph.sizes import dims
+from qpasses.inference.engine import Inference
+from qpasses.model.normalize import to_ir
+from qpasses.model.stored import read
+from qpasses.testing import parse_model
+
+
+def inferred(inputs, constants, body):
+    text = f"g ({inputs}) => (float[] y) <{constants}> {{ {body} }}"
+    model = to_ir(read(parse_model(text)))
+    Inference().infer_model(model)
+    values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
+    return {value.name: value for value in values}
+
+
+@pytest.mark.parametrize(
+    ("constants", "body"),
+    [
+        ("float[1,1,3] w = {1, 1, 1}", "y = Conv<pads=[1,1]>(x, w)"),
+        (
+            "float[1,1,2] w = {1, 1}",
+            "up = ConvTranspose<strides=[2]>(x, w)  y = Conv<strides=[2]>(up, w)",
+        ),
+        (
+            "int64[6] pads = {0,0,2,0,0,0}, int64[1] two = {2}, int64[1] end = {9999999999}",
+            "p = Pad(x, pads)  y = Slice(p, two, end, two)",
+        ),
+        (
+            "int64[1] flat = {-1}",
+            "f = Reshape(x, flat)  s = Shape(x)  y = Reshape(f, s)",
+        ),
+        (
+            "float[8] table = {1,2,3,4,5,6,7,8}, int64[1] zero = {0}",
+            "n = Shape<start=2>(x)  part = Slice(table, zero, n)  y = Add(x, part)",
+        ),
+        (
+            "int64[1] zero = {0}",
+            "s = Shape(x)  narrow = Cast<to=6>(s)  wide = Cast<to=7>(narrow)"
+            "  y = ConstantOfShape(wide)",
+        ),
+    ],
+)
+def test_a_dynamic_shape_is_recognised_again(constants, body):
+    values = inferred("float[batch,1,time] x", constants, body)
+    assert dims(values["y"]) == dims(values["x"])
+
+
+def test_a_cache_grows_by_the_new_tokens():
+    values = inferred("float[n] past, float[m] x", "float k = {1}", "y = Concat<axis=0>(past, x)")
+    assert dims(values["y"])[0] - dims(values["past"])[0] == dims(values["x"])[0]
+
+
+@pytest.mark.parametrize("size", ["?", "unk"])
+def test_unnamed_sizes_need_not_agree(size):
+    values = inferred(f"float[{size}] a, float[{size}] b", "float k = {1}", "y = Add(a, b)")
+    assert len({dims(value) for value in values.values()}) == 3
+
+
+def test_a_stored_shape_is_not_believed():
+    values = inferred("float[n] x", "float[1] r", "r = Relu(x)  y = Neg(r)")
+    assert dims(values["y"]) == dims(values["x"])
+
+
+def test_int32_arithmetic_on_sizes_may_wrap_around():
+    body = "s = Shape(x)  n = Cast<to=6>(s)  area = Mul(n, n)  y = Cast<to=1>(area)"
+    values = inferred("float[n] x", "float k = {1}", body)
+    assert contents(values["n"]) == dims(values["x"])
+    assert contents(values["area"]) is None
