@@ -130,7 +130,7 @@ def _settle_functions(editor: Editor, redefined: set[str]) -> None:
 
 
 def _declare(model: ir.Model, opset: int) -> None:
-    for owner in (model.graph, *model.functions.values()):
+    for owner in (model.graph, *(function.graph for function in model.functions.values())):
         owner.opset_imports[""] = opset
         for node in walk(owner):
             if not node.domain:

@@ -69,7 +69,7 @@ def _bits(b: Builder) -> int:
 def _unpack(b: Builder, packed: Array) -> Array:
     """A byte for each code along the last axis, low bits first."""
     bits = _bits(b)
-    codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    codes: Array = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
     return codes.reshape(*packed.shape[:-1], -1)
 
 
