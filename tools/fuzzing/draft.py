@@ -169,7 +169,7 @@ class Draft:
     ) -> onnx.ModelProto:
         """The nodes with the initializers and functions that they use."""
         read = [name for node in nodes for name in names_read(node)]
-        read += [one.name for one in (*inputs, *outputs)]
+        read += [one.name for one in inputs] + [one.name for one in outputs]
         stored = [self.initializers[one] for one in dict.fromkeys(read) if one in self.initializers]
         graph = helper.make_graph(nodes, "g", [one.info() for one in inputs], outputs, stored)
         used = {inner.op_type for node in nodes for inner in nested(node)}
@@ -209,7 +209,7 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and whatever its subgraphs take from outside."""
     names = list(node.input)
     for graph in (attribute.g for attribute in node.attribute):
-        own = {one.name for one in (*graph.input, *graph.initializer)}
+        own = {one.name for one in graph.input} | {one.name for one in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
         names += [name for inner in graph.node for name in names_read(inner) if name not in own]
     return list(dict.fromkeys(filter(None, names)))

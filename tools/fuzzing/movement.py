@@ -1,5 +1,7 @@
 """Operators that only move data, in the chains and with the shape arithmetic of exported models."""
 
+from typing import Any
+
 import numpy as np
 
 from tools.fuzzing.draft import Draft, Tensor
@@ -37,7 +39,9 @@ def reshapes(d: Draft, x: Tensor) -> Tensor:
 def computed_shape(d: Draft, x: Tensor) -> Tensor:
     """A Reshape, Expand or new tensor whose sizes are read from x one by one."""
     shape = d.Shape(x)
-    sizes = [d.Gather(shape, d.one_of(axis, axis - x.rank)) for axis in range(x.rank)] or [1]
+    sizes: list[Any] = [
+        d.Gather(shape, d.one_of(axis, axis - x.rank)) for axis in range(x.rank)
+    ] or [1]
     if len(sizes) > 1 and d.chance(0.5):
         sizes[:2] = [d.Mul(*sizes[:2])]
     sizes[-1] = d.one_of(

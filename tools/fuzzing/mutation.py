@@ -102,5 +102,7 @@ def _examples(d: Draft, declared: onnx.TypeProto.Tensor, loosened: int | None) -
         ]
         if np.prod(shape) > 100_000 or dtype.kind not in "biuf":
             raise Unfit
-        drawn = d.numbers.integers(0, 256 if dtype.itemsize == 1 and dtype != bool else 2, shape)
+        drawn = d.numbers.integers(
+            0, 256 if dtype.itemsize == 1 and dtype.kind != "b" else 2, shape
+        )
         yield np.asarray(d.normal(*shape) if dtype.kind == "f" else drawn).astype(dtype)

@@ -1,5 +1,6 @@
 """Quantizers calibrated on the examples, and layers in the forms that quantization tools write."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def stored_codes(d: Draft, values: Array, axis: int, dtype: Any = None) -> Codes
 
 
 def weight(d: Draft, *shape: int, axis: int = 0) -> Tensor:
-    values = d.normal(*shape) * np.float32(np.sqrt(shape[axis] / max(np.prod(shape), 1)))
+    values = d.normal(*shape) * (shape[axis] / max(prod(shape), 1)) ** 0.5
     if not d.chance(d.quantizes):
         return d.constant(values)
     codes, scale, zero = stored_codes(d, values, axis)

@@ -122,7 +122,7 @@ def _inline(b: Builder, function: Function, x: Value) -> list[Value]:
         if node.op_type == "Constant":
             result = b.constant(node.attributes["value"].as_tensor().numpy())
         elif node.op_type in ("Cast", "CastLike"):
-            result = b.cast(inputs[0], DataType(attribute(node, "to") or inputs[1].dtype))
+            result = b.cast(inputs[0], DataType(attribute(node, "to", inputs[-1].dtype)))
         else:
             result = b.like(node, *inputs)
         built[node.outputs[0]] = result

@@ -36,7 +36,7 @@ class ClampedCodes:
     def of(cls, value: Value) -> ClampedCodes | None:
         inner, clamp = _unclamped(value)
         source = Dequantized.of(inner)
-        return source and cls(value, clamp, source)
+        return cls(value, clamp, source) if source else None
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _limit(clip: Node, position: int, name: str, default: float) -> float | None
     if (given := input_at(clip, position)) is None:
         return float(attribute(clip, name, default))
     constant = Const.of(given)
-    return constant and float(constant.array.item())
+    return float(constant.array.item()) if constant else None
 
 
 def _terms(total: Value) -> list[Term] | None:

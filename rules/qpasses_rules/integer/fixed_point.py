@@ -1,5 +1,7 @@
 """Requantization on numpy arrays, equal bit for bit to TensorFlow's UniformRequantize."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -90,7 +92,7 @@ def _lay_out(
     return scale.reshape(shape), zero_point.reshape(shape)
 
 
-def _bounds(bounds: tuple[int, int] | None, dtype: np.dtype[np.integer]) -> tuple[int, int]:
+def _bounds(bounds: tuple[int, int] | None, dtype: np.dtype[Any]) -> tuple[int, int]:
     _check(_fits_int32(dtype), f"the output type is {dtype}, expected integers that fit int32")
     limits = np.iinfo(dtype)
     low, high = bounds or (limits.min, limits.max)
@@ -101,7 +103,7 @@ def _bounds(bounds: tuple[int, int] | None, dtype: np.dtype[np.integer]) -> tupl
     return low, high
 
 
-def _fits_int32(dtype: np.dtype[np.integer]) -> bool:
+def _fits_int32(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "iu" and np.can_cast(dtype, np.int32)
 
 
