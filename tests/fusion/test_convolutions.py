@@ -66,6 +66,20 @@ def test_any_window_gives_the_same_result_as_a_matmul(axes, batch, opset):
     assert_same_results(model, result, (batch, CHANNELS, *each["size"]))
 
 
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (1, 2), (1, 3), (2, 1), (3, 1), (4, 1)])
+def test_automatic_padding_that_is_the_same_for_every_size(mode, taps, stride):
+    attributes = f'<auto_pad = "{mode}", strides = [{stride}]>'
+    nodes, constants = layer("y", "x", [CHANNELS, CHANNELS, taps], attributes)
+    model = parse_model(
+        f"g (float[1, {CHANNELS}, t] x) => (float[1, {CHANNELS}, u] y) <{constants}> {{ {nodes} }}"
+    )
+    result = optimized(model)
+    assert "ConvInteger" not in operators(result)
+    for length in 6, 7, 8:
+        assert_same_results(model, result, (1, CHANNELS, length))
+
+
 @pytest.mark.parametrize("blocks", [1, 3])
 def test_onnxruntime_cancels_the_transposes_inside_a_run_of_residual_blocks(blocks):
     nodes, constants = "r0 = Relu(x)", []
@@ -79,7 +93,8 @@ def test_onnxruntime_cancels_the_transposes_inside_a_run_of_residual_blocks(bloc
         f"g ({shape} x) => ({shape} y) <{', '.join([*constants, its_constants])}>"
         f"{{ {nodes} {head} }}"
     )
-    assert deployed_operators(optimized(model))["Transpose"] == 2
+    # The first layer's codes, the first shortcut, and the result.
+    assert deployed_operators(optimized(model))["Transpose"] == 3
 
 
 def test_a_depthwise_weight_stays_8_bit_in_the_file_and_is_folded_at_load():

@@ -5,15 +5,23 @@ the two moves that it does not, and leave the rest to it, so that the values bet
 their names and can be validated.
 """
 
-from onnx_ir import Value
+from collections.abc import Iterable
+from itertools import islice
 
-from qpasses.graph.operators import attribute, operand, operator, producer
+from onnx_ir import Node, Value
+
+from qpasses.graph.operators import attribute, operator
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import EXACT, Builder, known, require, rule
 from qpasses_rules.fusion.projections import Projection
 
-_ACTIVATIONS = ("Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
+# Operators that onnxruntime moves a Transpose through.
+_PASSABLE = frozenset({
+    "Add", "Clip", "Concat", "Div", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mul",
+    "Pad", "Relu", "Sigmoid", "Slice", "Split", "Sub", "Tanh",
+})  # fmt: skip
+_REACH = 12
 
 
 def quantize_instead(b: Builder, x: Value, scale: Value, zero: Value) -> tuple[Value, Value]:
@@ -33,9 +41,11 @@ def transpose_before_dynamic_quantize(
 ) -> Value:
     """Transpose the input of DynamicQuantizeLinear instead of its codes.
 
-    The range of a tensor does not depend on its layout.
+    The range of a tensor does not depend on its layout. Floats cost more to move than codes, so
+    this pays only where the Transpose then cancels.
     """
     require(use_count(codes) == 1, "the codes have another reader")
+    require(_comes_transposed(x), "no Transpose would cancel it")
     return quantize_instead(b, b.like_root(x), scale, zero)[0]
 
 
@@ -56,16 +66,20 @@ def residual_to_channels_last(b: Builder, branch: Projection, shortcut: Value) -
 
 
 def _comes_transposed(value: Value) -> bool:
-    while node := producer(value, *_ACTIVATIONS):
-        value = operand(node)
-    sources = node.inputs if (node := producer(value, "Add")) else [value]
-    return any(producer(source, "Transpose") for source in sources)
+    return any(operator(node) == "Transpose" for node in _nearby([value.producer()], upward=True))
 
 
 def _goes_transposed(value: Value, perm: tuple[int, ...]) -> bool:
     return any(
-        _goes_transposed(reader.outputs[0], perm)
-        if operator(reader) in _ACTIVATIONS
-        else operator(reader) == "Transpose" and tuple(attribute(reader, "perm", ())) == perm
-        for reader in value.consumers()
+        operator(node) == "Transpose" and tuple(attribute(node, "perm", ())) == perm
+        for node in _nearby(value.consumers(), upward=False)
     )
+
+
+def _nearby(start: Iterable[Node | None], upward: bool) -> list[Node]:
+    """These nodes, and the nearest others that a Transpose could reach from them."""
+    found = list(filter(None, start))
+    for node in islice(found, _REACH):
+        if operator(node) in _PASSABLE:
+            found += node.predecessors() if upward else node.successors()
+    return found

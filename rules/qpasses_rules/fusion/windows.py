@@ -27,11 +27,14 @@ class Windows:
     @classmethod
     def of(cls, conv: Node, kernel: tuple[int, ...]) -> Self | None:
         """None if the padding depends on the input's size."""
-        if attribute(conv, "auto_pad") not in ("NOTSET", "VALID"):
-            return None
         ones = (1,) * len(kernel)
         strides, dilations = attribute(conv, "strides", ones), attribute(conv, "dilations", ones)
         pads = attribute(conv, "pads", (0, 0) * len(kernel))
+        if (mode := attribute(conv, "auto_pad")).startswith("SAME"):
+            if kernel != ones and {*strides, *dilations} != {1}:
+                return None
+            less, more = [(taps - 1) // 2 for taps in kernel], [taps // 2 for taps in kernel]
+            pads = less + more if mode == "SAME_UPPER" else more + less
         return cls(kernel, tuple(strides), tuple(dilations), tuple(pads))
 
     def rows(self, b: Builder, x: Value, channels: int, fill: Value | None) -> Value:
