@@ -107,6 +107,27 @@ def readers(node: Node, *operators: str) -> list[Node]:
     return [user for user in node.outputs[0].consumers() if operator(user) in operators]
 
 
+def reached(node: Node, through: Collection[str], *operators: str) -> list[Node]:
+    """The nodes of these operators that read the node's result, directly or through others."""
+    passed = [node]
+    for source in passed:
+        if len(passed) < _MAX_VALUES_SEARCHED:
+            passed += [user for user in readers(source, *through) if user not in passed]
+    return [user for source in passed for user in readers(source, *operators)]
+
+
+def origin(value: Value, through: Collection[str], *operators: str) -> Node | None:
+    """The node of these operators that computes the value, or what others make of it."""
+    while source := producer(value, *through):
+        value = operand(source)
+    return producer(value, *operators)
+
+
+def has_free_size(value: Value | None) -> bool:
+    shape = dims(value)
+    return shape is None or not all(isinstance(size, int) for size in shape)
+
+
 def reads_a_mask(steps: float) -> Condition:
     """Whether a constant of more than so many steps reaches a quantizer, as attention masks do."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -105,6 +106,17 @@ def average_by_convolution(b: Builder, x: Value) -> Value:
     weight = b.constant(np.full((channels, 1, *kernel), 1 / np.prod(kernel)), x.dtype)
     layout = {name: attribute(b.root, name) for name in ("dilations", "pads", "strides")}
     return b.Conv(x, weight, group=channels, auto_pad=b.root.attributes.get("auto_pad"), **layout)
+
+
+@lowering(any_of("MaxPool"), numerics=EXACT)
+def shield_max_pool(b: Builder, x: Value) -> Sequence[Value]:
+    """Have a float MaxPool read `Max(-inf, x)`, which is `x`.
+
+    OpenCV follows first inputs back from the pool, and if it meets a DequantizeLinear, however far
+    away, expects codes. The constant ends that search.
+    """
+    require(x.dtype is not None and x.dtype.is_floating_point(), "the pool reads codes")
+    return b.multi("MaxPool", len(b.root.outputs), b.Max(-np.inf, x), **b.root.attributes)
 
 
 @lowering(lambda op, x, pads, fill: op.Pad(x, pads, fill, _allow_other_inputs=True), numerics=EXACT)

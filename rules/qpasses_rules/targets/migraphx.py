@@ -31,8 +31,7 @@ _FOUR_BIT = types("int4 uint4")
 
 
 def _has_dynamic_shape(node: Node) -> bool:
-    shapes = [dims(value) for value in node.inputs[:2]]
-    return not all(shape is not None and isinstance(product(shape), int) for shape in shapes)
+    return any(map(where.has_free_size, node.inputs[:2]))
 
 
 def _is_not_plain_int8(matmul: Node) -> bool:
@@ -68,7 +67,11 @@ MIGRAPHX = runtime_target(
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
         where.lacks_types(types("int2 uint2 string")),
-        refuses(("DynamicQuantizeLinear", "MatMulInteger"), _has_dynamic_shape, "has a free size"),
+        refuses(
+            ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"),
+            _has_dynamic_shape,
+            "has a free size",
+        ),
         refuses("MatMulInteger", _is_not_plain_int8, "is not int8 with zero point 0"),
         refuses("ConvInteger", _leaves_out_a_zero_point, "leaves out a zero point"),
         refuses("QLinearMatMul", where.has_vector(1, 2, 4, 5), "is per channel"),

@@ -1,15 +1,16 @@
 """What OpenCV's own DNN engine refuses or miscomputes. The tests run each form on it."""
 
 import numpy as np
-from onnx_ir import DataType, Node
+from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
+from qpasses.graph.structure import use_count
 from qpasses.rewrite import Const, Dequantized
 from qpasses_rules.compat import conditions as where
 from qpasses_rules.compat.conditions import QUANTIZERS, microsoft, refuses, types
 from qpasses_rules.compat.defaults import state_resize_mode
-from qpasses_rules.compat.layers import float_bias, pad_in_float
+from qpasses_rules.compat.layers import float_bias, pad_in_float, shield_max_pool
 from qpasses_rules.compat.narrow_types import widen_weight
 from qpasses_rules.targets.runtime import lacks, runtime_target
 
@@ -68,6 +69,30 @@ def _has_product_scale(conv: Node) -> bool:
     return np.allclose(bias, x * w, rtol=1e-5, atol=0)
 
 
+def _is_fused_result(codes: Value) -> bool:
+    """Whether OpenCV would fuse a Sigmoid of these codes into their layer, with the wrong table."""
+    if use_count(codes) != 1:
+        return False
+    if quantize := producer(codes, *QUANTIZE):
+        return bool(where.origin(operand(quantize), ["Relu"], "Add", "Conv", "Mul", "Sum"))
+    return bool(producer(codes, "QLinearConv", *microsoft("QLinearAdd QLinearMul")))
+
+
+def _feeds_a_fused_sigmoid(dequantize: Node) -> bool:
+    sigmoids = where.readers(dequantize, "Sigmoid") if use_count(dequantize.outputs[0]) == 1 else []
+    return any(map(_is_quantized_unit, sigmoids)) and _is_fused_result(operand(dequantize))
+
+
+def _is_taken_for_an_integer_pool(pool: Node) -> bool:
+    if operand(pool).dtype in types("int8 uint8") or where.readers(pool, *QUANTIZE):
+        return False
+    source = operand(pool).producer()
+    while source and operator(source) not in DEQUANTIZE:
+        first = input_at(source, 0)
+        source = first and first.producer()
+    return source is not None
+
+
 def _is_blocked_float8(node: Node) -> bool:
     codes = code_type(node)
     return bool(QuantParams.of(node).block_size and codes and not codes.is_integer())
@@ -87,7 +112,7 @@ def _leaves_out_padding(pool: Node) -> bool:
 OPENCV = runtime_target(
     "opencv",
     "what OpenCV's DNN module loads and computes correctly",
-    first=[float_bias, pad_in_float, state_resize_mode],
+    first=[float_bias, pad_in_float, shield_max_pool, state_resize_mode],
     last=[widen_weight],
     objections=[
         lacks(_MISSING),
@@ -97,6 +122,13 @@ OPENCV = runtime_target(
         refuses(QUANTIZERS, _is_blocked_float8, "has blocks of float8"),
         refuses(DEQUANTIZE, _feeds_a_false_addition, "feeds an operator that is taken for Add"),
         refuses(DEQUANTIZE, _is_unfusable_bias, "is a bias that the fused layer cannot take"),
+        refuses(DEQUANTIZE, _feeds_a_fused_sigmoid, "lies between an integer layer and a Sigmoid"),
+        refuses(
+            microsoft("QLinearSigmoid"),
+            lambda node: _is_fused_result(operand(node)),
+            "follows an integer layer",
+        ),
+        refuses("MaxPool", _is_taken_for_an_integer_pool, "is in float after a DequantizeLinear"),
         refuses("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
         refuses("Resize", where.omits("mode"), "omits `mode`"),
         refuses(microsoft("MatMulNBits"), where.has_input(3, 4, 5), "has zero points or a bias"),

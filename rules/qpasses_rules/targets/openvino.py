@@ -2,11 +2,13 @@
 
 from onnx_ir import Node
 
-from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.analysis.layers import weight_position
+from qpasses.graph.operators import attribute, input_at, operand, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
 from qpasses.graph.sizes import rank
 from qpasses.rewrite import Const, Dequantized
 from qpasses_rules.compat import conditions as where
+from qpasses_rules.compat.concat import concatenate_unsigned, joins_signed_codes
 from qpasses_rules.compat.conditions import QUANTIZERS, microsoft, refuses, types
 from qpasses_rules.compat.defaults import state_conv_zero_points, state_matmul_zero_points
 from qpasses_rules.compat.layers import (
@@ -55,6 +57,27 @@ def _is_laid_out_across_its_layer(dequantize: Node) -> bool:
     return any((params.axis % 2 == axis) != bool(params.block_size) for axis in summed_axes)
 
 
+def _stacks_rows_for_a_matmul(quantize: Node) -> bool:
+    """It would give each concatenated part a zero point of its own, and fail to compile."""
+    if (concat := producer(operand(quantize), "Concat")) is None:
+        return False
+    if attribute(concat, "axis") in (-1, (rank(operand(concat)) or 0) - 1):
+        return False
+    layers = where.reached(quantize, DEQUANTIZE, "Gemm", "MatMul", "QLinearMatMul")
+    weights = (operand(layer, weight_position(layer) or 1) for layer in layers)
+    stored = (source.codes if (source := Dequantized.of(one)) else one for one in weights)
+    return where.has_zero_point(quantize) and any(map(Const.of, stored))
+
+
+def _embeds_patches(quantize: Node) -> bool:
+    """With a free batch size, it scrambles the patches that a class token is put before."""
+    if not producer(operand(quantize), "Conv") or not where.has_free_size(operand(quantize)):
+        return False
+    joins = where.reached(quantize, (*QUANTIZERS, "Flatten", "Reshape", "Transpose"), "Concat")
+    parts = (part for concat in joins for part in concat.inputs if part)
+    return any(where.origin(part, QUANTIZERS, "Expand") for part in parts)
+
+
 def _averages_padded_codes(pool: Node) -> bool:
     pads = any(attribute(pool, "pads", ())) or attribute(pool, "auto_pad").startswith("SAME")
     source = Dequantized.of(operand(pool))
@@ -74,6 +97,7 @@ OPENVINO = runtime_target(
     "openvino",
     "what OpenVINO loads and computes correctly",
     first=[
+        concatenate_unsigned,
         state_conv_zero_points,
         state_matmul_zero_points,
         scale_input_instead_of_weight,
@@ -94,6 +118,9 @@ OPENVINO = runtime_target(
         refuses(QUANTIZE, _is_constant_operand, "quantizes a constant for elementwise arithmetic"),
         # It folds the arithmetic before a quantizer into its range, which float32 cannot then hold.
         refuses(QUANTIZE, where.reads_a_mask(2**18), "reads a mask far outside its range"),
+        refuses(QUANTIZE, joins_signed_codes, "has int8 codes between a Concat and a Conv"),
+        refuses(QUANTIZE, _stacks_rows_for_a_matmul, "is asymmetric between a Concat and a matmul"),
+        refuses(QUANTIZE, _embeds_patches, "quantizes patches that are joined to a class token"),
         refuses(QUANTIZERS, where.has_short_block, "has a short last block"),
         refuses(DEQUANTIZE, _is_laid_out_across_its_layer, "scales a weight along the wrong axis"),
         refuses(("Gemm", "MatMul"), InnerScale.at, "has a weight scaled along the summed axis"),
