@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from qpasses import progress
+from qpasses.benchmark import compare_speed
 from qpasses.errors import QpassesError
 from qpasses.model.diagnosis import suspecting
 from qpasses.model.normalize import to_ir
@@ -26,7 +27,7 @@ from qpasses.runtime.client import Runtime
 from qpasses.validation.validator import Validator
 from qpasses.validation.verdict import Verdict
 
-_SKIPPED = Verdict("skipped", "The result was not run.")
+_SKIPPED = Verdict("skipped", "the result was not run")
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,9 @@ def run(
         report["validation"] = verdict.to_report()
         if failure := verdict.error():
             raise failure
+        if options.benchmark:
+            progress.doing("timing")
+            report["benchmark"] = compare_speed(original, candidate, options, runtime)
         staging.commit()
     except BaseException as error:
         staging.discard()

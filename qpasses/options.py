@@ -45,6 +45,8 @@ class Options:
     min_snr: float | None = None
     """Fail if a lossy rewrite leaves any output with fewer decibels of signal over error."""
     verify: bool = True
+    benchmark: bool = False
+    """Time the original and the result on this machine, for the report."""
     external_data: bool | None = None
     """Whether weights go to a file beside the model. By default, if the input's were there."""
 

@@ -27,20 +27,25 @@ def optimize(arguments: Arguments) -> None:
         runtime.start()  # Constant folding needs it too, so even without validation.
         import_leanly()
         from qpasses import optimizer
-        from qpasses.report.terminal import render
         from qpasses.report.trace import Trace
 
         options = Options(**_keywords(arguments))
         trace = Trace(sys.stderr, "trace" in arguments, _explained(arguments))
+        paths = arguments["model"], arguments["output"]
         _reporting(
-            arguments,
-            lambda: (
-                optimizer.run(
-                    arguments["model"], arguments["output"], options, runtime, [trace]
-                ).report
-            ),
-            lambda report: render(report, _use_color()),
+            arguments, lambda: optimizer.run(*paths, options, runtime, [trace]).report, _summary
         )
+
+
+def verify(arguments: Arguments) -> None:
+    with Runtime() as runtime:
+        runtime.start()
+        import_leanly()
+        from qpasses import verifier
+
+        models = arguments["model"], arguments["candidate"]
+        options = Options(**_keywords(arguments))
+        _reporting(arguments, lambda: verifier.run(*models, options, runtime).report, _summary)
 
 
 def inspect(arguments: Arguments) -> None:
@@ -63,6 +68,7 @@ def rules(arguments: Arguments) -> None:
 
 COMMANDS: dict[str, Callable[[Arguments], None]] = {
     "optimize": optimize,
+    "verify": verify,
     "inspect": inspect,
     "rules": rules,
 }
@@ -114,7 +120,8 @@ def _reporting(
     publish(report)
 
 
-def _use_color() -> bool:
-    return (
-        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    )
+def _summary(report: dict[str, Any]) -> str:
+    from qpasses.report.terminal import render
+
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return render(report, color=sys.stdout.isatty() and not is_plain)

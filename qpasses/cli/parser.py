@@ -48,6 +48,7 @@ def _optimize(command: Parser) -> None:
         help="write the weights to OUT.data (default: as IN has them)",
     )
     flag("--no-verify", dest="verify", action="store_false", help="skip validation")
+    flag("--benchmark", action="store_true", help="time IN and OUT on onnxruntime")
 
     _pins(command)
     flag("--outputs", metavar="NAME,...", type=_names, action="extend", help="cut down to these")

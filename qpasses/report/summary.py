@@ -63,8 +63,15 @@ def remarks(report: Report) -> list[str]:
             f"onnxruntime runs {stranded} quantized layers in float: try --target onnxruntime."
         )
     if timing := report.get("benchmark"):
-        found.append(
-            "Runs {speedup:.2f}x as fast ({low:.2f} to {high:.2f} over {rounds} rounds): "
-            "{before_ms:.3g} ms to {after_ms:.3g} ms.".format(**timing)
-        )
+        found.append(_speed(timing))
     return found
+
+
+def _speed(timing: Report) -> str:
+    if "error" in timing:
+        return f"The models could not be timed: {timing['error']}"
+    shapes = ", ".join(f"{name} {shape}" for name, shape in list(timing["shapes"].items())[:2])
+    return (
+        "Speed: {speedup:.2f}x ({low:.2f} to {high:.2f} in the middle half of {rounds} rounds), "
+        "{before_ms:.3g} ms to {after_ms:.3g} ms, on {}.".format(shapes or "no inputs", **timing)
+    )

@@ -30,7 +30,9 @@ def render(report: Report, color: bool = False) -> str:
         lines += _wrapped(sentence)
     if verdict := report.get("validation"):
         status = verdict["status"]
-        text = "\n".join(_wrapped(f"Validation: {status}. {verdict['summary']}"))
+        # A failure's cause goes to stderr, and is not said twice.
+        grounds = "" if "error" in report else f"; {verdict['summary']}"
+        text = "\n".join(_wrapped(f"Validation: {status}{grounds}."))
         lines.append(text.replace(status, styled(status, _VERDICT_STYLES.get(status, _YELLOW)), 1))
     return "\n".join(lines)
 

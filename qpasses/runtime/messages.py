@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 Sample: TypeAlias = Mapping[str, Any]
 """Values by name: arrays, or lists of them for sequences."""
 
+SECONDS = "seconds"
+
 
 class Cause(Enum):
     UNSUPPORTED = auto()
@@ -41,6 +43,8 @@ class Load(NamedTuple):
     """Use one thread."""
     seconds: float | None = None
     """How long one run may take."""
+    timed: bool = False
+    """Load it with the runtime's defaults, and answer each sample with `SECONDS` alone."""
 
 
 class Packed(NamedTuple):

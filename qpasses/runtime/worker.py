@@ -6,14 +6,16 @@ import ctypes
 import os
 import re
 import threading
+import time
 from typing import Any
 
 import onnxruntime
 
-from qpasses.runtime.messages import Cause, Load, Packed, RunFailure, Sample
+from qpasses.runtime.messages import SECONDS, Cause, Load, Packed, RunFailure, Sample
 from qpasses.runtime.server import serve
 
 _MAX_THREADS = 4
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _NARROW = re.compile(r"tensor\((bfloat16|float[468]e.*|u?int[24])\)")
 _UNSUPPORTED = re.compile(
     "NOT_IMPLEMENTED|not a registered function/op|No Op registered|No opset import"
@@ -64,15 +66,28 @@ class _Session:
         return results
 
 
+class _TimedSession(_Session):
+    def _run(self, feeds: dict[str, Any], run: Any) -> dict[str, Any]:
+        start = time.perf_counter()
+        super()._run(feeds, run)
+        return {SECONDS: time.perf_counter() - start}
+
+
+def _load(load: Load) -> _Session:
+    return _TimedSession(load) if load.timed else _Session(load)
+
+
 def _options(load: Load) -> Any:
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry(_DATA_FOLDER, load.folder)
+    if load.timed:
+        # Idle threads would otherwise spin on the cores that the other model needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return options
     options.intra_op_num_threads = 1 if load.serial else min(os.cpu_count() or 1, _MAX_THREADS)
     # An arena keeps memory for the next run, and reuse plans trust stale declared shapes.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
-    entries = {
-        "session.model_external_initializers_file_folder_path": load.folder,
-        "session.intra_op.allow_spinning": "0",
-    }
+    entries = {"session.intra_op.allow_spinning": "0"}
     if not load.optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Packing copies every weight, and makes results depend on which operands are constant.
@@ -106,4 +121,4 @@ def _packed(tensor: Any) -> Packed:
 
 
 if __name__ == "__main__":
-    serve(_Session)
+    serve(_load)

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from tests.support.command import operators, saved
+from tools.example_model import write_example
 
 WRONG_RULE = '''
 from qpasses.rewrite import EXACT, rule
@@ -33,7 +34,7 @@ def test_the_report_has_the_fixed_keys(optimize):
 def test_piped_output_is_plain_and_fits_a_screen(optimize):
     out = optimize().out
     assert "drop_identity 1" in out
-    assert "Validation: exact." in out
+    assert "Validation: exact;" in out
     assert "\x1b" not in out
     assert len(out.splitlines()) <= 24
 
@@ -48,6 +49,21 @@ def test_a_terminal_gets_color_unless_it_says_no(optimize, monkeypatch, no_color
 
 def test_quiet_prints_nothing(optimize):
     assert optimize("--quiet") == (0, "", "")
+
+
+def test_benchmark_gives_a_ratio_within_its_spread(optimize):
+    out = optimize("--benchmark", "--report", "report.json").out
+    timing = report()["benchmark"]
+    assert timing["low"] <= timing["speedup"] <= timing["high"]
+    assert f"Speed: {timing['speedup']:.2f}x" in out
+
+
+def test_generic_says_when_the_onnxruntime_target_would_help(optimize):
+    write_example(Path("in.onnx"))
+    assert "try --target onnxruntime" in optimize().out
+    out = optimize("--target", "onnxruntime", "--report", "report.json").out
+    assert "try --target" not in out
+    assert report()["before"]["integer_layers"] < report()["after"]["integer_layers"] == 10
 
 
 def test_no_verify_says_skipped(optimize):

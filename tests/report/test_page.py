@@ -59,7 +59,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path, capsys):
     assert not {"img", "script", "marquee", "link"} & set(document.tags)
     assert not {"src", "href", "onerror"} & document.attributes
     assert MARKUP in document.text
-    assert {"Validation: exact. ", "lower_quantize", "QuantizeLinear", "Round"} <= set(
+    assert {"Validation: exact; ", "lower_quantize", "QuantizeLinear", "Round"} <= set(
         document.text
     )
     assert document.tags["figure"] == 2

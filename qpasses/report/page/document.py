@@ -36,7 +36,7 @@ def render(report: Report) -> str:
 def _overview(report: Report) -> Iterator[Element]:
     if verdict := report.get("validation"):
         status = verdict["status"]
-        words = tag("strong", f"Validation: {status}. "), tag("span", verdict["summary"])
+        words = tag("strong", f"Validation: {status}; "), tag("span", verdict["summary"])
         yield tag("p", *words, class_=f"verdict {status}")
     elif "error" in report:
         yield tag("p", report["error"], class_="verdict failed")
