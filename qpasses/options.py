@@ -12,6 +12,7 @@ from qpasses.spelling import spelled_right
 
 StrPath: TypeAlias = str | PathLike[str]
 
+RUNTIMES = ("onnxruntime", "openvino", "tract", "opencv")
 FLOAT8_TYPES = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
 FLOAT8_SCALES = ("max", "rms")
 FLOAT8_OPSET = 19
@@ -47,6 +48,8 @@ class Options:
     verify: bool = True
     benchmark: bool = False
     """Time the original and the result on this machine, for the report."""
+    runtime: str = "onnxruntime"
+    """Where `verify` runs the candidate: one of `RUNTIMES`."""
     external_data: bool | None = None
     """Whether weights go to a file beside the model. By default, if the input's were there."""
 
@@ -56,6 +59,7 @@ class Options:
             given = getattr(self, name)
             if isinstance(given, str) or not isinstance(given, Sequence | Set):
                 object.__setattr__(self, name, [] if given is None else [given])
+        spelled_right("runtime", self.runtime, RUNTIMES)
         self._check_float8()
         if self.min_snr is not None and not self.verify:
             raise UsageError("--min-snr is measured by validation; leave out --no-verify")

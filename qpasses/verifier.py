@@ -12,6 +12,7 @@ from qpasses.model.stored import ModelSource, StoredModel, read
 from qpasses.options import Options
 from qpasses.report.data import Report, census
 from qpasses.runtime.client import Runtime
+from qpasses.runtime.extras import extra_runtime
 from qpasses.validation.validator import Validator
 
 
@@ -28,18 +29,28 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Any) -> Ver
 
 
 def run(
+    original: ModelSource, candidate: ModelSource, options: Options, runtime: Runtime
+) -> Verification:
+    if options.runtime == runtime.name:
+        return _compare(original, candidate, options, runtime, None)
+    with extra_runtime(options.runtime) as other:
+        other.start()
+        return _compare(original, candidate, options, runtime, other)
+
+
+def _compare(
     original: ModelSource,
     candidate: ModelSource,
     options: Options,
     runtime: Runtime,
-    candidate_runtime: Runtime | None = None,
+    candidate_runtime: Runtime | None,
 ) -> Verification:
     progress.doing("reading")
     trusted = specialize(read(original), options)
     report: Report = {"model": trusted.label, "before": _survey(trusted)}
     validator = Validator(trusted, options, runtime, candidate_runtime=candidate_runtime)
     other = read(candidate)
-    report |= {"candidate": other.label, "after": _survey(other)}
+    report |= {"candidate": other.label, "runtime": options.runtime, "after": _survey(other)}
     progress.doing("validating")
     verdict = validator.judge(_narrowed(other, options), None)
     report["validation"] = verdict.to_report()
