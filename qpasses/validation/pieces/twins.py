@@ -64,10 +64,17 @@ def possible_twins(origin: str, expected: Sequence[Any], actual: Sequence[Any]) 
         codes = [one for one in (wanted, got) if tensors.is_code(one)]
         if not codes or not all(one.dtype.kind in "iuf" for one in (wanted, got)):
             return
+        if not all(map(_holds_whole_numbers, (*expected, *actual))):
+            return
         shift = _SIGN_SHIFT[codes[0].itemsize]
         dtype, offsets = got.dtype, [0, shift, -shift]
     for order, shapes in _layouts(expected, actual):
         yield from (Twin(origin, dtype, offset, order, shapes) for offset in offsets)
+
+
+def _holds_whole_numbers(array: Array) -> bool:
+    """Floats that do not are no codes, however near to some they lie."""
+    return array.dtype.kind != "f" or bool((array == np.rint(array)).all())
 
 
 def _layouts(

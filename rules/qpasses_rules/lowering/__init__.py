@@ -22,7 +22,6 @@ from qpasses_rules.lowering import (
 )
 
 _ONE_WAY = (
-    functions.inline_illegal_calls,
     quantizers.standardize_quantizer,
     *steps_in(quantizers, qlinear, packed, packed_rows),
     *steps_in(recurrent, attention, embedding, normalization, fusions),
@@ -31,7 +30,9 @@ _ONE_WAY = (
 
 def preferring(*steps: Step) -> tuple[Step, ...]:
     """Every lowering, with these tried first."""
-    return tuple(dict.fromkeys((*steps, *steps_in(in_integers, sums, in_qdq), *_ONE_WAY)))
+    # Calls are inlined first, so that the shapes of their results are known to the rest.
+    ordered = (*steps_in(functions), *steps, *steps_in(in_integers, sums, in_qdq), *_ONE_WAY)
+    return tuple(dict.fromkeys(ordered))
 
 
 LOWERINGS = preferring()

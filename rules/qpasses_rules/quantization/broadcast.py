@@ -10,6 +10,8 @@ from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import Dims, dims, rank
 from qpasses.rewrite import Builder, Const, QuantParams
 
+INT64 = DataType.INT64
+
 
 def broadcast(
     b: Builder, parameter: Value, layout: QuantParams, against: Value, dtype: DataType
@@ -26,9 +28,12 @@ def broadcast(
         return reshaped(b, parameter, [-1] + [1] * (-1 - layout.axis), dtype)
     if (axes := rank(against)) is not None:
         return reshaped(b, parameter, [-1] + [1] * (axes - 1 - layout.axis), dtype)
-    axes_after = b.Sub(b.Shape(b.Shape(against)), layout.axis + 1)
-    ones = b.ConstantOfShape(axes_after, value=ir.tensor([1], DataType.INT64))
-    return b.Reshape(b.cast(parameter, dtype), b.Concat([-1], ones, axis=0))
+    # The parameter may yet turn out to be a single number, and the axis out of range.
+    count = b.Shape(b.Shape(against))
+    axes_after = b.Mul(b.Sub(count, layout.axis + 1), b.cast(b.Greater(count, layout.axis), INT64))
+    ones = b.ConstantOfShape(axes_after, value=ir.tensor([1], INT64))
+    shape = b.Slice(b.Concat([-1], ones, axis=0), [0], count)
+    return b.Reshape(b.cast(parameter, dtype), shape)
 
 
 def reshaped(

@@ -3,12 +3,13 @@
 from qpasses.rewrite import Target, steps_in
 from qpasses_rules.integer import layers, pooling, rescaling, saturation
 from qpasses_rules.integer.legality import no_float_between_quantizers, no_mixed_signedness
-from qpasses_rules.lowering import fusions, imports, in_qdq, qlinear, quantizers
+from qpasses_rules.lowering import functions, fusions, imports, in_qdq, qlinear, quantizers
 from qpasses_rules.speed import movement, pairs, tables
 from qpasses_rules.targets.generic import CLEAN_UP
 from qpasses_rules.targets.objections import standard_only, without
 
 _TO_QDQ = (
+    functions.inline_illegal_calls,
     quantizers.standardize_quantizer,
     in_qdq.qlinear_conv_in_qdq,
     in_qdq.qlinear_matmul_in_qdq,
