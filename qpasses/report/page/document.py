@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
-from qpasses.report import summary
+from qpasses.report import inspection, summary
 from qpasses.report.data import Report
 from qpasses.report.page.drawing import drawing
 from qpasses.report.page.markup import table, tag
@@ -28,9 +28,14 @@ def render(report: Report) -> str:
         tag("title", title),
         style,
     )
-    sections = (*_overview(report), *_errors(report), *_rules(report), *_listings(report))
+    overview = _inspection if "scheme" in report else _overview
+    sections = (*overview(report), *_errors(report), *_rules(report), *_listings(report))
     page = tag("html", head, tag("body", tag("h1", title), *sections), lang="en")
     return "<!doctype html>\n" + tostring(page, encoding="unicode", method="html")
+
+
+def _inspection(report: Report) -> Iterator[Element]:
+    yield tag("pre", *(tag("div", line or " ") for line in inspection.render(report).splitlines()))
 
 
 def _overview(report: Report) -> Iterator[Element]:
