@@ -19,12 +19,26 @@ def split_skip_layer_norm(b: Builder, x: Value) -> Sequence[Value | None]:
     """Replace SkipLayerNormalization by a sum and a LayerNormalization, whose kernel is vectorized.
 
     The sum is a Sum, as onnxruntime would fuse an Add back. The bias goes on the first operand,
-    where a fused integer matmul can take it.
+    where a fused integer matmul can take it. The gain is not worth a different length of output,
+    as a speech model would give if one of its rounded durations moved.
     """
     require(x.dtype == DataType.FLOAT, "the type is not float32")
+    require(not _reaches(b.root, "Round", "Ceil"), "the result is rounded to whole numbers later")
     skip, gamma = operand(b.root, 1), operand(b.root, 2)
     total = b.Sum(plus(b, x, input_at(b.root, 4)), skip)
     return [normalize(b, total, gamma, input_at(b.root, 3)), None, None, total]
+
+
+def _reaches(start: Node, *op_types: str) -> bool:
+    """Whether the node's values, and not just their shapes, flow into one of these operators."""
+    pending, seen = [start], {start}
+    while pending:
+        readers = {node for node in pending.pop().successors() if node.op_type != "Shape"} - seen
+        if any(node.op_type in op_types for node in readers):
+            return True
+        seen |= readers
+        pending += readers
+    return False
 
 
 def _root_mean_square(op: Any, x: Any, two: Any, epsilon: Any) -> Any:
