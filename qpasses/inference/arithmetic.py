@@ -93,7 +93,8 @@ def fits(size: Dim, dtype: ir.DataType) -> bool:
     The length of one axis is taken to fit 32 bits, but not what is computed from it.
     """
     if isinstance(size, int):
-        return size in (0, 1) if dtype == ir.DataType.BOOL else dtype.min <= size <= dtype.max
+        low, high = (0, 1) if dtype == ir.DataType.BOOL else (int(dtype.min), int(dtype.max))
+        return low <= size <= high
     if dtype == ir.DataType.INT64:
         return all(abs(factor) < _MAX_FACTOR for factor in size.terms.values())
     is_symbol = [(len(monomial), factor) for monomial, factor in size.terms.items()] == [(1, 1)]

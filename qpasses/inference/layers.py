@@ -15,6 +15,11 @@ from qpasses.inference.facts import Fact, infers
 from qpasses.inference.shapes import requested_shape
 from qpasses.inference.symbols import Symbols
 
+REDUCTIONS = (
+    "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean",
+    "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare",
+)  # fmt: skip
+
 
 def matmul_dims(left: Dims | None, right: Dims | None, symbols: Symbols) -> Dims | None:
     if not left or not right:
@@ -106,10 +111,7 @@ def conv_transpose(node: ir.Node, symbols: Symbols) -> Fact:
     return Fact(x.dtype, after)
 
 
-@infers(
-    "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean",
-    "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare",
-)  # fmt: skip
+@infers(*REDUCTIONS)
 def reduce(node: ir.Node, symbols: Symbols) -> Fact:
     x, axes, keeps = operand(node), integers(node, "axes"), attribute(node, "keepdims")
     if (before := dims(x)) is None or axes is None:

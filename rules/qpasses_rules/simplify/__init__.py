@@ -11,6 +11,7 @@ from qpasses_rules.simplify import (
     no_ops,
     normalization,
     padding,
+    reductions,
     redundancy,
     reshapes,
     sequences,
@@ -21,7 +22,7 @@ from qpasses_rules.simplify import (
 
 SIMPLIFY = steps_in(
     shape_arithmetic, folding, redundancy, no_ops, casts, arithmetic, transposes, reshapes, slicing,
-    sequences, control_flow, padding, layers, normalization, activations,
+    reductions, sequences, control_flow, padding, layers, normalization, activations,
 )  # fmt: skip
 
 SIMPLIFY_EXACT = tuple(step for step in SIMPLIFY if step.numerics == EXACT)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
-from onnx_ir import Value
+from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.structure import use_count
@@ -113,7 +113,7 @@ def _bounds(clamped: Value) -> tuple[float, float] | None:
     if node is None or dtype is None:
         return None
     if node.op_type == "Relu":
-        return (0.0, np.inf) if dtype.is_floating_point() else (0, dtype.max)
+        return (0.0, np.inf) if dtype.is_floating_point() else (0, int(dtype.max))
     bounds = []
     for position, name, end in ((1, "min", dtype.min), (2, "max", dtype.max)):
         given = input_at(node, position)
@@ -122,3 +122,16 @@ def _bounds(clamped: Value) -> tuple[float, float] | None:
             return None
         bounds.append(constant.array.item() if constant else attribute(node, name, end))
     return bounds[0], bounds[1]
+
+
+@rule(
+    lambda op, x, low, high: op.Min(op.Max(x, low), high),
+    lambda op, x, low, high: op.Max(op.Min(x, high), low),
+    numerics=ROUNDING,
+)
+def min_max_to_clip(b: Builder, x: Value, low: Const, high: Const) -> Value:
+    """Replace a Max and a Min with scalar constants by a Clip, but for the sign of a zero."""
+    require(use_count(operand(b.root)) == 1, "the first clamp has other readers")
+    scalars = low.shape == high.shape == () and x.dtype == DataType.FLOAT
+    require(scalars and low.array <= high.array, "the bounds are not an interval of float32")
+    return b.Clip(x, min=low.array.item(), max=high.array.item())

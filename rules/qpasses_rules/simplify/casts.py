@@ -1,12 +1,21 @@
 """Casts that change nothing, and chains of them."""
 
-import ml_dtypes
-from onnx_ir import DataType, Value
+from operator import le
+
+import numpy as np
+from onnx_ir import DataType, Node, Tensor, Value
 
 from qpasses.graph.operators import attribute, operand
 from qpasses.rewrite import EXACT, Builder, known, require, rule
+from qpasses_rules.simplify.evaluation import cast
 
-_FLOATS = (DataType.FLOAT16, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE)
+_FLOATS = {
+    DataType.FLOAT16: (5, 11),
+    DataType.BFLOAT16: (8, 8),
+    DataType.FLOAT: (8, 24),
+    DataType.DOUBLE: (11, 53),
+}
+"""The bits of the exponent and of the significand."""
 
 
 def holds(wide: DataType, narrow: DataType) -> bool:
@@ -14,14 +23,12 @@ def holds(wide: DataType, narrow: DataType) -> bool:
     if narrow == DataType.BOOL:
         return wide == narrow or wide in _FLOATS or wide.is_integer()
     if narrow.is_integer() and wide.is_integer():
-        return wide.min <= narrow.min and narrow.max <= wide.max
+        return bool(wide.min <= narrow.min and narrow.max <= wide.max)
     if wide not in _FLOATS:
         return False
-    room = ml_dtypes.finfo(wide.numpy())
     if narrow.is_integer():
-        return bool(max(narrow.max, -narrow.min) <= 2 ** (room.nmant + 1))
-    need = ml_dtypes.finfo(narrow.numpy()) if narrow in _FLOATS else None
-    return need is not None and need.nmant <= room.nmant and need.nexp <= room.nexp
+        return narrow.bitwidth <= _FLOATS[wide][1]
+    return narrow in _FLOATS and all(map(le, _FLOATS[narrow], _FLOATS[wide]))
 
 
 @rule(lambda op, x: op.Cast(x), numerics=EXACT)
@@ -51,6 +58,15 @@ def merge_casts(b: Builder, x: Value) -> Value:
     require(not wraps or holds(last, first), "the direct Cast would wrap around")
     require(_is_common(first) and _is_common(last), "runtimes may lack the direct Cast")
     return x if first == last else b.like_root(x)
+
+
+@rule(lambda op, shape: op.Cast(op.ConstantOfShape(shape, _outputs=["fill"])), numerics=EXACT)
+def cast_into_fill(b: Builder, shape: Value, fill: Node) -> Value:
+    """Fill a tensor with a number of the final type, instead of casting every element."""
+    stated = attribute(fill, "value")
+    number = np.zeros(1, np.float32) if stated is None else stated.numpy()
+    converted = known(cast(b.root, number), "the runtime decides how it is rounded")
+    return b.ConstantOfShape(shape, value=Tensor(converted))
 
 
 def _is_common(dtype: DataType) -> bool:

@@ -39,7 +39,7 @@ def _fill(node: Node, _: Array) -> Array:
     return np.full(_shape(node), np.float32(0) if fill is None else fill.numpy().reshape(()))
 
 
-def _cast(node: Node, x: Array) -> Array | None:
+def cast(node: Node, x: Array) -> Array | None:
     to = DataType(attribute(node, "to")).numpy()
     if not _is_plain(x.dtype) or not _is_plain(to):
         return None
@@ -52,7 +52,7 @@ def _cast(node: Node, x: Array) -> Array | None:
 def _range(node: Node, start: Array, limit: Array, step: Array) -> Array | None:
     if start.dtype.kind != "i":
         return None
-    return np.arange(start.item(), limit.item(), step.item(), start.dtype)
+    return np.array(range(int(start), int(limit), int(step)), start.dtype)
 
 
 def _divide(node: Node, left: Array, right: Array) -> Any:
@@ -98,7 +98,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 _EVALUATORS: dict[str, Evaluator] = {
     **MOVEMENT,
     **{op_type: _ufunc(function) for op_type, function in _UFUNCS.items()},
-    "Cast": _cast,
+    "Cast": cast,
     "Div": _on_plain_types(_divide),
     "Range": _range,
 }

@@ -125,6 +125,30 @@ def arithmetic_into_layer(b: Builder, layer: Layer, constant: Const) -> Value:
         return _rescaled(b, layer, None, numbers if b.root.op_type == "Add" else -numbers)
 
 
+@rule(
+    lambda op, x, factor, term, weight, bias: op.Conv(
+        op.Add(op.Mul(x, factor), term), weight, bias
+    ),
+    numerics=ROUNDING,
+)
+def scaling_into_conv(
+    b: Builder, x: Value, factor: Const, term: Const, weight: Const, bias: Const | None
+) -> Value:
+    """Fold a scalar factor and term into the Conv after them, if it adds no border.
+
+    A border of zeros would have to be shifted too.
+    """
+    borderless = attribute(b.root, "auto_pad") in ("NOTSET", "VALID")
+    require(borderless and not any(attribute(b.root, "pads", ())), "the Conv pads its input")
+    require(not factor.shape and not term.shape, "the factor or the term is not a scalar")
+    require(not Dequantized.of(x), "the layer reads a quantized tensor")
+    require(is_cheap_to_replace(weight), "the weight is shared")
+    kernels = weight.array.astype(np.float64)
+    shift = kernels.reshape(len(kernels), -1).sum(1) * term.array + (bias.array if bias else 0)
+    parameters = (_finite(b, array, weight.dtype) for array in (kernels * factor.array, shift))
+    return b.like_root(x, *parameters)
+
+
 def _is_quantized(value: Value | None) -> bool:
     while moved := producer(value, "Flatten", "Reshape", "Transpose"):
         value = operand(moved)

@@ -53,6 +53,16 @@ def drop_gather(b: Builder, x: Value, indices: Const) -> Value:
     return x
 
 
+@rule(lambda op, x, indices, updates: op.ScatterND(x, indices, updates), numerics=EXACT)
+def drop_scatter(b: Builder, indices: Const, updates: Value) -> Value:
+    """Replace a ScatterND that overwrites every row in order by its updates."""
+    require(keeps_shape(b, updates), "the shape may change")
+    rows = [[row] for row in range(indices.size)]
+    overwrites = attribute(b.root, "reduction", "none") == "none"
+    require(overwrites and indices.array.tolist() == rows, "it does not just overwrite in order")
+    return updates
+
+
 @rule(any_of("Pad"), numerics=EXACT)
 def drop_pad(b: Builder, x: Value) -> Value:
     """Remove a Pad that adds and removes nothing."""
@@ -109,7 +119,7 @@ def drop_clip(b: Builder, x: Value) -> Value:
     """
     dtype = x.dtype if x.dtype and x.dtype.is_integer() else None
     dtype = known(dtype, "the type is not an integer")
-    for position, end in ((1, dtype.min), (2, dtype.max)):
+    for position, end in ((1, int(dtype.min)), (2, int(dtype.max))):
         bound = input_at(b.root, position)
         constant = Const.of(bound)
         require(bound is None or (constant and constant.is_all(end)), "a bound may be reached")

@@ -44,7 +44,9 @@ class Standardized:
             return None
         if not _is_square(operand(spread), of=centring.outputs[0]) or dims(value) != dims(x):
             return None
-        return cls(value, x, axis, epsilon)
+        # Whatever else reads the statistics would have them computed a second time.
+        is_whole = all(use_count(node.outputs[0]) == 1 for node in (mean, spread, root))
+        return cls(value, x, axis, epsilon) if is_whole else None
 
     @property
     def sizes(self) -> Dims:

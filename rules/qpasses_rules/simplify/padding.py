@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from onnx_ir import Value
+from onnx_ir import Node, Value
 
 from qpasses.graph.operators import attribute, input_at, integers, named_input, operand, producer
 from qpasses.graph.sizes import rank
+from qpasses.graph.structure import use_count
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, any_of, require, rule
 
 
@@ -69,6 +70,38 @@ def pad_into_integer_conv(b: Builder, x: Padded) -> Value:
     matches = zero_point.is_all(x.fill) if zero_point else stated is None and x.fill == 0
     require(matches, "the border is not the zero point")
     return b.like_root(x.source, *b.root.inputs[1:], pads=total_pads(b, x), auto_pad=None)
+
+
+@dataclass(frozen=True)
+class PaddedCodes:
+    """The codes of a padded image that a DynamicQuantizeLinear computes, for one reader."""
+
+    value: Value
+    node: Node
+    image: Padded
+
+    @classmethod
+    def of(cls, value: Value) -> Self | None:
+        node = producer(value, "DynamicQuantizeLinear")
+        image = Padded.of(operand(node)) if node and use_count(value) == 1 else None
+        return cls(value, node, image) if node and image else None
+
+
+@rule(any_of("ConvInteger"), numerics=EXACT)
+def pad_across_dynamic_quantizer(b: Builder, x: PaddedCodes) -> Value:
+    """Fold a border of zeros into the ConvInteger that reads it through a dynamic quantizer.
+
+    The quantizer's range always includes 0, so the border changes neither scale nor zero point,
+    and its code is the zero point, which the convolution pads with.
+    """
+    require(x.image.fill == 0, "the border is not 0")
+    require(input_at(b.root, 2) is x.node.outputs[2], "the border is not the zero point")
+    pads = total_pads(b, x.image)
+    codes, scale, zero_point = b.multi("DynamicQuantizeLinear", 3, x.image.source)
+    b.also_replace(x.node.outputs[1], scale)
+    b.also_replace(x.node.outputs[2], zero_point)
+    weight, weight_zero_point = b.root.inputs[1], input_at(b.root, 3)
+    return b.like_root(codes, weight, zero_point, weight_zero_point, pads=pads, auto_pad=None)
 
 
 @rule(any_of("AveragePool"), numerics=ROUNDING)

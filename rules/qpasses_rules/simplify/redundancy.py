@@ -83,7 +83,8 @@ def _same_bytes(first: Const, second: Const) -> bool:
 
 
 def _is_pure(node: Node) -> bool:
-    return node.domain in ("", MICROSOFT) and node.op_type not in RANDOM and not subgraphs(node)
+    draws = node.op_type in RANDOM or node.op_type.endswith("Dropout")
+    return node.domain in ("", MICROSOFT) and not draws and not subgraphs(node)
 
 
 def _computation(node: Node) -> Hashable:

@@ -12,7 +12,7 @@ from qpasses.graph.elementwise import BROADCASTING, UNARY
 from qpasses.graph.operators import attribute, operand, producer
 from qpasses.graph.sizes import Dims, dims, product, rank, static_dims
 from qpasses.graph.structure import use_count
-from qpasses.rewrite import EXACT, Builder, Const, any_of, known, require, rule
+from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, any_of, known, require, rule
 from qpasses_rules.simplify.folding import is_cheap_to_replace
 from qpasses_rules.simplify.reshapes import RESHAPING, Reshaped
 
@@ -63,6 +63,22 @@ def transpose_without_folding(b: Builder, x: Value, fold: Node, transpose: Node)
     return b.Transpose(x, perm=whole)
 
 
+@rule(
+    lambda op, x, weight, folded, unfolded: op.Reshape(
+        op.MatMul(op.Reshape(x, folded, _outputs=["fold"]), weight), unfolded
+    ),
+    numerics=ROUNDING,
+)
+def matmul_without_folding(b: Builder, x: Value, weight: Const, fold: Node) -> Value:
+    """Multiply a batch by a matrix as it is, instead of folding it into rows and back."""
+    require(use_count(operand(b.root)) == 1, "the product has other readers")
+    *leading, depth = dims(x) or (0,)
+    folds = len(weight.shape) == 2 and _asks_for(fold, (product(leading), depth))
+    unfolds = _asks_for(b.root, (*leading, *weight.shape[1:]))
+    require(folds and unfolds, "the Reshapes do more than fold and unfold")
+    return b.MatMul(x, weight)
+
+
 def _asks_for(reshape: Node, shape: Dims) -> bool:
     asked = contents(reshape.inputs[1]) or ()
     spelled = len(asked) == len(shape) and all(
@@ -94,12 +110,12 @@ def _recomputed(
         return absorbed
     if depth == _MAX_DEPTH or (step := Elementwise.of(value)) is None:
         return None
-    operands: list[Value | None] = []
-    for old in step.node.inputs:
-        new = old if old is None or dims(old) == () else _recomputed(b, old, absorb, depth + 1)
-        if new is None and old is not None:
-            return None
-        operands.append(new)
+    operands = list(step.node.inputs)
+    for position, old in enumerate(operands[:1] if step.node.op_type == "Clip" else operands):
+        if old is not None and dims(old) != ():
+            operands[position] = _recomputed(b, old, absorb, depth + 1)
+            if operands[position] is None:
+                return None
     return b.like(step.node, *operands)
 
 
