@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any
 
+_PIPE_BYTES = 1 << 18
+
 
 class Died(Exception):
     """The child ended before it answered."""
@@ -29,6 +31,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            pipesize=_PIPE_BYTES,
             # The child finds the packages that we do, and numpy starts no threads in it.
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -28,6 +28,8 @@ _MAX_ABORTS = 2
 
 @dataclass(frozen=True)
 class Run:
+    program: Program
+    """The exact copy of the original."""
     samples: list[Sample]
     outputs: Values | RunFailure
 
@@ -49,13 +51,12 @@ class Baseline:
         declared = declared_inputs(program)
         self.given = [given_sample(one, declared, program.defaults) for one in options.inputs]
         self.seeds = copies.pin_seeds(program)
-        self.written = program
+        self.written = self._program = program
         """As stored, but repeatable."""
         self.generator = Generator(program)
 
-    def run(self) -> tuple[Program, Run]:
-        """The exact copy of the original, and its run on the samples."""
-        program = copies.unsaturated(self.written, self._runtime)
+    def run(self) -> Run:
+        program = self._program = copies.unsaturated(self.written, self._runtime)
         with session(program, self._runtime) as loaded:
             run = self._run_given(loaded) if self.given else self._search(loaded)
         if (
@@ -64,8 +65,8 @@ class Baseline:
             and not isinstance(run.outputs, RunFailure)
         ):
             # Random nodes go on drawing from run to run, and the candidate's will start afresh.
-            run = Run(run.samples, run_whole(program, run.samples, self._runtime))
-        return program, run
+            run = replace(run, outputs=run_whole(program, run.samples, self._runtime))
+        return run
 
     def _run_given(self, loaded: Session) -> Run:
         run = self._attempt(loaded, self.given)
@@ -109,9 +110,9 @@ class Baseline:
 
     def _attempt(self, loaded: Session, samples: list[Sample]) -> Run:
         try:
-            run = Run(samples, by_name(loaded.run(samples)))
+            run = Run(self._program, samples, by_name(loaded.run(samples)))
         except RunFailure as failure:
-            run = Run(samples, failure)
+            run = Run(self._program, samples, failure)
         self._first = self._first or run
         return run
 
@@ -119,7 +120,7 @@ class Baseline:
 def samples_for(stored: StoredModel, options: Options, runtime: Runtime) -> list[Sample]:
     """The caller's samples, checked; or generated ones that the model runs on, if any can."""
     baseline = Baseline(stored, options, runtime)
-    return baseline.given or baseline.run()[1].samples
+    return baseline.given or baseline.run().samples
 
 
 def observe(

@@ -66,8 +66,12 @@ class Difference:
 def rounding_of(dtypes: Iterable[np.dtype[Any]]) -> float:
     """The relative bound for arithmetic that passes through these types."""
     halves = {one for one in dtypes if one in (np.float16, ml_dtypes.bfloat16)}
-    coarsest = max((float(ml_dtypes.finfo(one).eps) for one in halves), default=0.0)
+    coarsest = max((tensors.epsilon(one) for one in halves), default=0.0)
     return max(FLOAT32_ROUNDING, _NARROW_ROUNDING_ULPS * coarsest)
+
+
+def rounding_bound(values: Sequence[Any]) -> Bound:
+    return Bound(rounding_of(one.dtype for one in values if isinstance(one, np.ndarray)))
 
 
 def compare(expected: Sequence[Any], actual: Sequence[Any], bound: Bound) -> Difference:
@@ -89,12 +93,13 @@ def compare(expected: Sequence[Any], actual: Sequence[Any], bound: Bound) -> Dif
         gaps = [np.maximum(*pair) - np.minimum(*pair) for pair in map(_integers, unequal)]
         largest, differing = _tally(gaps)
         return Difference(largest, 0, "absolute", not unequal, largest, differing / max(size, 1))
-    error = largest = differing = 0.0
+    error, largest, differing = 0.0, 0.0, 0
     for wanted, got in unequal:
-        gap, magnitude = _gap(wanted, got), _magnitude(wanted)
-        largest, differing = max(largest, float(gap.max())), differing + np.count_nonzero(gap)
+        gap = _gap(wanted, got)
+        largest, differing = max(largest, float(gap.max())), differing + _count(gap)
         with np.errstate(over="ignore"):
-            error = max(error, float((gap / magnitude).max()))
+            gap /= _magnitude(wanted)
+        error = max(error, float(gap.max()))
     within = error <= bound.relative and (bound.relative > 0 or not unequal)
     return Difference(error, bound.relative, "relative", within, largest, differing / max(size, 1))
 
@@ -179,8 +184,9 @@ def _gap(wanted: Array, got: Array) -> Array:
     """Absolute errors: 0 where both are NaN or the same infinity, infinite where only one is."""
     wanted, got = _real(wanted), _real(got)
     with np.errstate(invalid="ignore", over="ignore"):
-        gap = np.asarray(np.abs(wanted - got))
-    if (undefined := np.isnan(gap)).any():
+        gap = np.asarray(wanted - got)
+    if np.isnan(np.abs(gap, out=gap).max(initial=0)):
+        undefined = np.isnan(gap)
         agree = (wanted == got) | (np.isnan(wanted) & np.isnan(got))
         gap[undefined] = np.where(agree, 0, np.inf)[undefined]
     return gap
@@ -189,13 +195,15 @@ def _gap(wanted: Array, got: Array) -> Array:
 def _magnitude(wanted: Array) -> Array:
     """What the error of each element is measured against."""
     real = _real(wanted)
-    finite = np.isfinite(real)
-    typical = real[finite & (real > _MASKED)]
-    spread = math.sqrt(np.einsum("i,i", typical, typical, dtype=np.float64) / max(typical.size, 1))
-    smallest = ml_dtypes.finfo(wanted.dtype if tensors.is_float(wanted) else real.dtype).tiny
+    magnitude, typical = np.asarray(np.abs(real)), real.ravel()
+    if not magnitude.max(initial=0) < -_MASKED:
+        finite = np.isfinite(real)
+        magnitude[~finite], typical = 0, real[finite & (real > _MASKED)].astype(np.float64)
     with np.errstate(over="ignore"):
-        magnitude = np.where(finite, np.abs(real), 0) + max(spread, float(smallest))
-    return np.asarray(np.minimum(magnitude, np.finfo(real.dtype).max))
+        spread = math.sqrt(np.einsum("i,i", typical, typical) / max(typical.size, 1))
+        smallest = np.finfo(wanted.dtype if wanted.dtype.kind == "f" else real.dtype).tiny
+        magnitude += max(spread, float(smallest))
+    return np.asarray(np.minimum(magnitude, np.finfo(real.dtype).max, out=magnitude))
 
 
 def _compare_codes(unequal: list[tuple[Array, Array]], size: int, bound: Bound) -> Difference:
@@ -214,7 +222,11 @@ def _ranks(wanted: Array, got: Array) -> tuple[Array, Array]:
     return np.asarray(np.interp(_real(wanted), values, ranks)), np.interp(_real(got), values, ranks)
 
 
+def _count(gap: Array) -> int:
+    return int(np.count_nonzero(gap != 0))
+
+
 def _tally(gaps: Iterable[Array]) -> tuple[float, int]:
     """The largest error, and how many elements have any."""
-    found = [(abs(float(np.max(gap))), np.count_nonzero(gap)) for gap in gaps]
+    found = [(abs(float(np.max(gap))), _count(gap)) for gap in gaps]
     return max((one[0] for one in found), default=0.0), sum(one[1] for one in found)

@@ -92,7 +92,7 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     defaults = {
         (one.domain, one.name, one.overload): one.attribute_proto for one in model.functions
     }
-    pending = [node for owner in (model.graph, *model.functions) for node in owner.node]
+    pending = [*model.graph.node, *(node for one in model.functions for node in one.node)]
     for node in pending:
         pending += (inner for body in bodies_of(node).values() for inner in body.node)
         stated = {one.name for one in node.attribute}

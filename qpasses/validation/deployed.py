@@ -8,65 +8,82 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
+from qpasses.graph.constants import Array
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import RunFailure, Sample
 from qpasses.validation import bounds, tensors
-from qpasses.validation.execution import Values, run_whole
+from qpasses.validation.execution import Values, try_whole
 from qpasses.validation.pieces.noise import jiggled, scales_of
 from qpasses.validation.program import Program
+from qpasses.validation.verdict import Verdict
+from qpasses.validation.wording import number
 
 _MARGIN = 3.0
 _FLOOR = 1e-3
+_REDRAWS = 2
 _REDRAWN = 2.0**-7
 """Moving each scale by this share makes every quantizer round anew, and changes little else."""
 
 
-@dataclass(frozen=True)
-class Deployed:
-    """Relative L2 errors of one output, against the original's exact values."""
-
-    output: str
-    original: float
-    result: float
-    bound: float
-
-
-def run_deployed(
-    program: Program, samples: Sequence[Sample], runtime: Runtime
-) -> Values | RunFailure:
-    try:
-        return run_whole(program, samples, runtime, optimize=True)
-    except RunFailure as failure:
-        return failure
-
-
-@dataclass(frozen=True)
 class Deployment:
-    original: Program
-    samples: Sequence[Sample]
-    exact: Values
-    runtime: Runtime
+    """Making one runs the original with the optimizer on."""
 
-    def measure(self, before: Values | None, after: Values, validated: Values) -> list[Deployed]:
-        """`validated` is the result with the optimizer off, which has been found right."""
-        errors, own = self._errors(after), self._errors(before or self.exact)
-        noises = [own, self._errors(validated)]
-        for seed in range(3):
+    def __init__(
+        self, original: Program, samples: Sequence[Sample], exact: Values, runtime: Runtime
+    ) -> None:
+        self._original, self._samples, self._exact = original, samples, exact
+        self._runtime = runtime
+        self._before = self._run(original)
+
+    def judge(self, result: Program, validated: Values, verdict: Verdict) -> Verdict:
+        """`validated` are the result's outputs with the optimizer off, which `verdict` accepts."""
+        after = self._run(result)
+        if isinstance(after, RunFailure):
+            if isinstance(self._before, RunFailure):
+                return verdict
+            summary = f"with its optimizer on, onnxruntime cannot run the result: {after}"
+            return replace(verdict, status="failed", summary=summary)
+        errors, own = self._errors(after), self._errors(self._before)
+        allowed = self._allowed(errors, [own, self._errors(validated)])
+        entries = [
+            {"name": name, "original": number(own[name]), "result": number(errors[name])}
+            | {"bound": number(allowed[name])}
+            for name in errors
+        ]
+        verdict = replace(verdict, details={**verdict.details, "deployed": entries})
+        if (name := next((one for one in errors if errors[one] > allowed[one]), None)) is None:
+            return verdict
+        summary = (
+            f"with onnxruntime's optimizer on, output {name!r} is {errors[name]:.2%} from its "
+            f"exact values, against {own[name]:.2%} for the original; use another target"
+        )
+        return replace(verdict, status="failed", summary=summary)
+
+    def _allowed(
+        self, errors: dict[str, float], noises: list[dict[str, float]]
+    ) -> dict[str, float]:
+        """More noise is measured only while what is at hand does not explain the errors."""
+        seeds = iter(range(_REDRAWS))
+        while True:
             allowed = {name: _MARGIN * max(one[name] for one in noises) + _FLOOR for name in errors}
-            if seed == 2 or all(errors[name] <= allowed[name] for name in errors):
-                break
+            explained = all(errors[name] <= allowed[name] for name in errors)
+            if explained or (seed := next(seeds, None)) is None:
+                return allowed
             noises.append(self._errors(self._redrawn(seed)))
-        return [Deployed(name, own[name], errors[name], allowed[name]) for name in errors]
 
-    def _errors(self, outputs: Values) -> dict[str, float]:
-        """Classes and counts jump, and so does a length that the data decides: those are left."""
-        found = {}
-        for name, exact in self.exact.items():
+    def _run(self, program: Program) -> Values | RunFailure:
+        return try_whole(program, self._samples, self._runtime, optimize=True)
+
+    def _errors(self, outputs: Values | RunFailure) -> dict[str, float]:
+        """Relative L2. Classes jump, as do lengths that the data decides, so those are left."""
+        found: dict[str, float] = {}
+        outputs = self._exact if isinstance(outputs, RunFailure) else outputs
+        for name, exact in self._exact.items():
             if tensors.is_float(exact[0]) or tensors.is_code(exact[0]):
                 pairs = [
                     (a, b) for a, b in zip(exact, outputs[name], strict=True) if a.shape == b.shape
@@ -75,10 +92,10 @@ class Deployment:
                 found[name] = error if not math.isnan(error) else math.inf
         return found
 
-    def _redrawn(self, seed: int) -> Values:
+    def _redrawn(self, seed: int) -> Values | RunFailure:
         model = onnx.ModelProto()
-        model.CopyFrom(self.original.model)
-        copy, rng = Program.of(model, self.original.folder), np.random.default_rng(seed)
+        model.CopyFrom(self._original.model)
+        copy, rng = Program.of(model, self._original.folder), np.random.default_rng(seed)
         for program in copy.nested:
             scales = scales_of(program.nodes, program) | _dynamic_scales(program)
             for name, scale in scales.items():
@@ -86,11 +103,10 @@ class Deployment:
                 tensor.CopyFrom(
                     onnx.numpy_helper.from_array(jiggled(scale, rng, _REDRAWN), tensor.name)
                 )
-        result = run_deployed(copy, self.samples, self.runtime)
-        return self.exact if isinstance(result, RunFailure) else result
+        return self._run(copy)
 
 
-def _dynamic_scales(program: Program) -> dict[str, np.ndarray]:
+def _dynamic_scales(program: Program) -> dict[str, Array]:
     """The weights' scales where they multiply that of a DynamicQuantizeLinear."""
     found = {}
     for node in program.nodes:

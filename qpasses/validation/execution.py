@@ -38,6 +38,15 @@ def run_whole(
         return by_name(loaded.run([fed_to(program, sample) for sample in samples]))
 
 
+def try_whole(
+    program: Program, samples: Sequence[Sample], runtime: Runtime, optimize: bool = False
+) -> Values | RunFailure:
+    try:
+        return run_whole(program, samples, runtime, optimize)
+    except RunFailure as failure:
+        return failure
+
+
 def fed_to(program: Program, sample: Sample) -> Sample:
     return {name: value for name, value in sample.items() if name in program.inputs}
 
@@ -58,8 +67,8 @@ class Executor:
     runtime: Runtime
     count: int
     """Of samples."""
-    fixed_shapes: bool = False
-    """Declare the shape of every input, for a runtime that compiles for one."""
+    is_foreign: bool = False
+    """The runtime is not onnxruntime. It is told the shape of every input, and gets no help."""
 
     def run(
         self,
@@ -90,8 +99,8 @@ class Executor:
         serial = any(node.op_type == "DynamicQuantizeLSTM" for node in model.graph.node)
         folder, seconds = self.program.folder, _seconds(self.program)
         results = []
-        for group in [[one] for one in samples] if self.fixed_shapes else [samples]:
-            for declared in model.graph.input if self.fixed_shapes else ():
+        for group in [[one] for one in samples] if self.is_foreign else [samples]:
+            for declared in model.graph.input if self.is_foreign else ():
                 declared.type.CopyFrom(tensors.type_of([group[0][declared.name]], shaped=True))
             data = model.SerializeToString()
             results += self.runtime.run(data, group, folder, serial=serial, seconds=seconds)
@@ -133,7 +142,7 @@ class Executor:
             for name in derived:
                 feeds = feeds | self.run([program.producers[name]], feeds, [name], stuck)
             return self.run([node], feeds, wanted, stuck)
-        if failure.cause != Cause.INPUTS and not node.bodies:
+        if failure.cause != Cause.INPUTS and not node.bodies and not self.is_foreign:
             try:
                 return self._run_piece([node], feeds, wanted, self._run_reference)
             except RunFailure:

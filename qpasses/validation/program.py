@@ -171,6 +171,9 @@ class Program:
         read = dict.fromkeys(name for node in nodes for name in node.reads)
         return [name for name in read if name not in written and name not in self.static]
 
+    def has(self, name: str) -> bool:
+        return name in self.producers or name in self.constants or name in self.readers
+
     def array(self, name: str) -> Array | None:
         """The value of a constant."""
         tensor = self.constants.get(name)

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -14,7 +15,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from qpasses.graph.constants import Array
 
-WIDE_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 _CHUNK_BYTES = 1 << 20
 
@@ -104,6 +105,11 @@ def is_all_nan(value: Any) -> bool:
     if not is_float(value) or not value.size:
         return False
     return bool(np.isnan(value.flat[0]) and np.isnan(value).all())
+
+
+def epsilon(dtype: np.dtype[Any]) -> float:
+    """The gap between 1 and the next number of a float type."""
+    return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
 
 
 def finite_values(dtype: np.dtype[Any]) -> Array:

@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from qpasses.runtime.messages import Sample
+from qpasses.runtime.messages import RunFailure, Sample
 from qpasses.validation import bounds
-from qpasses.validation.bounds import Difference
-from qpasses.validation.deployed import Deployed
 from qpasses.validation.pieces.findings import Layer, Uncheckable
 
 
@@ -33,11 +31,20 @@ def uncheckable(problem: Uncheckable) -> str:
     return f"{text}; {_disable(problem.rules)}, or --no-verify" if problem.rules else text
 
 
-def degraded(worst: Deployed) -> str:
-    return (
-        f"with onnxruntime's optimizer on, output {worst.output!r} is {worst.result:.2%} from its "
-        f"exact values, against {worst.original:.2%} for the original; use another target"
-    )
+def within(layers: Sequence[Layer]) -> str:
+    count = len(layers)
+    text = f"each of {count:,} changed pieces" if count > 1 else "the one changed piece"
+    lossy = sum(layer.loss is not None for layer in layers)
+    note = f" ({lossy:,} lossy, held to the rule's own definition)" if lossy else ""
+    return f"{text} is within its bound{note}"
+
+
+def broken(failure: RunFailure, layers: Sequence[Layer]) -> str:
+    """Blames the rules behind the nodes that the runtime names, or else all that were seen."""
+    named = [one for one in layers if one.node and f"'{one.node.proto.name}'" in str(failure)]
+    rules = list(dict.fromkeys(rule for layer in named or layers for rule in layer.rules))
+    text = f"onnxruntime runs the original but not the candidate: {failure}"
+    return f"{text}; {_disable(rules)}" if rules else text
 
 
 def noisy(output: str, error: float | None, least: float) -> str:
@@ -55,13 +62,12 @@ def sample_entry(sample: Sample) -> dict[str, Any]:
     }
 
 
-def output_entry(
-    name: str, difference: Difference, expected: list[Any], actual: list[Any]
-) -> dict[str, Any]:
+def output_entry(name: str, expected: list[Any], actual: list[Any]) -> dict[str, Any]:
+    difference = bounds.compare(expected, actual, bounds.Bound())
     return {
         "name": name,
-        "max_error": _number(difference.largest),
-        "relative_error": _number(bounds.distance(expected, actual) if difference.share else 0.0),
+        "max_error": number(difference.largest),
+        "relative_error": number(bounds.distance(expected, actual) if difference.share else 0.0),
         "differing": difference.share,
     }
 
@@ -73,23 +79,18 @@ def layer_entry(layer: Layer) -> dict[str, Any]:
         "node": layer.node.proto.name if layer.node else None,
         "operator": layer.node.op if layer.node else None,
         "rules": list(layer.rules),
-        "error": _number(difference.error),
-        "bound": _number(difference.bound),
+        "error": number(difference.error),
+        "bound": number(difference.bound),
         "unit": difference.unit,
         "differing": difference.share,
     }
-    return entry if layer.loss is None else entry | {"loss": _number(layer.loss)}
-
-
-def deployed_entry(one: Deployed) -> dict[str, Any]:
-    errors = {"original": one.original, "result": one.result, "bound": one.bound}
-    return {"name": one.output} | {key: _number(error) for key, error in errors.items()}
+    return entry if layer.loss is None else entry | {"loss": number(layer.loss)}
 
 
 def _disable(rules: Sequence[str]) -> str:
     return f"pass --disable {','.join(rules)}"
 
 
-def _number(value: float) -> float | None:
+def number(value: float) -> float | None:
     """JSON has no infinity."""
     return float(value) if math.isfinite(value) else None

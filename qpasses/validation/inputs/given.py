@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def given_sample(
 
 def _read(path: StrPath) -> Sample:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from error

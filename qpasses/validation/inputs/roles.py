@@ -64,7 +64,7 @@ _KEEPS_SHAPE = frozenset({
 })  # fmt: skip
 _KEEPS_NUMBERS = MOVEMENT | {"Clip", "MaxPool", "Relu"}
 _SCALING = frozenset({"Mul", "Sub"})
-_KINDS = {
+_KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
     Kind.FACTOR: {"Mul": (0, 1)},
     Kind.CODES: {"DequantizeLinear": (0,)},
     Kind.POSITIVE: {

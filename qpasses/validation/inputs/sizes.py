@@ -87,9 +87,7 @@ class _Layout:
         self._new = [one for one in self._open if one not in self._past][:1]
 
     def choices(self) -> Iterator[tuple[_Sizes, _Sizes]]:
-        batches = self._batches()
-        first, second = (self._distinct(batch) for batch in batches)
-        second = {one: size + 2 * (size == first[one]) for one, size in second.items()}
+        first, second = (self._distinct(self._batches()[0], skip) for skip in (0, 1))
         opens = [(first, second)]
         for fixed in (dict.fromkeys(self._new, 1), dict.fromkeys(self._past, 0)):
             opens.append((first | fixed, second | fixed))
@@ -137,9 +135,9 @@ class _Layout:
             return 2, 1
         return self._unused()[0], self._unused()[1]
 
-    def _distinct(self, batch: int) -> _Sizes:
-        larger = [size for size in self._unused() if size > max(batch, 2)]
-        return dict(zip(self._open, larger, strict=False))
+    def _distinct(self, batch: int, skip: int) -> _Sizes:
+        larger = [size for size in self._unused() if size > batch or not self._batch]
+        return dict(zip(self._open, larger[skip:], strict=False))
 
 
 def _symbols(shapes: Mapping[str, Shape]) -> list[str]:

@@ -6,7 +6,6 @@ import math
 import zlib
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -14,8 +13,8 @@ from qpasses.graph.constants import Array
 from qpasses.validation.inputs.roles import Grid, Kind, Role
 from qpasses.validation.tensors import finite_values
 
-_SPREADS = (0.5, 1.0, 4.0, 12.0)
-"""The standard deviation of plain floats, by sample."""
+_SPREADS = (0.5, 0.2, 3.0, 12.0)
+"""The standard deviation of plain floats, by sample. Only a small model gets to the wide ones."""
 _TIES, _SATURATING = 0.2, 0.05
 _WORDS = np.array(["the", "Quick", "fox", "", "42", "naïve words"], object)
 
@@ -123,9 +122,8 @@ def _around(grid: Grid, shape: tuple[int, ...], rng: np.random.Generator) -> Arr
     channel = _channels(grid, shape, rng)
     chance = rng.random(size, np.float32)
     fraction = np.where(chance < _TIES, np.float32(0.5), rng.random(size, np.float32))
-    if ir.DataType.from_numpy(dtype).is_integer():
-        limits = ml_dtypes.iinfo(dtype)
-        steps = rng.integers(limits.min, limits.max, size, np.int32) + fraction
+    if (limits := ir.DataType.from_numpy(dtype)).is_integer():
+        steps = rng.integers(int(limits.min), int(limits.max), size, np.int32) + fraction
         steps -= grid.zero_point.astype(np.float64)[channel]
         reach = float(limits.max - limits.min)
     else:

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
-from qpasses.history import History, Statement
+from qpasses.history import History
 from qpasses.numerics import Numerics
 from qpasses.runtime.messages import RunFailure
 from qpasses.validation import bounds
 from qpasses.validation.bounds import Bound, Difference
-from qpasses.validation.execution import Values
 from qpasses.validation.operators import quantizers_in_series, quantizes
 from qpasses.validation.pieces import noise
 from qpasses.validation.pieces.alignment import Alignment
@@ -46,6 +44,16 @@ class Examiner:
         nearby = self._rules_at(self._alignment.candidate.leaves(piece))
         return max(self.classes([*rules, *nearby]), default=Numerics.EXACT)
 
+    def rounding(self, piece: list[Node], result: list[Any]) -> float:
+        """The bound for the coarsest type among the result, the piece's operands and its casts."""
+        candidate, fed = self._alignment.candidate, self._alignment.types
+        read = [name for node in piece for name in node.reads]
+        stated = {candidate.constants[one].data_type for one in read if one in candidate.constants}
+        stated.update(node.attribute("to") for node in piece if node.op == "Cast")
+        dtypes = [*map(onnx.helper.tensor_dtype_to_np_dtype, stated)]
+        dtypes += (fed[one] for one in read if one in fed)
+        return max(bounds.rounding_of(dtypes), bounds.rounding_bound(result).relative)
+
     def examine(
         self, name: str, twin: Twin, theirs: list[Any], actual: list[Any], vouched: bool
     ) -> Layer:
@@ -59,32 +67,13 @@ class Examiner:
             difference = self._under_noise(difference, piece, twin, expected, actual, vouched)
         return Layer(name, alignment.candidate.producers.get(name), self.rules(piece), difference)
 
-    def examine_lossy(
-        self, name: str, statement: Statement, values: Values, theirs: list[Any] | None
-    ) -> Layer:
-        def compute(operands: Values) -> list[Any]:
-            rows = zip(*(operands[one] for one in statement.operands), strict=True)
-            with np.errstate(all="ignore"):
-                return [np.asarray(statement.compute(*row)) for row in rows]
-
-        piece, actual = self._alignment.piece([name]), values[name]
-        operands = {one: values[one] for one in statement.operands}
-        expected = compute(operands)
-        bound = Bound(bounds.rounding_of(self._types(piece, actual)), bounds.STRAY_CODES)
-        difference = bounds.compare(expected, actual, bound)
-        if not difference.within and not difference.fault:
-            noisy = noise.function_under_noise(compute, operands)
-            difference = bounds.excused(difference, expected, actual, noisy)
-        loss = None if theirs is None else bounds.distance(theirs, actual)
-        return Layer(name, piece[-1], self.rules(piece), difference, loss)
-
     def _rules_at(self, names: Iterable[str]) -> list[str]:
         touched = self._history.touched if self._history else {}
         return list(dict.fromkeys(rule for name in names for rule in touched.get(name, ())))
 
     def _bound(self, piece: list[Node], origin: str, expected: list[Any]) -> Bound:
         numerics, alignment = self.numerics(piece), self._alignment
-        relative = bounds.rounding_of(self._types(piece, expected))
+        relative = self.rounding(piece, expected)
         # onnxruntime rounds to half precision only where a piece ends, so there no rule is exact.
         if numerics == Numerics.EXACT and relative == bounds.FLOAT32_ROUNDING:
             return Bound()
@@ -94,18 +83,6 @@ class Examiner:
             return Bound(relative, bounds.MOST_CODES)
         rounds = any(quantizes(node) or node.op == "Cast" for node in nodes)
         return Bound(relative, bounds.STRAY_CODES if rounds else 0.0)
-
-    def _types(self, piece: list[Node], result: list[Any]) -> list[np.dtype[Any]]:
-        """The types of the result, of what the piece reads, and of its casts."""
-        candidate, fed = self._alignment.candidate, self._alignment.types
-        read = [name for node in piece for name in node.reads]
-        stated = [candidate.constants[one].data_type for one in read if one in candidate.constants]
-        stated += (node.attribute("to") for node in piece if node.op == "Cast")
-        return [
-            *map(onnx.helper.tensor_dtype_to_np_dtype, set(stated)),
-            *(fed[one] for one in read if one in fed),
-            *(one.dtype for one in result if isinstance(one, np.ndarray)),
-        ]
 
     def _under_noise(
         self,

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+import onnx
 
 from qpasses.graph.constants import Array
 from qpasses.validation import tensors
@@ -19,6 +19,7 @@ from qpasses.validation.operators import takes_scales
 from qpasses.validation.pieces.reference import Reference
 from qpasses.validation.program import Node, Program
 
+_SCALE_TYPES = (onnx.TensorProto.FLOAT, *tensors.HALVES)
 _AMPLITUDE = 2.0**-16
 _TRIALS = ((0, 1), (0, -1), (1, 1), (1, -1))
 """Each pattern of noise is tried both ways, so that every tie tips in one of the two."""
@@ -50,14 +51,14 @@ def scales_of(nodes: Iterable[Node], program: Program) -> dict[str, Array]:
     floats = [
         name
         for name in dict.fromkeys(names)
-        if name in program.constants and program.constants[name].data_type in tensors.WIDE_FLOATS
+        if name in program.constants and program.constants[name].data_type in _SCALE_TYPES
     ]
     return {name: tensors.load(program.constants[name], program.folder) for name in floats}
 
 
 def jiggled(array: Array, rng: np.random.Generator, amplitude: float) -> Array:
     """Each element moved by a half to the whole of this share of itself, up or down."""
-    step = max(abs(amplitude), 2 * float(ml_dtypes.finfo(array.dtype).eps)) * np.sign(amplitude)
+    step = max(abs(amplitude), 2 * tensors.epsilon(array.dtype)) * np.sign(amplitude)
     noise = rng.random(array.shape, np.float32) - np.float32(0.5)
     noise += np.copysign(np.float32(0.5), noise)
     with np.errstate(over="ignore"):

@@ -55,7 +55,11 @@ def operation(node: Node, program: Program, bodies: bool = True) -> Hashable:
     )
     opset = program.opsets.get(domain, 1)
     version = opset if node.bodies and bodies else _definition(domain, node.op, opset)
-    functions = tuple(one.SerializeToString() for one in program.model.functions if domain)
+    local = program.model.functions
+    is_call = any((one.domain, one.name) == (node.proto.domain, node.op) for one in local)
+    functions = (
+        (node.proto.overload, *(one.SerializeToString() for one in local)) if is_call else ()
+    )
     return domain, node.op, version, attributes, functions
 
 

@@ -9,28 +9,33 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from qpasses.history import History
+import numpy as np
+
 from qpasses.numerics import Numerics
 from qpasses.validation import bounds, operators, tensors
 from qpasses.validation.execution import Values
-from qpasses.validation.pieces.alignment import Alignment
-from qpasses.validation.pieces.examiner import Examiner
 from qpasses.validation.pieces.findings import Layer
 from qpasses.validation.pieces.twins import Twin, possible_twins
+from qpasses.validation.pieces.workbench import Workbench
 from qpasses.validation.program import Node
 
 _REACH = 48
 """How many of the original's nodes, after the last values that agreed, may hold a twin."""
 _NEAREST_CODES = 8
 _AT_ONCE = 4
+_FEW = 4
 _PATIENCE = 16
 """After this many values in a row without a twin, the models have parted for good."""
 
 
 class Search:
-    def __init__(self, alignment: Alignment, examiner: Examiner, history: History | None) -> None:
-        self._alignment, self._examiner = alignment, examiner
-        self._names_bind = history is not None and alignment.candidate.outer is None
+    def __init__(self, bench: Workbench) -> None:
+        self._alignment, self._examiner, self._layers = (
+            bench.alignment,
+            bench.examiner,
+            bench.layers,
+        )
+        self._names_bind = bench.names_bind
         self._misses: dict[str, int] = {}
         self._suspects: dict[str, tuple[Layer, str]] = {}
         """Values that differ from what looks like their twin, with that value's name."""
@@ -52,9 +57,9 @@ class Search:
                 return []
         return unpaired
 
-    def pair(self, node: Node, values: Values) -> list[Layer]:
+    def pair(self, node: Node, values: Values) -> None:
         """Give each of the node's values the first twin that fits it."""
-        alignment, layers, waiting = self._alignment, [], dict(values)
+        alignment, waiting = self._alignment, dict(values)
         origins = alignment.origins(alignment.piece(values))
         for group in self._groups(node, values, origins):
             theirs = alignment.fetch((), [*group, *origins])[1]
@@ -62,20 +67,19 @@ class Search:
                 if name in waiting and (
                     layer := self._try(name, origin, theirs[origin], values[name])
                 ):
-                    layers.append(layer)
+                    self._layers.append(layer)
                     del waiting[name]
             if not waiting:
                 break
         for name in waiting:
             self._misses[name] += 1
-        return layers
 
     def nearest(self, name: str, actual: list[Any]) -> str | None:
         """The original's value that a lossy one stands for: the closest of those nearby."""
         alignment = self._alignment
         near = alignment.reference.after(alignment.origins(alignment.piece([name])))
         names = [one for node in itertools.islice(near, _REACH) for one in node.writes]
-        errors = {}
+        errors: dict[str, float] = {}
         for start in range(0, len(names), _AT_ONCE):
             theirs = alignment.fetch((), names[start : start + _AT_ONCE])[1]
             errors |= {origin: bounds.distance(one, actual) for origin, one in theirs.items()}
@@ -91,7 +95,7 @@ class Search:
         return 0 if self._alignment.is_known(name) else self._misses.get(name, 0)
 
     def _has_namesake(self, name: str) -> bool:
-        return name in self._alignment.reference and not self._alignment.executor.fixed_shapes
+        return name in self._alignment.reference and not self._alignment.executor.is_foreign
 
     def _is_cut(self, node: Node, name: str) -> bool:
         candidate = self._alignment.candidate
@@ -100,7 +104,7 @@ class Search:
         if any(map(operators.amplifies, candidate.readers.get(name, ()))):
             return True
         # Another runtime is to show how it fuses a layer with the quantizers around it.
-        on_its_own = self._names_bind or self._alignment.executor.fixed_shapes
+        on_its_own = self._names_bind or self._alignment.executor.is_foreign
         return operators.is_layer(node) and not on_its_own
 
     def _groups(self, node: Node, values: Values, origins: list[str]) -> Iterator[list[str]]:
@@ -122,7 +126,7 @@ class Search:
 
     def _try(self, name: str, origin: str, theirs: list[Any], actual: list[Any]) -> Layer | None:
         alignment = self._alignment
-        if all(map(tensors.shows_nothing, actual)) and name != origin:
+        if not self._looks_like(name, origin) and not _is_distinctive(actual):
             return None
         for twin in possible_twins(origin, theirs, actual):
             layer = self._examiner.examine(name, twin, theirs, actual, vouched=False)
@@ -138,3 +142,11 @@ class Search:
         theirs = self._alignment.original.producers.get(origin)
         same_operator = theirs and theirs.op == self._alignment.candidate.producers[name].op
         return name == origin or bool(same_operator)
+
+
+def _is_distinctive(values: list[Any]) -> bool:
+    """Whether another value could not well hold the same numbers by chance."""
+    arrays = [one for one in values if isinstance(one, np.ndarray) and one.size]
+    if sum(one.size for one in arrays) < _FEW * len(values):
+        return any(tensors.is_float(one) and (one != np.rint(one)).any() for one in arrays)
+    return any((one != one.flat[0]).any() and not tensors.is_all_nan(one) for one in arrays)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from qpasses.graph.constants import Array
@@ -91,6 +90,6 @@ def _layouts(
 
 def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.kind in "iu":
-        limits = ml_dtypes.iinfo(dtype)
+        limits = np.iinfo(dtype)
         array = np.asarray(np.clip(array.astype(np.float64), limits.min, limits.max))
     return array.astype(dtype)

@@ -1,0 +1,104 @@
+"""Run pieces of the candidate on the original's values, and say what went wrong with one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import Any
+
+from qpasses.history import History
+from qpasses.runtime.messages import Cause, RunFailure
+from qpasses.validation import bounds
+from qpasses.validation.execution import Values
+from qpasses.validation.pieces.alignment import Alignment
+from qpasses.validation.pieces.examiner import Examiner
+from qpasses.validation.pieces.findings import Layer, Mismatch, Uncheckable
+from qpasses.validation.pieces.numbering import operation
+from qpasses.validation.pieces.region import save_region
+from qpasses.validation.pieces.twins import Twin
+from qpasses.validation.program import Node
+
+
+class Workbench:
+    def __init__(self, alignment: Alignment, history: History | None, layers: list[Layer]) -> None:
+        self.alignment, self.history = alignment, history
+        self.layers = layers
+        """The pieces that have been found to agree."""
+        self.examiner = Examiner(alignment, history)
+        self.names_bind = history is not None and alignment.candidate.outer is None
+        """A value that has kept its name has kept its meaning. Not so in another tool's model,
+        nor in a subgraph, whose names may have been changed to make them unique."""
+
+    def compute(
+        self, ours: Collection[str], theirs: Collection[str] = (), afresh: bool = False
+    ) -> tuple[Values, Values]:
+        """Values of the candidate, each from the nearest twinned ones, and some of the original.
+
+        A value that has a twin is taken from that, unless it is wanted `afresh`.
+        """
+        alignment, static = self.alignment, self.alignment.candidate.static
+        wanted = [name for name in dict.fromkeys(ours) if afresh or not alignment.is_known(name)]
+        nodes = [node for node in alignment.piece(wanted) if node.writes[0] not in static]
+        read = [*(name for node in nodes for name in node.reads), *set(ours).difference(wanted)]
+        feeds, expected = alignment.fetch(dict.fromkeys(filter(alignment.is_known, read)), theirs)
+        if wanted:
+            feeds |= alignment.executor.run(nodes, feeds, wanted, self._pass_through)
+        return {name: feeds[name] for name in ours}, expected
+
+    def counterparts(self, node: Node, bodies: bool) -> Iterator[Node]:
+        """The original's nodes with this one's operator and attributes, its namesakes first."""
+        original = self.alignment.original
+        namesakes = [original.producers[one] for one in node.writes if one in original.producers]
+        others = [] if namesakes and self.names_bind else original.nodes
+        wanted = operation(node, self.alignment.candidate, bodies)
+        for other in dict.fromkeys([*namesakes, *others]):
+            if other.op == node.op and operation(other, original, bodies) == wanted:
+                yield other
+
+    def inputs_agree(self, node: Node, other: Node, feeds: Values) -> bool:
+        alignment, layers = self.alignment, []
+        if (len(node.inputs), len(node.writes)) != (len(other.inputs), len(other.writes)):
+            return False
+        for ours, theirs in zip(node.inputs, other.inputs, strict=True):
+            if alignment.are_same(ours, theirs) or not (ours or theirs):
+                continue
+            if ours not in feeds or not theirs:
+                return False
+            expected = alignment.reference.get([theirs])[theirs]
+            layers.append(self.examiner.examine(ours, Twin(theirs), expected, feeds[ours], False))
+            if not layers[-1].difference.within:
+                return False
+        self.layers += layers
+        return True
+
+    def doubt(self, layer: Layer, origin: str) -> Uncheckable | None:
+        """Why a difference from the original's value proves nothing, if it does not."""
+        alignment, reference = self.alignment, self.alignment.reference
+        if reference.made_up and origin in reference:
+            origins = alignment.origins(alignment.piece([layer.value]))
+            for node in reference.region(origin, origins):
+                if reason := reference.made_up.get(node):
+                    reason = f"the original's {node} {reason}"
+                    return Uncheckable(repr(layer.value), reason, layer.rules)
+        return None
+
+    def mismatch(self, layer: Layer, origin: str, actual: list[Any] | None) -> Mismatch:
+        alignment = self.alignment
+        if origin not in alignment.reference and origin not in alignment.original.static:
+            return Mismatch(layer)
+        return Mismatch(layer, partial(save_region, alignment, layer.value, origin, actual))
+
+    def _pass_through(self, node: Node, feeds: Values, failure: RunFailure) -> Values:
+        """A node that nothing can run gives what the original's does, if it reads the same."""
+        reference = self.alignment.reference
+        for other in self.counterparts(node, bodies=True):
+            if self.inputs_agree(node, other, feeds):
+                results = reference.get(other.writes)
+                if other in reference.made_up:
+                    return {a: results[b] for a, b in zip(node.writes, other.writes, strict=True)}
+        name = node.writes[0]
+        rules = self.examiner.rules(self.alignment.piece([name]))
+        if failure.cause == Cause.UNSUPPORTED or reference.made_up:
+            raise Uncheckable(str(node), f"it has changed, and cannot be run: {failure}", rules)
+        fault = bounds.incomparable(f"cannot be computed: {failure}")
+        raise self.mismatch(Layer(name, node, rules, fault), name, None)
