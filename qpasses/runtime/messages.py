@@ -39,6 +39,8 @@ class Load(NamedTuple):
     folder: str
     """Where external data is found."""
     optimize: bool = False
+    pack: bool = False
+    """Lay weights out for their kernels, even with the optimizer off."""
     serial: bool = False
     """Use one thread."""
     seconds: float | None = None

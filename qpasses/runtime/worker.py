@@ -91,7 +91,7 @@ def _options(load: Load) -> Any:
     if not load.optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Packing copies every weight, and makes results depend on which operands are constant.
-        entries["session.disable_prepacking"] = "1"
+        entries["session.disable_prepacking"] = "0" if load.pack else "1"
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
     return options

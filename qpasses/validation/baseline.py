@@ -56,7 +56,7 @@ class Baseline:
         self.generator = Generator(program)
 
     def run(self) -> Run:
-        program = self._program = copies.unsaturated(self.written, self._runtime)
+        program = self._program = copies.exact_copy(self.written, self._runtime)
         with session(program, self._runtime) as loaded:
             run = self._run_given(loaded) if self.given else self._search(loaded)
         if (
@@ -134,5 +134,5 @@ def observe(
     whole = whole.freezing(whole.defaults.keys() - samples[0].keys())
     program = Program.of(whole.piece(whole.nodes, whole.inputs, whole.outputs), whole.folder)
     copies.pin_seeds(program)
-    with session(copies.unsaturated(program, runtime), runtime) as loaded:
+    with session(copies.exact_copy(program, runtime), runtime) as loaded:
         return loaded.run([fed_to(program, sample) for sample in samples])

@@ -60,16 +60,24 @@ def pin_seeds(program: Program, original: dict[str, int] | None = None) -> dict[
     return seeds
 
 
-def unsaturated(program: Program, runtime: Runtime) -> Program:
-    """The program with no product of signed and unsigned codes, on a CPU where those saturate."""
-    if program.operators.isdisjoint(_KERNELS) or not saturates(runtime):
+def exact_copy(program: Program, runtime: Runtime) -> Program:
+    """The program without the shortcuts that onnxruntime takes even with its optimizer off.
+
+    It saturates products of signed and unsigned codes on some CPUs, and MatMulNBits may be given
+    leave to quantize its activation.
+    """
+    shifts = not program.operators.isdisjoint(_KERNELS) and saturates(runtime)
+    if not shifts and "MatMulNBits" not in program.operators:
         return program
     model = onnx.ModelProto()
     model.CopyFrom(program.model)
     for nested in Program.of(model, program.folder).nested:
         for node in nested.nodes:
-            for operand in _signed_among_unsigned(node, nested):
+            for operand in _signed_among_unsigned(node, nested) if shifts else ():
                 _shift(node.proto, operand, nested.graph)
+            for stated in node.proto.attribute if node.op == "MatMulNBits" else ():
+                if stated.name == "accuracy_level":
+                    stated.i = 0
     return Program.of(model, program.folder)
 
 

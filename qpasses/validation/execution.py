@@ -14,6 +14,7 @@ import onnx
 from qpasses.runtime.client import Runtime, Session
 from qpasses.runtime.messages import Cause, RunFailure, Sample
 from qpasses.validation import tensors
+from qpasses.validation.operators import takes_scales
 from qpasses.validation.program import Node, Program
 
 Values: TypeAlias = dict[str, list[Any]]
@@ -24,11 +25,13 @@ Stuck: TypeAlias = Callable[[Node, Values, RunFailure], Values]
 
 LOOP_SECONDS = 10.0
 """How long one run of a model with a Loop may take, plus a second for each million weights."""
+_SLOW_UNPACKED = "MatMulNBits"
 
 
 def session(program: Program, runtime: Runtime, optimize: bool = False) -> Session:
     model = program.model.SerializeToString()
-    return runtime.session(model, program.folder, optimize=optimize, seconds=_seconds(program))
+    pack, seconds = _SLOW_UNPACKED in program.operators, _seconds(program)
+    return runtime.session(model, program.folder, optimize=optimize, pack=pack, seconds=seconds)
 
 
 def run_whole(
@@ -95,16 +98,16 @@ class Executor:
             return self._run_alone(nodes[0], feeds, wanted, stuck, failure)
 
     def _run_model(self, model: onnx.ModelProto, samples: list[Sample]) -> list[dict[str, Any]]:
-        # This kernel quantizes each thread's share of the batch apart.
-        serial = any(node.op_type == "DynamicQuantizeLSTM" for node in model.graph.node)
         folder, seconds = self.program.folder, _seconds(self.program)
-        results = []
-        for group in [[one] for one in samples] if self.is_foreign else [samples]:
-            for declared in model.graph.input if self.is_foreign else ():
-                declared.type.CopyFrom(tensors.type_of([group[0][declared.name]], shaped=True))
-            data = model.SerializeToString()
-            results += self.runtime.run(data, group, folder, serial=serial, seconds=seconds)
-        return results
+        if self.is_foreign:
+            return [self.runtime.run(_shaped(model, one), [one], folder)[0] for one in samples]
+        operators = {node.op_type for node in model.graph.node}
+        if pack := _SLOW_UNPACKED in operators:
+            _keep_floats_unpacked(model.graph)
+        # This kernel quantizes each thread's share of the batch apart.
+        serial = "DynamicQuantizeLSTM" in operators
+        data = model.SerializeToString()
+        return self.runtime.run(data, samples, folder, pack=pack, serial=serial, seconds=seconds)
 
     def _run_piece(
         self,
@@ -142,7 +145,9 @@ class Executor:
             for name in derived:
                 feeds = feeds | self.run([program.producers[name]], feeds, [name], stuck)
             return self.run([node], feeds, wanted, stuck)
-        if failure.cause != Cause.INPUTS and not node.bodies and not self.is_foreign:
+        # Quantized kernels find out only as they run that they lack a form; others blame inputs.
+        lacks_kernel = failure.cause != Cause.INPUTS or takes_scales(node) or "Integer" in node.op
+        if lacks_kernel and not node.bodies and not self.is_foreign:
             try:
                 return self._run_piece([node], feeds, wanted, self._run_reference)
             except RunFailure:
@@ -193,3 +198,20 @@ def _rename_fed_outputs(graph: onnx.GraphProto, fed: Collection[str]) -> dict[st
     for output in graph.output:
         output.name = renamed.get(output.name, output.name)
     return renamed
+
+
+def _shaped(model: onnx.ModelProto, sample: Sample) -> bytes:
+    for declared in model.graph.input:
+        declared.type.CopyFrom(tensors.type_of([sample[declared.name]], shaped=True))
+    return model.SerializeToString()
+
+
+def _keep_floats_unpacked(graph: onnx.GraphProto) -> None:
+    """A packed weight is summed in another order; one that may be overridden is not packed."""
+    weights = {name for node in graph.node if node.op_type != _SLOW_UNPACKED for name in node.input}
+    for tensor in graph.initializer:
+        if tensor.name in weights and len(tensor.dims) > 1:
+            declared = onnx.helper.make_tensor_value_info(
+                tensor.name, tensor.data_type, tensor.dims
+            )
+            graph.input.append(declared)

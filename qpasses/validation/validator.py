@@ -20,6 +20,9 @@ from qpasses.validation.program import Program
 from qpasses.validation.trial import Trial
 from qpasses.validation.verdict import Verdict
 
+_SIDE_BY_SIDE_BYTES = 1 << 28
+"""A larger model is never loaded twice at once."""
+
 
 class Validator:
     """Making one starts the original's run, which goes on while the caller rewrites."""
@@ -60,7 +63,9 @@ class Validator:
             return Verdict("unverified", f"the models cannot be run: {failure}")
 
     def _judge(self, written: Program, history: History | None) -> Verdict:
-        exact = written if self._candidate_runtime else copies.unsaturated(written, self._runtime)
+        if self._deployment and self._stored.size > _SIDE_BY_SIDE_BYTES:
+            self._deployment.result()
+        exact = written if self._candidate_runtime else copies.exact_copy(written, self._runtime)
         trial = Trial(
             self._run.result(),
             exact,

@@ -125,7 +125,8 @@ class _Layout:
         return sizes | dict.fromkeys(self._batch, batch)
 
     def _unused(self) -> list[int]:
-        fixed = {size for shape in self._shapes.values() for size in shape}
+        open_shapes = (one for one in self._shapes.values() if str in map(type, one))
+        fixed = {size for shape in open_shapes for size in shape}
         spare = range(41, 43 + 2 * len(self._open) + len(fixed) * 2, 2)
         return [size for size in (*_SMALLEST, *spare) if size not in fixed]
 
