@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
@@ -10,15 +11,13 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
-_ARRAY = "qpasses.array"
-
 
 def is_constant(value: ir.Value) -> bool:
     """An initializer that is also a graph input is only a default, and so not a constant."""
     return value.const_value is not None and not value.is_graph_input()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Const:
     """A constant value. Its data stays on disk until `array` is read."""
 
@@ -32,13 +31,9 @@ class Const:
         assert value.const_value is not None
         return cls(value, value.const_value)
 
-    @property
+    @cached_property
     def array(self) -> Array:
-        meta = self.value.meta
-        if _ARRAY not in meta:
-            meta[_ARRAY] = self.tensor.numpy()
-        array: Array = meta[_ARRAY]
-        return array
+        return self.tensor.numpy()
 
     @property
     def dtype(self) -> ir.DataType:

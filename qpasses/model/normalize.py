@@ -21,7 +21,7 @@ from qpasses.model.graph_check import check
 from qpasses.model.protos import bodies
 from qpasses.model.sources import converting, swap_tensors
 from qpasses.model.stored import StoredModel, blaming
-from qpasses.model.tensors import FileTensor
+from qpasses.model.tensors import EmbeddedTensor, FileTensor
 
 FIRST_IR_WITH_OVERRIDES = 4
 _GIVEN_GRAPH = "qpasses.given_graph"
@@ -129,6 +129,8 @@ def _drop_declarations(graph: onnx.GraphProto) -> None:
 
 
 def _readable(tensor: ir.TensorProtocol, stored: StoredModel) -> ir.TensorProtocol:
+    if isinstance(tensor, ir.serde.TensorProtoTensor):
+        return EmbeddedTensor(tensor.raw)
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     if stowaways.is_sparse(tensor):

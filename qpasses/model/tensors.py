@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from qpasses.graph.constants import Array
 from qpasses.model.limits import MAX_NESTING
 
 LARGE_BYTES = 4096
+_KEPT_BYTES = 2**15
 _LARGE_INT64_BYTES = 2**20
 """Shapes and split sizes are int64, and shape inference does not follow a reference to them."""
 
@@ -107,14 +109,35 @@ def refer(tensor: TensorProto, location: str, offset: int, length: int) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
+class EmbeddedTensor(ir.serde.TensorProtoTensor):
+    """A tensor in a message, decoded once rather than at each of the rules' many looks."""
+
+    @cached_property
+    def shape(self) -> ir.Shape:
+        return super().shape
+
+    @cached_property
+    def dtype(self) -> ir.DataType:
+        return super().dtype
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.raw.dims)
+
+    @cached_property
+    def _array(self) -> Array:
+        return super().numpy()
+
+    def numpy(self) -> Array:
+        return self._array
+
+
 class FileTensor(ir.ExternalTensor):
     """A range of a file whose path has been checked.
 
     It reads where its base class maps: a map holds a file descriptor for each tensor, and stops
     Windows from replacing the file.
     """
-
-    __slots__ = ("owner",)
 
     def __init__(
         self, like: TensorProto | ir.TensorProtocol, path: Path, offset: int, owner: object = None
@@ -151,6 +174,14 @@ class FileTensor(ir.ExternalTensor):
         return self.read(0, self.nbytes)
 
     def numpy(self) -> Array:
+        """A weight is read afresh each time, so that looking at all of them needs no memory."""
+        return self._kept if self.nbytes < _KEPT_BYTES else self._decode()
+
+    @cached_property
+    def _kept(self) -> Array:
+        return self._decode()
+
+    def _decode(self) -> Array:
         if self.dtype.bitwidth >= 8:
             little_endian = self.dtype.numpy().newbyteorder("<")
             return np.frombuffer(self.tobytes(), little_endian).reshape(self.shape.numpy())

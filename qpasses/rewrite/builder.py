@@ -125,7 +125,7 @@ class Builder:
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
         """A new constant from anything numpy takes, or from an IR tensor."""
-        if not isinstance(data, ir.TensorProtocol):
+        if not hasattr(data, "metadata_props"):  # isinstance with a protocol takes 80 µs.
             data = ir.Tensor(np.asarray(data, dtype.numpy() if dtype else None, order="C"))
         value = ir.Value(name=self._names.fresh("const"), const_value=data)
         value.type, value.shape = ir.TensorType(data.dtype), data.shape
