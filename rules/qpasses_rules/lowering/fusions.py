@@ -1,4 +1,4 @@
-"""The float operators that onnxruntime's optimizer leaves in a saved model."""
+"""Float operators, and forms of them, that only onnxruntime has."""
 
 import math
 
@@ -81,6 +81,13 @@ def lower_quick_gelu(b: Builder, x: Value) -> Value:
     """QuickGelu is `x * sigmoid(alpha * x)`."""
     alpha = attribute(b.root, "alpha", 1.702)
     return b.Mul(x, b.Sigmoid(x if alpha == 1 else b.Mul(x, alpha)))
+
+
+@lowering(any_of("STFT"), numerics=EXACT)
+def standardize_stft(b: Builder, x: Value) -> Value:
+    """Give a real signal the last axis of 1 that ONNX requires and onnxruntime does without."""
+    require(rank(x) == 2, "the signal is not of rank 2")
+    return b.like_root(b.Unsqueeze(x, axes=[2]), *b.root.inputs[1:])
 
 
 def _transposed(b: Builder, x: Value | None, side: str) -> Value | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from onnx_ir import DataType, Value
 
 from qpasses.graph.constants import is_constant
-from qpasses.graph.operators import MICROSOFT, attribute, operand
+from qpasses.graph.operators import attribute, operand
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.graph.sizes import dims
 from qpasses.rewrite import EXACT, Builder, Const, QuantParams, any_of, known, lowering, require
@@ -13,6 +13,7 @@ from qpasses_rules.quantization.broadcast import broadcast, reshaped, whole_bloc
 from qpasses_rules.quantization.zero_points import is_zero
 
 FLOAT = DataType.FLOAT
+_FIRST_OPSET_WITH_AXIS = 13
 _FIRST_OPSET_WITH_PRECISION = 23
 
 _Align = Callable[[Value, DataType], Value]
@@ -72,13 +73,16 @@ def lower_dynamic_quantize(b: Builder, x: Value) -> Sequence[Value]:
     return b.QuantizeLinear(x, scale, zero_point), scale, zero_point
 
 
-@lowering(any_of(f"{MICROSOFT}.QuantizeLinear", f"{MICROSOFT}.DequantizeLinear"), numerics=EXACT)
+@lowering(any_of(*QUANTIZE, *DEQUANTIZE), numerics=EXACT)
 def standardize_quantizer(b: Builder, x: Value) -> Value:
     """onnxruntime's own QuantizeLinear and DequantizeLinear are ONNX's, with more types sooner.
 
-    Its QuantizeLinear divides in float32, which ONNX's has to be told from opset 23.
+    Its QuantizeLinear divides in float32, which ONNX's has to be told from opset 23. It also
+    takes a scale per axis before opset 13, where ONNX's has no `axis` yet.
     """
     params = QuantParams.of(b.root)
+    lacks_axis = b.opset < _FIRST_OPSET_WITH_AXIS and not params.per_tensor
+    require(b.root.domain or lacks_axis, "it is as ONNX defines it")
     divides_narrower = b.opset >= _FIRST_OPSET_WITH_PRECISION and params.scale.dtype != FLOAT
     precision = FLOAT if b.root.op_type == "QuantizeLinear" and divides_narrower else None
     return b.op(b.root.op_type, *b.root.inputs, precision=precision, **params.attributes)

@@ -2,14 +2,30 @@
 
 from onnx_ir import Node
 
-from qpasses.graph.operators import operator, signature_of
+from qpasses.graph.operators import operand, operator, signature_of
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
+from qpasses.graph.sizes import dims, rank
 from qpasses.rewrite import Objection
 
 
 def standard_only(node: Node) -> str | None:
     if node.domain:
         return "is not an ai.onnx operator"
-    return None if signature_of(node) else f"is not in opset {node.version}"
+    return _beyond_the_schema(node) if signature_of(node) else f"is not in opset {node.version}"
+
+
+def _beyond_the_schema(node: Node) -> str | None:
+    """Forms that onnxruntime runs and ONNX does not define."""
+    if node.op_type == "STFT" and rank(operand(node)) == 2:
+        return "has a signal with no axis for its real and imaginary parts"
+    if node.op_type in QUANTIZE + DEQUANTIZE and (node.version or 0) < 13:
+        length, *_ = dims(operand(node, 1)) or (1,)
+        return (
+            "has a scale per axis before opset 13"
+            if isinstance(length, int) and length > 1
+            else None
+        )
+    return None
 
 
 def without(*operators: str, reason: str) -> Objection:
