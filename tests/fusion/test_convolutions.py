@@ -31,7 +31,9 @@ def layer(name, source, weight, attributes=""):
 
 
 def optimized(model):
-    return qpasses.optimize(model, target="onnxruntime", verify=False).to_proto()
+    """With the weights left uint8, so that the results are the same on every processor."""
+    options = {"target": "onnxruntime", "disable": ["choose_weight_signedness"], "verify": False}
+    return qpasses.optimize(model, **options).to_proto()
 
 
 def assert_same_results(original, result, shape):

@@ -8,7 +8,8 @@ from onnx_ir import DataType, Node, Value
 from qpasses.graph.operators import MICROSOFT, attribute, operand, producer
 from qpasses.graph.sizes import Dims, dims
 from qpasses.graph.structure import use_count
-from qpasses.rewrite import ROUNDING, Builder, Const, known, require, rule
+from qpasses.rewrite import ROUNDING, Builder, known, require, rule
+from qpasses_rules.simplify.numbers import number, number_and_other
 
 _HEADS_FIRST = (0, 2, 1, 3)
 _KEYS_LAST = (0, 2, 3, 1)
@@ -19,16 +20,15 @@ _LONG = 256
 
 def _unscaled(value: Value) -> tuple[Value, float]:
     """A value and a number whose product the given value is."""
-    if (node := producer(value, "Mul", "Div")) and use_count(value) == 1:
-        for position in (1, 0) if node.op_type == "Mul" else (1,):
-            constant = Const.of(node.inputs[position])
-            source = operand(node, 1 - position)
-            if constant and constant.size == 1 and dims(source) == dims(value):
-                if not (number := float(constant.array.item())):
-                    break
-                source, factor = _unscaled(source)
-                return source, factor * number if node.op_type == "Mul" else factor / number
-    return value, 1.0
+    factor = 1.0
+    while use_count(value) == 1:
+        multiplier, source = number_and_other(value, "Mul")
+        if (quotient := producer(value, "Div")) and (divisor := number(operand(quotient, 1))):
+            multiplier, source = 1 / divisor, operand(quotient)
+        if multiplier is None or source is None:
+            break
+        value, factor = source, factor * multiplier
+    return value, factor
 
 
 @dataclass(frozen=True, slots=True)
