@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from qpasses import __version__
 from qpasses.errors import UsageError
-from qpasses.options import FLOAT8_SCALES, FLOAT8_TYPES
+from qpasses.options import FLOAT8_SCALES, FLOAT8_TYPES, RUNTIMES
 
 
 class Parser(argparse.ArgumentParser):
@@ -75,6 +75,9 @@ def _optimize(command: Parser) -> None:
 def _verify(command: Parser) -> None:
     command.add_argument("model", metavar="ORIGINAL", type=Path, help="the model to trust")
     command.add_argument("candidate", metavar="CANDIDATE", type=Path, help="the model to check")
+    command.add_argument(
+        "--runtime", metavar="NAME", help=f"where to run CANDIDATE: {', '.join(RUNTIMES)}"
+    )
     _inputs(command)
     _report(command)
     _pins(command)

@@ -64,6 +64,20 @@ class Deployment:
         )
         return replace(verdict, status="failed", summary=summary)
 
+    def judge_elsewhere(self, runtime: str, outputs: Values, verdict: Verdict) -> Verdict:
+        """Another runtime may get every piece right, and go wrong where it fuses across pieces."""
+        errors = self._errors(outputs)
+        floats = (one["bound"] for one in verdict.details["layers"] if one["unit"] == "relative")
+        rounding = dict.fromkeys(errors, max(floats, default=0.0))
+        allowed = self._allowed(errors, [self._errors(self._before), rounding])
+        if (name := next((one for one in errors if errors[one] > allowed[one]), None)) is None:
+            return verdict
+        summary = (
+            f"{runtime} computes each piece correctly but not the whole: output {name!r} is "
+            f"{errors[name]:.2%} off, where rounding explains {allowed[name]:.2%}"
+        )
+        return replace(verdict, status="failed", summary=summary)
+
     def _allowed(
         self, errors: dict[str, float], noises: list[dict[str, float]]
     ) -> dict[str, float]:

@@ -13,6 +13,7 @@ from typing import Any
 from qpasses import progress
 from qpasses.history import History
 from qpasses.runtime.client import Runtime
+from qpasses.runtime.extras import refusal
 from qpasses.runtime.messages import Cause, RunFailure, Sample
 from qpasses.validation import bounds, tensors, wording
 from qpasses.validation.baseline import Run
@@ -64,7 +65,7 @@ class Trial:
             return "unverified", f"in the original {expected}; pass --inputs or --no-verify"
         actual = self.outputs
         if isinstance(actual, RunFailure) and self.candidate_runtime:
-            return "failed", f"{self.candidate_runtime.name} cannot run the candidate: {actual}"
+            return "failed", refusal(self.candidate_runtime.name, actual)
         if isinstance(expected, RunFailure):
             return self._without_whole_run("original", expected)
         if not isinstance(actual, RunFailure):
@@ -101,7 +102,7 @@ class Trial:
             return "close", f"{wording.within(self._layers)}, {on_samples}"
         if not differing:
             return "exact", f"every output has the same bits {on_samples}"
-        if fault := self._unexplained(expected, actual):
+        if not self.candidate_runtime and (fault := self._unexplained(expected, actual)):
             return "failed", f"the models differ: {fault}"
         return "close", f"each changed piece has the same bits {on_samples}"
 

@@ -47,7 +47,7 @@ class Validator:
         self._runtime, self._candidate_runtime = runtime, candidate_runtime
         self._baseline = Baseline(original, options, runtime)
         self._run = in_background(self._baseline.run)
-        self._deployment = in_background(self._deploy) if deployed else None
+        self._deployment = in_background(self._deploy) if deployed or candidate_runtime else None
 
     def judge(self, candidate: StoredModel, history: History | None) -> Verdict:
         """`history` is that of the rewrite which made the candidate; None if another tool did."""
@@ -81,6 +81,8 @@ class Validator:
         if verdict.error() or not self._deployment or isinstance(trial.outputs, RunFailure):
             return verdict
         deployment = self._deployment.result()
+        if deployment and self._candidate_runtime:
+            return deployment.judge_elsewhere(self._candidate_runtime.name, trial.outputs, verdict)
         return deployment.judge(written, trial.outputs, verdict) if deployment else verdict
 
     def _deploy(self) -> Deployment | None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from qpasses.history import History
 from qpasses.numerics import Numerics
+from qpasses.runtime.extras import HALF_PRECISION
 from qpasses.runtime.messages import RunFailure
 from qpasses.validation import bounds
 from qpasses.validation.bounds import Bound, Difference
@@ -52,6 +54,8 @@ class Examiner:
         stated.update(node.attribute("to") for node in piece if node.op == "Cast")
         dtypes = [*map(onnx.helper.tensor_dtype_to_np_dtype, stated)]
         dtypes += (fed[one] for one in read if one in fed)
+        halved = HALF_PRECISION.get(self._alignment.executor.runtime.name, ())
+        dtypes += (np.dtype(np.float16) for node in piece if node.op in halved)
         return max(bounds.rounding_of(dtypes), bounds.rounding_bound(result).relative)
 
     def examine(
