@@ -16,6 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx_ir import DataType, Graph, Value
 
 from qpasses.analysis.layers import Layer, layers
+from qpasses.analysis.units import reads_signed
 from qpasses.graph.constants import Array, Const
 from qpasses.graph.operators import attribute, operand, producer
 from qpasses.graph.quantization import Dequantized
@@ -44,7 +45,7 @@ class Product:
     def of(cls, layer: Layer) -> Product | None:
         """None for a layer that cannot saturate whatever the type of its weight."""
         node = layer.node
-        if not layer.integer or node.op_type == "ConvInteger":
+        if not _is_mixed_kernel(layer):
             return None
         activation, codes = (_codes_of(one) for one in (operand(node), layer.weight))
         transpose = producer(codes, "Transpose")
@@ -52,9 +53,7 @@ class Product:
         if stored is None or len(stored.shape) < 2 or (transpose and len(stored.shape) > 2):
             return None
         is_depthwise = attribute(node, "group", 1) == stored.shape[0] and stored.shape[1] == 1
-        # An integer operator takes int8 activations as they are; a unit has them made uint8.
-        is_signed = operand(node).dtype == DataType.INT8
-        return None if is_depthwise or is_signed else cls(layer, activation, codes, stored)
+        return None if is_depthwise else cls(layer, activation, codes, stored)
 
     @cached_property
     def worst_case(self) -> float:
@@ -157,9 +156,14 @@ def products(graph: Graph) -> list[Product]:
 
 
 def exposed_weights(graph: Graph) -> frozenset[str | None]:
-    """The names of the int8 weights that integer kernels read as the graph stands."""
-    weights = (_codes_of(layer.weight) for layer in layers(graph) if layer.integer)
+    """The names of the int8 weights that can saturate as the graph stands."""
+    weights = (_codes_of(layer.weight) for layer in layers(graph) if _is_mixed_kernel(layer))
     return frozenset(one.name for one in weights if one.dtype == DataType.INT8)
+
+
+def _is_mixed_kernel(layer: Layer) -> bool:
+    """ConvInteger swaps its operands, so that an int8 weight is safe there."""
+    return layer.integer and layer.node.op_type != "ConvInteger" and not reads_signed(layer.node)
 
 
 def _codes_of(value: Value) -> Value:

@@ -62,6 +62,14 @@ def fuses(layer: Node) -> bool:
     return unsigned and has_kernel_layout(layer) and _result_is_unsigned(layer.outputs[0])
 
 
+def reads_signed(layer: Node) -> bool:
+    """Whether the layer's activation is int8, and onnxruntime will leave it so."""
+    read = operand(layer)
+    if (x := dequantizer(read)) is None:
+        return read.dtype == DataType.INT8
+    return not _is_unsigned(x, read)
+
+
 def borders_float_layer(value: Value) -> bool:
     """Whether the value goes straight into, or comes straight from, a layer with a float weight.
 
@@ -103,14 +111,25 @@ def has_kernel_layout(layer: Node) -> bool:
 
 def has_kernel_bias(layer: Node) -> bool:
     """Whether the bias is int32 in steps of the accumulator, which integer kernels assume."""
-    x, w, bias = (dequantizer(input_at(layer, position)) for position in range(3))
+    x, w, bias = map(dequantizer, (*layer.inputs[:2], bias_of(layer)))
     if not (x and w and bias) or bias.codes.dtype != DataType.INT32:
+        return False
+    if (offset := bias.params.constant_zero_point) is None or offset.any():
         return False
     sx, sw, stated = (one.params.constant_scale for one in (x, w, bias))
     if sx is None or sw is None or stated is None or sx.size != 1:
         return False
     comparable = 1 in (stated.size, sw.size) or stated.shape == sw.shape
     return comparable and np.allclose(stated, sx * sw, rtol=_SCALE_TOLERANCE, atol=0)
+
+
+def bias_of(layer: Node) -> Value | None:
+    """The third input; for a MatMul, the int32 tensor that is dequantized and added to it."""
+    if layer.op_type != "MatMul":
+        return input_at(layer, 2)
+    add = sole_user(layer.outputs[0])
+    addends = map(Dequantized.of, add.inputs if add and operator(add) == "Add" else ())
+    return next((one.value for one in addends if one and one.codes.dtype == DataType.INT32), None)
 
 
 def bias_after(matmul: Node) -> Node | None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operator
+from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, operator
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.rewrite import Const
 
@@ -73,8 +73,8 @@ class Region:
     dtype: DataType
     ties: dict[Node, list[Tie]] = field(default_factory=dict)
     values: set[Value] = field(default_factory=set)
-    pinned: bool = False
-    """Something outside sees these very codes: the model's interface, or another operator."""
+    border: set[Value] = field(default_factory=set)
+    """The values that something outside sees too: the model's interface, or another operator."""
 
     def nodes(self, *operators: str) -> list[Node]:
         return [node for node in self.ties if operator(node) in operators]
@@ -83,11 +83,13 @@ class Region:
         for node, own in self.ties.items():
             yield from (input_at(node, position) for tie in own for position in tie.zero_points)
 
-    def holds(self, node: Node, position: int) -> bool:
-        return any(position in tie.codes for tie in self.ties.get(node, ()))
+    def sources(self) -> Iterator[Value]:
+        """What its quantizers read, and the codes that none of its own nodes computes."""
+        yield from (operand(node) for node in self.nodes(*QUANTIZE))
+        yield from (value for value in self.values if value.producer() not in self.ties)
 
 
-def regions(nodes: Sequence[Node], dtype: DataType) -> Iterator[Region]:
+def regions(nodes: Iterable[Node], dtype: DataType) -> Iterator[Region]:
     """The regions of this type among the nodes. Each may be rewritten before the next is found."""
     seen: set[tuple[Node, int]] = set()
     for node in nodes:
@@ -113,18 +115,20 @@ def _type_of(node: Node, tie: Tie) -> DataType | None:
 
 def _grow(seed: Node, first: Tie, dtype: DataType) -> Region:
     region = Region(dtype)
-    pending: list[tuple[Node, Tie | None]] = [(seed, first)]
+    pending = [(seed, first)]
     while pending:
         node, tie = pending.pop()
-        if tie is None or node.graph is not seed.graph:
-            region.pinned = True
-        elif tie not in region.ties.setdefault(node, []):
-            region.ties[node].append(tie)
-            for value in _members(node, tie, dtype):
-                if value not in region.values:
-                    region.values.add(value)
-                    region.pinned |= value.is_graph_input() or value.is_graph_output()
-                    pending += _neighbours(value)
+        if tie in region.ties.setdefault(node, []):
+            continue
+        region.ties[node].append(tie)
+        for value in _members(node, tie, dtype):
+            if value not in region.values:
+                region.values.add(value)
+                around = list(_neighbours(value))
+                inside = [(one, its) for one, its in around if its and one.graph is seed.graph]
+                pending += inside
+                if len(inside) < len(around) or value.is_graph_input() or value.is_graph_output():
+                    region.border.add(value)
     return region
 
 

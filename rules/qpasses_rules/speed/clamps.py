@@ -32,8 +32,8 @@ from qpasses.rewrite import (
     require,
     rule,
 )
+from qpasses_rules.quantization.recoding import Conversion, node_order, recode
 from qpasses_rules.quantization.regions import Region, regions, ties
-from qpasses_rules.quantization.signedness import Conversion, recode
 from qpasses_rules.speed.pairs import keeps_order, same_params
 
 
@@ -79,9 +79,8 @@ def clamped_codes_from_zero(editor: Editor) -> None:
     After a Relu, symmetric codes run from 128 to 255. As 0 to 127 they stand for the same
     numbers, and are too small to saturate a uint8 x int8 kernel.
     """
-    nodes = editor.nodes()
-    clamped = [node for node in nodes if node.op_type == "Clip" and _floor(operand(node))]
-    order = {node: position for position, node in enumerate(nodes)}
+    order = node_order(editor)
+    clamped = [node for node in order if node.op_type == "Clip" and _floor(operand(node))]
     for region in regions(clamped, DataType.UINT8):
         if least := _least_code(region):
             recode(editor, region, order, Conversion(partial(_lowered, least)))

@@ -14,7 +14,7 @@ from qpasses_rules.fusion.convolutions import conv_as_matmul
 from qpasses_rules.fusion.projections import MATMUL_TO_FLOAT
 from qpasses_rules.lowering.operands import optional, plus, scalar, times
 from qpasses_rules.quantization.signedness import UINT8
-from qpasses_rules.speed.layers import layer, suits_a_kernel
+from qpasses_rules.speed.layers import any_layer, suits_a_kernel
 
 
 def _require_stranded(b: Builder, x: Dequantized) -> None:
@@ -23,7 +23,7 @@ def _require_stranded(b: Builder, x: Dequantized) -> None:
     require(not fuses(b.root), "onnxruntime fuses the layer itself")
 
 
-@rule(layer("Gemm", "MatMul"), numerics=ROUNDING)
+@rule(any_layer("Gemm", "MatMul"), numerics=ROUNDING)
 def stranded_matmul_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Value:
     """Turn a MatMul or Gemm of dequantized operands into MatMulIntegerToFloat."""
     _require_stranded(b, x)
@@ -39,7 +39,7 @@ def stranded_matmul_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Va
     )
 
 
-@rule(layer("Conv"), numerics=ROUNDING)
+@rule(any_layer("Conv"), numerics=ROUNDING)
 def stranded_conv_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Value:
     """Run a Conv of dequantized operands, with a float result, as an integer matmul."""
     _require_stranded(b, x)

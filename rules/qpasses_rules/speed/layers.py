@@ -4,7 +4,7 @@ import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.analysis.units import EIGHT_BIT, dequantizer, has_kernel_layout
-from qpasses.graph.operators import operand
+from qpasses.graph.operators import operand, operator
 from qpasses.rewrite import Array, Builder, Const, Dequantized
 from qpasses.rewrite.steps import PatternFunction
 from qpasses_rules.lowering.quantizers import dequantize_by_arithmetic
@@ -13,7 +13,7 @@ LAYERS = ("Conv", "Gemm", "MatMul")
 _MAX_BIAS = 2**30
 
 
-def layer(*op_types: str) -> list[PatternFunction]:
+def any_layer(*op_types: str) -> list[PatternFunction]:
     """Patterns for a node of any of these operators, with operands `x` and `w`."""
 
     def single(op_type: str) -> PatternFunction:
@@ -56,3 +56,15 @@ def constant_bias(bias: Value | None) -> Array | None:
     if scale is None or zero_point is None or real.params.block_size:
         return None
     return np.asarray((numbers - zero_point) * scale)
+
+
+def feeds_float_matmul(weight: Value) -> bool:
+    """Whether a MatMul multiplies a float tensor by the value.
+
+    Straight after a DequantizeLinear, onnxruntime makes that a MatMulNBits, which is quick but
+    rounds the float operand to 8 bits.
+    """
+    return any(
+        operator(user) == "MatMul" and position == 1 and not dequantizer(operand(user))
+        for user, position in weight.uses()
+    )

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx_ir import DataType, Node, Value
+from onnx_ir import Node, Value
 
 from qpasses.analysis.layers import weight_position
 from qpasses.analysis.units import EIGHT_BIT, borders_float_layer
-from qpasses.graph.operators import attribute, named_input, operand, operator, producer
+from qpasses.graph.operators import named_input, operand, operator, producer
 from qpasses.graph.quantization import QUANTIZE, code_type
-from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import (
     EXACT,
@@ -31,13 +30,13 @@ from qpasses_rules.lowering.operands import optional, scalar
 from qpasses_rules.quantization.regions import picks_nearest
 from qpasses_rules.quantization.zero_points import is_zero
 from qpasses_rules.simplify.transposes import permutation
-from qpasses_rules.speed.pairs import keeps_order, same_params
+from qpasses_rules.speed.layers import feeds_float_matmul
+from qpasses_rules.speed.pairs import dequantize_like, keeps_order, same_params
 
 REARRANGING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SELECTING = ("Slice", "Split")
 _REPEATING = ("Expand", "Resize", "Tile")
 _FIRST_INTEGER_RESIZE = 11
-_GATHERED_CODES = (*EIGHT_BIT, DataType.INT16, DataType.UINT16)
 
 
 @rule(any_of("Shape", "Size"), numerics=EXACT)
@@ -45,36 +44,6 @@ def shape_of_codes(b: Builder, x: Dequantized) -> Value:
     """Read a shape from the codes: onnxruntime would dequantize them once more to measure them."""
     require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")
     return b.like_root(x.codes)
-
-
-@rule(lambda op, table, indices: op.Gather(table, indices), numerics=EXACT)
-def gather_before_dequantize(b: Builder, table: Dequantized, indices: Value) -> Value:
-    """Dequantize the rows that a Gather picks instead of the whole table.
-
-    Where each row has its own scale and zero point, those are gathered too, and applied with the
-    arithmetic that defines DequantizeLinear.
-    """
-    params = table.params
-    require(table.codes.dtype in _GATHERED_CODES, "onnxruntime cannot gather such codes")
-    require(not params.block_size, "the scales are in blocks")
-    rows = b.like_root(table.codes, indices)
-    if params.per_tensor:
-        return _dequantize_like(b, table, rows)
-    table_rank = known(rank(table.codes), "a rank is unknown")
-    gathered, scaled = attribute(b.root, "axis") % table_rank, params.axis % table_rank
-    if scaled != gathered:
-        added = known(rank(indices), "a rank is unknown") - 1
-        return _dequantize_like(b, table, rows, axis=scaled + added * (scaled > gathered))
-
-    def of_rows(parameter: Value) -> Value:
-        picked = b.cast(b.Gather(parameter, indices), DataType.FLOAT)
-        trailing = list(range(gathered + 1 - table_rank, 0))
-        return b.Unsqueeze(picked, axes=trailing) if trailing else picked
-
-    real = b.cast(rows, DataType.FLOAT)
-    if params.zero_point is not None and not is_zero(params.zero_point):
-        real = b.Sub(real, of_rows(params.zero_point))
-    return b.cast(b.Mul(real, of_rows(params.scale)), table.value.dtype or DataType.FLOAT)
 
 
 @rule(any_of(*REARRANGING, *_SELECTING, *_REPEATING, "MaxPool", "Pad"), numerics=EXACT)
@@ -92,10 +61,13 @@ def move_before_dequantize(b: Builder, x: Dequantized) -> Sequence[Value]:
     )
     require(not any(map(borders_float_layer, mover.outputs)), "it borders on a float layer")
     if mover.op_type == "Transpose" and not x.params.per_tensor:
+        require(
+            not feeds_float_matmul(mover.outputs[0]), "onnxruntime would quantize the other operand"
+        )
         order = _permutation(mover, x.params)
         axis = order.index(x.params.axis % len(order))
-        return [_dequantize_like(b, x, b.like_root(x.codes), axis=axis)]
-    return [_dequantize_like(b, x, moved) for moved in _move_codes(b, mover, x.codes, x.params)]
+        return [dequantize_like(b, x, b.like_root(x.codes), axis=axis)]
+    return [dequantize_like(b, x, moved) for moved in _move_codes(b, mover, x.codes, x.params)]
 
 
 @rule(any_of("Concat"), numerics=EXACT)
@@ -111,7 +83,7 @@ def concat_before_dequantize(b: Builder, x: Dequantized) -> Value:
         ),
         "the parts are quantized differently",
     )
-    return _dequantize_like(b, x, b.like_root(*(one.codes for one in parts)))
+    return dequantize_like(b, x, b.like_root(*(one.codes for one in parts)))
 
 
 @dataclass(frozen=True)
@@ -180,10 +152,6 @@ def _is_real_zero(value: Value) -> bool:
 def _permutation(transpose: Node, params: QuantParams) -> list[int]:
     require(not params.block_size, "the scales are in blocks")
     return known(permutation(transpose), "a rank is unknown")
-
-
-def _dequantize_like(b: Builder, x: Dequantized, codes: Value, **layout: int) -> Value:
-    return b.like(x.node, codes, x.params.scale, x.params.zero_point, **layout)
 
 
 def _ends_in_integers(value: Value) -> bool:

@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from onnx_ir import DataType, Node, Value
+from onnx_ir import Value
 
 from qpasses.analysis.layers import weight_position
 from qpasses.analysis.sampling import activations
 from qpasses.analysis.saturation import TOLERANCE, Product, products
 from qpasses.analysis.units import quantizer
-from qpasses.graph.operators import input_at, operand, operator
+from qpasses.graph.operators import operand, operator
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
-from qpasses.rewrite import EXACT, Array, Builder, Const, Dequantized, Editor, graph_pass
+from qpasses.rewrite import EXACT, Array, Const, Dequantized, Editor, graph_pass
+from qpasses_rules.quantization.recoding import Conversion, node_order, recode
 from qpasses_rules.quantization.regions import Region, region_at
-from qpasses_rules.quantization.signedness import INT8, UINT8, Conversion, flipped, recode
-from qpasses_rules.quantization.zero_points import default_zero_point
+from qpasses_rules.quantization.signedness import FLIP, FLIP_WITH_BRIDGES, INT8, UINT8
 from qpasses_rules.speed.movement import REARRANGING
 from qpasses_rules.speed.weights import LARGE
 
@@ -84,7 +84,7 @@ def _mirror(
     if 2 * max(mirrored.values()) > max(one.error(samples) for one in readers):
         return {}
     conversion = Conversion(codes=np.invert, scale=np.negative)
-    return mirrored if recode(editor, region, _order(editor), conversion) else {}
+    return mirrored if recode(editor, region, node_order(editor), conversion) else {}
 
 
 def _can_mirror(region: Region, readers: Sequence[Product]) -> bool:
@@ -105,7 +105,7 @@ def _store_weights(editor: Editor, errors: Mapping[Product, float]) -> None:
     by_weight: dict[Value, list[Product]] = defaultdict(list)
     for product in errors:
         by_weight[product.stored.value].append(product)
-    order = _order(editor)
+    order = node_order(editor)
     for readers in by_weight.values():
         saturating = [one for one in readers if errors[one] > _tolerance(editor, one)]
         for product in saturating:
@@ -113,20 +113,9 @@ def _store_weights(editor: Editor, errors: Mapping[Product, float]) -> None:
             editor.history.notes.setdefault("kept_from_saturating", []).append(entry)
         if readers[0].stored.dtype == (UINT8 if saturating else INT8):
             continue
-        region = _weight_region(readers[0])
-        if not (region and recode(editor, region, order, Conversion(flipped))):
-            for weight in filter(None, (Dequantized.of(one.layer.weight) for one in saturating)):
-                editor.rewrite(weight.node, _unsigned_at_load)
-
-
-def _unsigned_at_load(b: Builder) -> Value:
-    """For a weight that something else needs as int8: arithmetic, which onnxruntime folds."""
-
-    def unsigned(codes: Value) -> Value:
-        return b.Cast(b.Add(b.Cast(codes, to=DataType.INT32), 128), to=UINT8)
-
-    zero_point = input_at(b.root, 2) or b.constant(default_zero_point(b.root, INT8))
-    return b.like_root(unsigned(operand(b.root)), operand(b.root, 1), unsigned(zero_point))
+        # Where something else reads the weight as it is, onnxruntime folds the bridge at load.
+        if region := _weight_region(readers[0]):
+            recode(editor, region, order, FLIP_WITH_BRIDGES if saturating else FLIP)
 
 
 def _weight_region(product: Product) -> Region | None:
@@ -136,7 +125,3 @@ def _weight_region(product: Product) -> Region | None:
     if weight := Dequantized.of(layer.weight):
         return region_at(weight.node, 0)
     return region_at(layer.node, weight_position(layer.node) or 1)
-
-
-def _order(editor: Editor) -> dict[Node, int]:
-    return {node: position for position, node in enumerate(editor.nodes())}

@@ -19,6 +19,10 @@ def same_params(first: QuantParams, second: QuantParams) -> bool:
     )
 
 
+def dequantize_like(b: Builder, x: Dequantized, codes: Value, **layout: int) -> Value:
+    return b.like(x.node, codes, x.params.scale, x.params.zero_point, **layout)
+
+
 def keeps_order(params: QuantParams) -> bool:
     """Whether a larger code is certain to stand for a larger number."""
     scale = params.constant_scale
@@ -34,15 +38,13 @@ def cancel_dequantize_quantize(b: Builder, x: Dequantized) -> Value:
     """
     require(code_type(b.root) == x.codes.dtype, "the codes change type")
     require(same_params(x.params, QuantParams.of(b.root)), "the scale or zero point changes")
-    is_safe = x.value.dtype == x.params.scale.dtype and survives_rounding(x.params, x.codes.dtype)
-    require(is_safe, "the round trip may lose a code")
+    require(_survives_rounding(x), "the round trip may lose a code")
     return x.codes
 
 
-def survives_rounding(params: QuantParams, codes: DataType | None) -> bool:
-    """Whether dequantizing and quantizing again is certain to give back every code."""
-    real, scale = params.scale.dtype, params.constant_scale
-    if codes is None or scale is None or real is None or real not in _SAFE_BITS:
+def _survives_rounding(x: Dequantized) -> bool:
+    codes, real, scale = x.codes.dtype, x.value.dtype, x.params.constant_scale
+    if codes is None or scale is None or real not in _SAFE_BITS or real != x.params.scale.dtype:
         return False
     limits, size = np.finfo(scale.dtype), np.abs(scale)
     in_range = (size >= limits.tiny) & (size <= float(limits.max) / 2**codes.bitwidth)

@@ -1,40 +1,37 @@
 """Complete the units that onnxruntime should fuse, and break up those that it should not."""
 
-import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.analysis.units import (
     EIGHT_BIT,
     bias_after,
+    bias_of,
     dequantizer,
     has_kernel_bias,
     has_kernel_layout,
 )
-from qpasses.graph.operators import input_at, operand, operator, producer
-from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
+from qpasses.graph.operators import MICROSOFT, operand, operator
+from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.rewrite import (
     EXACT,
     ROUNDING,
     Builder,
     Dequantized,
-    QuantParams,
     any_of,
     known,
     require,
     rule,
 )
-from qpasses_rules.quantization.signedness import flipped
 from qpasses_rules.quantization.zero_points import default_zero_point
 from qpasses_rules.simplify.padding import Padded, total_pads
 from qpasses_rules.speed.layers import (
     LAYERS,
+    any_layer,
     constant_bias,
     fits_accumulator,
     in_arithmetic,
-    layer,
     suits_a_kernel,
 )
-from qpasses_rules.speed.pairs import survives_rounding
 
 
 @rule(any_of(*DEQUANTIZE), numerics=EXACT)
@@ -52,75 +49,32 @@ def state_gemm_zero_points(b: Builder, x: Value) -> Value:
     return b.like_root(x, operand(b.root, 1), default_zero_point(b.root, x.dtype))
 
 
-@rule(layer(*LAYERS), numerics=EXACT)
-def requantize_signed_operands(b: Builder, x: Dequantized, w: Dequantized) -> Value:
-    """Give a layer a uint8 copy of an activation that has to stay int8, such as a model input.
-
-    With the zero point 128 higher the new pair has the same grid, so it changes no value.
-    """
-    require(_is_signed_activation(x) or _is_signed_activation(w), "no activation is int8")
-    require(suits_a_kernel(b.root), "no integer kernel takes these operands")
-
-    def unsigned(real: Dequantized) -> Value:
-        if not _is_signed_activation(real):
-            return real.value
-        params = _made_unsigned(b, real.params)
-        return b.dequantize(b.quantize(real, params), params)
-
-    return b.like_root(unsigned(x), unsigned(w), *b.root.inputs[2:])
-
-
-@rule(any_of(*QUANTIZE), numerics=EXACT)
-def requantize_signed_result(b: Builder, x: Node) -> Value:
-    """Let a layer write uint8 where its result has to be int8, such as a model output."""
-    params = QuantParams.of(b.root)
-    require(b.root.outputs[0].dtype == DataType.INT8, "the result is not int8")
-    require(operator(x) in LAYERS and suits_a_kernel(x), "no integer kernel takes these operands")
-    require(_is_shiftable(params), "the quantizer is not a constant one per tensor")
-    unsigned = _made_unsigned(b, params)
-    real = b.dequantize(b.quantize(x.outputs[0], unsigned), unsigned)
-    return b.like_root(real, *b.root.inputs[1:])
-
-
-def _is_signed_activation(real: Dequantized) -> bool:
-    source = real.codes
-    while node := producer(source, "Transpose", *QUANTIZE):
-        source = operand(node)
-    is_signed = real.codes.dtype == DataType.INT8 and not source.is_initializer()
-    return is_signed and _is_shiftable(real.params)
-
-
-def _is_shiftable(params: QuantParams) -> bool:
-    is_constant = params.per_tensor and params.constant_zero_point is not None
-    return is_constant and survives_rounding(params, DataType.INT8)
-
-
-def _made_unsigned(b: Builder, params: QuantParams) -> QuantParams:
-    zero_point = np.asarray(params.constant_zero_point, np.int8)
-    return QuantParams(params.scale, b.constant(flipped(zero_point)))
-
-
 @rule(
-    lambda op, x, w, bias: op.Conv(x, w, bias),
-    lambda op, x, w, bias: op.Gemm(x, w, bias),
+    lambda op, x, w, bias: op.Conv(x, w, bias, _outputs=["layer"]),
+    lambda op, x, w, bias: op.Gemm(x, w, bias, _outputs=["layer"]),
+    lambda op, x, w, bias: op.Add(op.MatMul(x, w, _outputs=["layer"]), bias),
     numerics=EXACT,
 )
-def odd_bias_to_float(b: Builder, x: Dequantized, w: Dequantized, bias: Dequantized) -> Value:
+def odd_bias_to_float(
+    b: Builder, x: Dequantized, w: Dequantized, bias: Dequantized, layer: Node
+) -> Value:
     """Hand onnxruntime in float a bias that is not int32 in steps of the layer's sums.
 
     It then quantizes the bias as its kernel needs. As it stands, such a bias keeps a Conv in
     float, and goes into QGemm with the wrong scale.
     """
-    require(suits_a_kernel(b.root), "no integer kernel takes these operands")
-    require(not has_kernel_bias(b.root), "the bias suits the kernel")
+    require(suits_a_kernel(layer), "no integer kernel takes these operands")
+    require(bias_of(layer) is bias.value, "the addend is no bias")
+    require(not has_kernel_bias(layer), "the bias suits the kernel")
     numbers = known(constant_bias(bias.value), "the bias or a scale is not constant")
     sx = known(x.params.constant_scale, "the bias or a scale is not constant")
     sw = known(w.params.constant_scale, "the bias or a scale is not constant")
     require(fits_accumulator(numbers, sx * sw), "the bias would overflow the sums")
-    return b.like_root(x, w, in_arithmetic(b, bias))
+    real = in_arithmetic(b, bias)
+    return b.like_root(*(real if one is bias.value else one for one in b.root.inputs))
 
 
-@rule(layer(*LAYERS), numerics=EXACT)
+@rule(any_layer(*LAYERS), numerics=EXACT)
 def part_unsound_unit(b: Builder, x: Dequantized, w: Dequantized) -> Value:
     """Keep onnxruntime from fusing a layer that its integer kernels would get wrong.
 
@@ -134,9 +88,11 @@ def part_unsound_unit(b: Builder, x: Dequantized, w: Dequantized) -> Value:
 
 
 def _has_misscaled_bias(node: Node) -> bool:
-    operands = [Dequantized.of(input_at(node, position)) for position in range(3)]
+    """Only Conv checks the scale. Scales that callers give cannot be judged."""
+    operands = list(map(Dequantized.of, (*node.inputs[:2], bias_of(node))))
     is_known = all(one and one.params.constant_scale is not None for one in operands)
-    return node.op_type == "Gemm" and is_known and not has_kernel_bias(node)
+    is_int32 = operands[2] is not None and operands[2].codes.dtype == DataType.INT32
+    return node.op_type != "Conv" and is_known and is_int32 and not has_kernel_bias(node)
 
 
 @rule(any_of("Conv"), numerics=ROUNDING)
@@ -150,7 +106,11 @@ def pad_into_quantized_conv(b: Builder, x: Dequantized) -> Value:
     return b.like_root(real, *b.root.inputs[1:], pads=total_pads(b, padded), auto_pad=None)
 
 
-@rule(lambda op, x: op.QuantizeLinear(op.Softmax(x), _allow_other_inputs=True), numerics=EXACT)
+@rule(
+    lambda op, x: op.QuantizeLinear(op.Softmax(x), _allow_other_inputs=True),
+    lambda op, x: op.QuantizeLinear(op.Softmax(x), _allow_other_inputs=True, _domain=MICROSOFT),
+    numerics=EXACT,
+)
 def keep_softmax_in_float(b: Builder, x: Dequantized) -> Value:
     """Part a Softmax from its quantizer with an Abs, which changes no probability.
 

@@ -14,7 +14,7 @@ from qpasses.rewrite import (
     require,
     rule,
 )
-from qpasses_rules.speed.layers import in_arithmetic
+from qpasses_rules.speed.layers import feeds_float_matmul, in_arithmetic
 
 LARGE = 1024
 """Below this many elements the form of a weight makes no difference to the time."""
@@ -27,8 +27,8 @@ def dequantize_weight_at_load(b: Builder, x: Const) -> Value:
     """Dequantize by arithmetic the weight of a layer that runs in float.
 
     onnxruntime runs a DequantizeLinear on every call, but folds Cast, Sub and Mul at load and then
-    packs the weight for its kernel. The file keeps the codes. A MatMul is left alone, since
-    onnxruntime has a kernel for its quantized weight.
+    packs the weight for its kernel. The file keeps the codes. A weight that goes straight into a
+    MatMul is left alone, since onnxruntime has a kernel for that.
     """
     weight = Dequantized.of(b.root.outputs[0])
     assert weight is not None
@@ -41,6 +41,8 @@ def dequantize_weight_at_load(b: Builder, x: Const) -> Value:
 
 def _stays_in_float(layer: Node) -> bool:
     """Between two quantizers onnxruntime would quantize a float weight afresh."""
+    if operator(layer) == "Transpose":
+        return feeds_float_matmul(layer.outputs[0])
     if operator(layer) not in _FLOAT_LAYERS:
         return False
     x, is_gemm = dequantizer(operand(layer)), layer.op_type == "Gemm"

@@ -26,14 +26,17 @@ def _quantizer(node: Node) -> str | None:
     return "has no kernel for float4" if code_type(node) == DataType.FLOAT4E2M1 else None
 
 
+def _cast(node: Node) -> str | None:
+    types = operand(node).dtype, node.outputs[0].dtype
+    return "has no kernel for float4" if DataType.FLOAT4E2M1 in types else None
+
+
 def _qlinear_product(node: Node) -> str | None:
     x, w, y = (value.dtype for value in (operand(node), operand(node, 3), node.outputs[0]))
     signed, unsigned = DataType.INT8, DataType.UINT8
     with_kernel = [(unsigned, unsigned, unsigned), (unsigned, signed, unsigned), (signed,) * 3]
     if None not in (x, w, y) and (x, w, y) not in with_kernel:
         return "has no kernel for this mix of types"
-    if operand(node, 1).dtype not in (DataType.FLOAT, None):
-        return "has a kernel only for float32 scales"
     return "takes one scale for its input and result" if _varies(node, 1, 2, 6, 7) else None
 
 
@@ -42,6 +45,7 @@ _CHECKS: dict[str, Callable[[Node], str | None]] = {
     "DequantizeLinear": _quantizer,
     "QLinearConv": _qlinear_product,
     "QLinearMatMul": _qlinear_product,
+    "Cast": _cast,
     "MatMulInteger": lambda node: "takes one input zero point" if _varies(node, 2) else None,
     "ConvInteger": lambda node: "takes one weight zero point" if _varies(node, 3) else None,
 }

@@ -6,6 +6,7 @@ from qpasses_rules.lowering import LOWERINGS
 from qpasses_rules.quantization.signedness import activations_to_uint8
 from qpasses_rules.speed import (
     clamps,
+    embeddings,
     kernels,
     movement,
     pairing,
@@ -26,7 +27,7 @@ ONNXRUNTIME = Target(
     stages=[
         (*CLEAN_UP, *LOWERINGS),
         (
-            *steps_in(pairs, movement, clamps),
+            *steps_in(pairs, embeddings, movement, clamps),
             scales.batch_norm_into_quantized_layer,
             scales.arithmetic_into_quantized_layer,
             activations_to_uint8,

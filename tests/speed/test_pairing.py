@@ -1,0 +1,93 @@
+"""A layer that we move onto the uint8 x int8 kernel must not saturate there."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import qpasses
+from qpasses.analysis.saturation import products
+from qpasses.testing import parse_model
+from tests.support.deployed import on_x86
+from tests.support.networks import inferred
+from tests.support.running import outputs_of
+
+# Two readers keep onnxruntime from making the activation uint8, so the original runs in float.
+TWO_READERS = """g (float[16,64] x) => (float[16,32] y, float[16,64] twice)
+    <float s = {0.1}, int8 z = {ZERO}, int8[64,32] w = {...}, float ws = {0.01}, float t = {0.5}> {
+    q = QuantizeLinear(x, s, z)  a = DequantizeLinear(q, s, z)  b = DequantizeLinear(w, ws)
+    m = MatMul(a, b)  p = QuantizeLinear(m, t)  y = DequantizeLinear(p, t)
+    sum = Add(a, a)  r = QuantizeLinear(sum, t, z)  twice = DequantizeLinear(r, t, z) }"""
+STEP = 0.5
+
+SHARED_WEIGHT = """g (int8[16,64] x) => (int32[16,32] y, float[64,32] v) <int8[64,32] w = {...}> {
+    y = MatMulInteger(x, w)  v = Cast<to = 1>(w) }"""
+
+RUN_EACH = """
+import sys, numpy, onnxruntime
+for path in sys.argv[1:]:
+    session = onnxruntime.InferenceSession(path)
+    numpy.save(path + ".y.npy", session.run(None, {"x": numpy.load(path + ".x.npy")})[0])
+"""
+
+
+def sample(spread):
+    return np.random.default_rng(0).normal(0, spread, (16, 64)).astype(np.float32)
+
+
+def optimized(zero_point, spread, **options):
+    model = parse_model(TWO_READERS.replace("ZERO", str(zero_point)))
+    return qpasses.optimize(model, target="onnxruntime", inputs=[{"x": sample(spread)}], **options)
+
+
+def weight_type(result):
+    (product,) = products(inferred(result.to_proto()))
+    return product.stored.dtype.name
+
+
+def test_small_codes_keep_the_quick_kernel():
+    result = optimized(zero_point=-100, spread=1)
+    assert weight_type(result) == "INT8"
+    assert "choose_weight_signedness" not in result.report["rules"]
+
+
+def test_large_codes_are_mirrored_and_keep_the_quick_kernel():
+    result = optimized(zero_point=100, spread=1)
+    assert weight_type(result) == "INT8"
+    assert result.report["rules"]["choose_weight_signedness"] == 1
+    assert result.report["validation"]["status"] == "exact"
+
+
+def test_codes_at_both_ends_get_a_uint8_weight():
+    result = optimized(zero_point=0, spread=9)
+    assert weight_type(result) == "UINT8"
+    assert len(result.report["kept_from_saturating"]) == 1
+    inputs = [{"x": sample(9)}]
+    again = qpasses.optimize(result.to_proto(), target="onnxruntime", inputs=inputs, verify=False)
+    assert not again.report["rules"]
+
+
+def test_a_weight_that_another_node_reads_becomes_uint8_at_load():
+    result = qpasses.optimize(parse_model(SHARED_WEIGHT), target="onnxruntime").to_proto()
+    (matmul,) = (node for node in inferred(result) if node.op_type == "MatMulInteger")
+    assert [one.dtype.name for one in matmul.inputs[:2]] == ["UINT8", "UINT8"]
+    assert sum(list(one.dims) == [64, 32] for one in result.graph.initializer) == 1
+
+
+@on_x86
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("qemu-x86_64"), reason="no qemu")
+def test_on_a_processor_that_saturates(tmp_path):
+    runs = {}
+    for zero_point, spread in (100, 1), (0, 9):
+        for disabled in [], ["choose_weight_signedness"]:
+            path = tmp_path / f"{len(runs)}.onnx"
+            optimized(zero_point, spread, verify=False, disable=disabled).save(path)
+            np.save(f"{path}.x.npy", sample(spread))
+            runs[path] = not disabled, outputs_of(onnx.load(path), x=sample(spread))["y"]
+    command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", RUN_EACH, *runs]
+    subprocess.run(command, check=True, capture_output=True)
+    for path, (guarded, exact) in runs.items():
+        assert (np.abs(np.load(f"{path}.y.npy") - exact).max() <= STEP) == guarded
