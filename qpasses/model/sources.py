@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 from onnx import TensorProto
 
 from qpasses.errors import InvalidModelError
-from qpasses.graph.structure import graphs
+from qpasses.graph.structure import defined_in, graphs
 from qpasses.model import formats, stowaways
 from qpasses.model.external import DataFiles
 from qpasses.model.skeleton import Skeleton, Tokens
@@ -98,7 +98,7 @@ def from_ir(model: ir.Model) -> tuple[Skeleton, frozenset[Path]]:
     try:
         for outermost in (model.graph, *(one.graph for one in model.functions.values())):
             for graph in graphs(outermost):
-                undo += swap_tensors(graph, stand_in)
+                undo += swap_tensors(graph, stand_in) + _hide_untyped_shapes(graph)
         with converting():
             proto = ir.serde.serialize_model(model)
     finally:
@@ -154,6 +154,16 @@ def swap_tensors(
                 node.attributes.add(
                     ir.Attr(name, stated.type, swapped, doc_string=stated.doc_string)
                 )
+    return undo
+
+
+def _hide_untyped_shapes(graph: ir.Graph) -> list[Callable[[], object]]:
+    """ONNX cannot state a shape without a type, and onnx-ir logs a warning for each."""
+    undo: list[Callable[[], object]] = []
+    for value in defined_in(graph):
+        if value.type is None and value.shape is not None:
+            undo.append(partial(setattr, value, "shape", value.shape))
+            value.shape = None
     return undo
 
 

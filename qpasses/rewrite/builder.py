@@ -211,4 +211,6 @@ def _attribute(name: str, given: Any) -> ir.Attr:
         return given
     if isinstance(given, int | np.integer):
         return ir.AttrInt64(name, int(given))
+    if isinstance(given, list | tuple) and given and all(type(one) is int for one in given):
+        return ir.AttrInt64s(name, given)  # The general way tries protocol after protocol.
     return ir.convenience.convert_attribute(name, given)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Set
 
 import onnx_ir as ir
 
@@ -15,16 +15,18 @@ from qpasses.rewrite.provenance import provenance
 from qpasses.rewrite.steps import Rule, Step
 
 _SPARE_GENERATIONS = 200
+_INDEXED_INPUTS = 2
 
 
 class Driver:
-    def __init__(self, rules: Iterable[Rule]) -> None:
+    def __init__(self, matchers: Iterable[Matcher]) -> None:
         self._by_operator: dict[tuple[str, str], list[Matcher]] = defaultdict(list)
-        for rule in rules:
-            for matcher in Matcher.all_for(rule):
-                self._by_operator[matcher.operator].append(matcher)
+        self._by_sources: dict[Hashable, list[Matcher]] = {}
+        for matcher in matchers:
+            self._by_operator[matcher.operator].append(matcher)
 
-    def run(self, editor: Editor) -> None:
+    def run(self, editor: Editor, idle: Set[Step]) -> None:
+        """The `idle` rules are known to match nowhere, until something changes."""
         worklist = OrderedDict.fromkeys(editor.nodes())
         # A rule may carry a node the whole length of the graph; a longer line of descent is a loop.
         oldest = max((provenance(node).generation for node in worklist), default=0)
@@ -35,9 +37,11 @@ class Driver:
             node, _ = worklist.popitem(last=False)
             if node.graph is None:
                 continue
-            worklist.update(dict.fromkeys(editor.refresh(node)))
-            if not self._rewrite(editor, node):
+            for user in editor.refresh(node):
+                worklist[user] = None
+            if not self._rewrite(editor, node, idle):
                 continue
+            idle = frozenset()
             recent.append(editor.step.name)
             if provenance(node).generation > limit:
                 raise never_settles(recent)
@@ -47,10 +51,20 @@ class Driver:
                     worklist.move_to_end(nearby, last=False)
             editor.disturbed.clear()
 
-    def _rewrite(self, editor: Editor, node: ir.Node) -> bool:
-        for matcher in self._by_operator.get((node.domain, node.op_type), ()):
+    def _candidates(self, node: ir.Node) -> list[Matcher]:
+        """The matchers for this operator that suit the operators before it."""
+        if not (matchers := self._by_operator.get(operator := (node.domain, node.op_type))):
+            return []
+        producers = [value and value.producer() for value in node.inputs[:_INDEXED_INPUTS]]
+        sources = [None if producer is None else producer.op_type for producer in producers]
+        if (key := (operator, *sources)) not in self._by_sources:
+            self._by_sources[key] = [matcher for matcher in matchers if matcher.suits(sources)]
+        return self._by_sources[key]
+
+    def _rewrite(self, editor: Editor, node: ir.Node, idle: Set[Step]) -> bool:
+        for matcher in self._candidates(node):
             rule = matcher.rule
-            if rule.lowers and not editor.wants_lowered(node):
+            if rule in idle or (rule.lowers and not editor.wants_lowered(node)):
                 continue
             try:
                 found = matcher.match(editor.model, node)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from qpasses.options import Options
 from qpasses.rewrite.driver import Driver, crashed, never_settles
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.observer import Observer
+from qpasses.rewrite.pattern import Matcher
 from qpasses.rewrite.provenance import provenance
 from qpasses.rewrite.steps import Pass, Rule, Step
 from qpasses.rewrite.target import Target
@@ -27,7 +28,7 @@ from qpasses.spelling import spelled_right
 
 _MAX_ROUNDS = 100
 
-_Job = Callable[[Editor], None]
+_Job = Callable[[], None]
 
 
 class Blocker(NamedTuple):
@@ -81,41 +82,57 @@ def rewrite(
 class _Manager:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
-        self._quiet_since: dict[_Job, int] = {}
+        self._last_run: dict[Step, int] = {}
+        """The count of edits when each step last began. If that still stands, it is idle."""
+        self._matchers = cache(lambda rule: list(Matcher.all_for(rule)))
 
     def run(self) -> None:
         raise_as_asked(self._editor)
         _tidy(self._editor)
-        stages = [partial(self._settle, _jobs(stage)) for stage in self._editor.target.stages]
-        self._settle(stages, self._editor)
+        stages = self._editor.target.stages
+        self._settle([partial(self._settle, self._jobs(stage)) for stage in stages])
 
-    def _settle(self, jobs: Sequence[_Job], editor: Editor) -> None:
+    def _settle(self, jobs: Sequence[_Job]) -> None:
         """Repeat the jobs until each has seen the graph as it stands and left it alone."""
+        editor = self._editor
         for _ in range(_MAX_ROUNDS):
             applied_before = editor.history.applied.copy()
             for job in jobs:
-                if self._quiet_since.get(job) != editor.edits:
-                    self._quiet_since[job] = editor.edits
-                    progress.doing(f"rewriting: {editor.edits:,} changes so far")
-                    job(editor)
-                    _tidy(editor)
+                progress.doing(f"rewriting: {editor.edits:,} changes so far")
+                job()
+                _tidy(editor)
             raise_for_lowerings(editor)
             _tidy(editor)
             if applied_before == editor.history.applied:
                 return
         raise never_settles(editor.history.applied - applied_before)
 
+    def _jobs(self, stage: Sequence[Step]) -> list[_Job]:
+        """A job per pass, and one for all the rules, where the first of them stands."""
+        rules = [step for step in stage if isinstance(step, Rule)]
+        jobs: list[_Job] = []
+        for step in stage:
+            if isinstance(step, Pass):
+                jobs.append(partial(self._pass_job, step))
+            elif step is rules[0]:
+                driver = Driver(matcher for rule in rules for matcher in self._matchers(rule))
+                jobs.append(partial(self._rules_job, rules, driver))
+        return jobs
 
-def _jobs(stage: Sequence[Step]) -> list[_Job]:
-    """A job per pass, and one for all the rules, where the first of them stands."""
-    rules = [step for step in stage if isinstance(step, Rule)]
-    jobs: list[_Job] = []
-    for step in stage:
-        if isinstance(step, Pass):
-            jobs.append(partial(_run_pass, step))
-        elif step is rules[0]:
-            jobs.append(Driver(rules).run)
-    return jobs
+    def _pass_job(self, step: Pass) -> None:
+        if not self._begin([step]):
+            _run_pass(step, self._editor)
+
+    def _rules_job(self, rules: Sequence[Rule], driver: Driver) -> None:
+        if not (idle := self._begin(rules)).issuperset(rules):
+            driver.run(self._editor, idle)
+
+    def _begin(self, steps: Sequence[Step]) -> set[Step]:
+        """Note that the steps run now; give those that need not, in whichever stage they ran."""
+        edits = self._editor.edits
+        idle = {step for step in steps if self._last_run.get(step) == edits}
+        self._last_run |= dict.fromkeys(steps, edits)
+        return idle
 
 
 def _run_pass(step: Pass, editor: Editor) -> None:

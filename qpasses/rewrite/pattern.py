@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -93,18 +94,32 @@ class Matcher:
         for position, admits in self._operand_tests:
             if not admits(input_at(node, position)):
                 return None
-        assert node.graph is not None
-        match = self._compiled.match(model, node.graph, node, check_nodes_are_removable=False)
-        if not match:
+        if (found := self._bind(model, node)) is None:
             return None
+        bindings, matched = found
         arguments = {}
         for name, parameter in self._parameters.items():
-            bound = match.bindings.get(name)
-            if not parameter.admits(bound):
+            argument = bindings.get(name)
+            if argument is None and not parameter.optional:
                 return None
             narrow = parameter.narrow
-            arguments[name] = narrow(bound) if narrow and bound is not None else bound
-        return arguments, list(match.nodes)
+            arguments[name] = narrow(argument) if narrow and argument is not None else argument
+            if argument is not None and arguments[name] is None:
+                return None
+        return arguments, matched
+
+    def suits(self, sources: Sequence[str | None]) -> bool:
+        """Whether it could match a node whose first inputs come from these operators."""
+        expected = (one and one.producer() for one in self._root.inputs)
+        pairs = zip(expected, sources, strict=False)
+        return all(node is None or node.op_type == source for node, source in pairs)
+
+    def _bind(self, model: ir.Model, node: ir.Node) -> tuple[dict[str, Any], list[ir.Node]] | None:
+        if (names := self._flat_names) and len(node.inputs) <= self._most_inputs and node.outputs:
+            return dict(zip(names, node.inputs, strict=False)), [node]
+        assert node.graph is not None
+        match = self._compiled.match(model, node.graph, node, check_nodes_are_removable=False)
+        return (match.bindings, list(match.nodes)) if match else None
 
     def _trace(self, op: Any) -> Any:
         code = self._pattern.__code__
@@ -119,6 +134,19 @@ class Matcher:
 
     def _may_be_absent(self, name: str) -> bool:
         return name not in self._parameters or self._parameters[name].optional
+
+    @cached_property
+    def _flat_names(self) -> list[str] | None:
+        """The variables of a pattern that is one node of distinct inputs, and needs no matcher."""
+        root = self._root
+        names = [one.name for one in root.inputs if type(one) is Var]
+        plain = not root.attributes and root.allow_other_attributes and root.check_method is None
+        unnamed = len(root.outputs) == 1 and root.outputs[0].name is None
+        return names if plain and unnamed and len(set(names)) == len(root.inputs) else None
+
+    @cached_property
+    def _most_inputs(self) -> float:
+        return math.inf if self._root.allow_other_inputs else len(self._root.inputs)
 
     @cached_property
     def _compiled(self) -> Pattern:
