@@ -13,6 +13,8 @@ from qpasses.graph.operators import MICROSOFT, signature_of
 from qpasses.graph.structure import graphs, walk
 from qpasses.inference.engine import Inference
 
+_INTERFACE = "qpasses.interface"
+
 
 class _Declaration(NamedTuple):
     type: ir.TypeProtocol | None
@@ -33,10 +35,8 @@ class _Declaration(NamedTuple):
 @contextmanager
 def inferred_view(model: ir.Model, inference: Inference) -> Iterator[None]:
     """Within the block values carry inferred facts; after it, only what the model declared."""
-    interfaces = {
-        graph: [_Declaration.of(value) for value in (*graph.inputs, *graph.outputs)]
-        for graph in graphs(model.graph)
-    }
+    for graph in graphs(model.graph):
+        graph.meta[_INTERFACE] = _interface(graph)
     # A runtime cannot infer these, so their declarations are all it has.
     opaque = {
         value: _Declaration.of(value)
@@ -51,8 +51,17 @@ def inferred_view(model: ir.Model, inference: Inference) -> Iterator[None]:
         interface = (*graph.inputs, *graph.outputs)
         for value in interface:
             value.shape = None
-        for value, declaration in zip(interface, interfaces.get(graph, ()), strict=False):
+        for value, declaration in zip(interface, graph.meta.pop(_INTERFACE, ()), strict=False):
             declaration.restore(value)
+
+
+def declare_like(duplicate: ir.Graph, graph: ir.Graph) -> None:
+    """Have a subgraph made within the view end up with the declarations of the one it copies."""
+    duplicate.meta[_INTERFACE] = graph.meta.get(_INTERFACE) or _interface(graph)
+
+
+def _interface(graph: ir.Graph) -> list[_Declaration]:
+    return [_Declaration.of(value) for value in (*graph.inputs, *graph.outputs)]
 
 
 def _forget_facts(graph: ir.Graph, declared: dict[ir.Value, _Declaration]) -> None:

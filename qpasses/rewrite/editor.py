@@ -147,8 +147,17 @@ class Editor:
             )
             require(not needed, "a graph output needs a node of its own")
         if self.target.objections and not self.step.is_required:
-            objection = next(filter(None, map(self.target.objection_to, b.nodes)), None)
-            require(not objection or self.target.objection_to(b.root), f"the result {objection}")
+            for node in b.nodes:
+                if objection := self.target.objection_to(node):
+                    require(self._may_become(b.root, node), f"the result {objection}")
+
+    def _may_become(self, root: ir.Node, illegal: ir.Node) -> bool:
+        """An illegal node may turn into another, unless that could be undoing a lowering."""
+        if not self.target.objection_to(root):
+            return False
+        made_by = provenance.provenance(root).rules
+        lowered = any(step.lowers and step.name in made_by for step in self.target.steps)
+        return not lowered or illegal.op_type == root.op_type
 
     def _declined(self, root: ir.Node, refusal: Refusal) -> None:
         if self.step.is_required:

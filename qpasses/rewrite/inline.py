@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from qpasses.graph.operators import signature
 from qpasses.graph.structure import walk
+from qpasses.model.interface import declare_like
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.refusal import require
@@ -124,4 +125,6 @@ class _Copier:
                 )
                 result = own[0]
             outputs.append(result)
-        return ir.Graph(inputs, outputs, nodes=nodes, name=graph.name)
+        duplicate = ir.Graph(inputs, outputs, nodes=nodes, name=graph.name)
+        declare_like(duplicate, graph)
+        return duplicate

@@ -64,7 +64,7 @@ def test_a_function_with_a_loop_is_inlined_and_removed():
         <domain: "local", opset_import: ["": 21]>
         Repeat (a) => (c) {
           trips = Constant<value_int = 3>()
-          c = Loop(trips, , a) <body = step (int64 i, bool go, float[2] v) => (bool on, float[2] w) {
+          c = Loop(trips, , a) <body = b (int64 i, bool go, float[2] v) => (bool on, float[2] w) {
             on = Identity(go)  w = Add(v, a)
           }>
         }""")
@@ -115,3 +115,9 @@ def test_a_shape_stays_on_the_pair_after_an_int8_table(dtype, shapes):
           y = Reshape(d, target)
         }}""")
     assert operators(result)["Shape"] == shapes
+
+
+def test_a_fusion_does_not_undo_a_lowering():
+    model = parse_model("g (float[4] x) => (float[4] y) { y = Gelu(x) }")
+    with pytest.raises(qpasses.errors.IllegalNodesError):
+        qpasses.optimize(model, target="integer")

@@ -4,8 +4,8 @@ from collections import Counter
 
 from onnx_ir import Model, Value
 
-from qpasses.graph.operators import attribute
-from qpasses.graph.structure import walk
+from qpasses.graph.operators import RANDOM, attribute
+from qpasses.graph.structure import subgraphs, walk
 from qpasses.rewrite import EXACT, Builder, Const, Editor, graph_pass, require, rule
 from qpasses.rewrite.inline import inline_branch, inline_call
 
@@ -15,6 +15,8 @@ def inline_constant_if(b: Builder, condition: Const) -> list[Value | None]:
     """Replace an If with a constant condition by the branch it takes, under fresh names."""
     inner = {node.name for node in walk([b.root])}
     require(inner.isdisjoint(b.options.keep), "a node within it is kept")
+    draws = (not RANDOM.isdisjoint(node.op_type for node in walk(one)) for one in subgraphs(b.root))
+    require(not all(draws), "validation could not tell whose random numbers remain")
     taken = "else_branch" if condition.is_all(False) else "then_branch"
     return inline_branch(b, attribute(b.root, taken))
 
