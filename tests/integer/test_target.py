@@ -168,3 +168,16 @@ def test_a_bad_scale_is_named():
     body = "n = Neg(s) real = DequantizeLinear(x, n, z) y = QuantizeLinear(real, t, z)"
     with pytest.raises(IllegalNodesError, match="the scale is not positive and finite"):
         optimize(body, ON_CODES)
+
+
+@pytest.mark.parametrize("opset", [17, 21])
+def test_gelu_becomes_a_table(opset):
+    body = """
+      real = DequantizeLinear(x, s, z)
+      root = Constant<value = float {1.4142135}>()
+      one = Constant<value = float {1}>()
+      half = Constant<value = float {0.5}>()
+      a = Div(real, root) b = Erf(a) c = Add(b, one) d = Mul(real, c) e = Mul(d, half)
+      y = QuantizeLinear(e, t, z)
+    """
+    assert float_tensors(optimize(body, ON_CODES, at_opset=opset).to_proto()) == []

@@ -15,7 +15,10 @@ _TO_QDQ = (
     in_qdq.qlinear_matmul_in_qdq,
     in_qdq.qgemm_in_qdq,
     in_qdq.matmul_integer_to_float_in_qdq,
-    *steps_in(qlinear, fusions),
+    fusions.lower_fused_conv,
+    fusions.lower_fused_gemm,
+    fusions.lower_fused_matmul,
+    *steps_in(qlinear),
 )
 
 _ONTO_CODES = steps_in(pairs, movement)
