@@ -17,7 +17,6 @@ GROWTH_ALLOWANCE = 16 * 1024
 """The bytes that one fold may add to the file, beyond those that it frees."""
 
 _NEVER = RANDOM | {"Constant", "DequantizeLinear", "Identity"}
-_PACKED = (DataType.INT4, DataType.UINT4, DataType.INT2, DataType.UINT2)
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 _UNRUNNABLE = "qpasses.unrunnable"
 
@@ -61,7 +60,7 @@ def _fold_or_defer(editor: Editor, node: Node, wanted: Callable[[Node], bool]) -
         return False
     if not wanted(node) or _widens_codes(node) or not _is_affordable(node):
         return False
-    if any(map(_is_packed_output, node.outputs)):
+    if any(map(_is_uncopyable_output, node.outputs)):
         return False
     operands = [constant for value in node.inputs if (constant := Const.of(value))]
     if (results := evaluate(node, operands)) is None:
@@ -92,9 +91,12 @@ def _computes_halves(node: Node) -> bool:
     return node.op_type not in MOVEMENT and node.outputs[0].dtype in _HALVES
 
 
-def _is_packed_output(value: Value) -> bool:
-    """A constant output needs an Identity, and onnxruntime has none for types under a byte."""
-    return value.is_graph_output() and value.dtype in _PACKED
+def _is_uncopyable_output(value: Value) -> bool:
+    """A constant output needs an Identity, which onnxruntime lacks for the narrowest types."""
+    if not value.is_graph_output() or value.dtype in (None, DataType.STRING):
+        return False
+    assert value.dtype is not None
+    return value.dtype.bitwidth < 8 or value.dtype == DataType.FLOAT8E8M0
 
 
 def _holds_codes(value: Value) -> bool:
