@@ -13,7 +13,6 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from qpasses.graph.constants import Array
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import RunFailure, Sample
 from qpasses.validation import bounds, tensors
@@ -111,22 +110,9 @@ class Deployment:
         model.CopyFrom(self._original.model)
         copy, rng = Program.of(model, self._original.folder), np.random.default_rng(seed)
         for program in copy.nested:
-            scales = scales_of(program.nodes, program) | _dynamic_scales(program)
-            for name, scale in scales.items():
+            for name, scale in scales_of(program.nodes, program).items():
                 tensor = program.constants[name]
                 tensor.CopyFrom(
                     onnx.numpy_helper.from_array(jiggled(scale, rng, _REDRAWN), tensor.name)
                 )
         return self._run(copy)
-
-
-def _dynamic_scales(program: Program) -> dict[str, Array]:
-    """The weights' scales where they multiply that of a DynamicQuantizeLinear."""
-    found = {}
-    for node in program.nodes:
-        if node.op == "DynamicQuantizeLinear":
-            for reader in program.readers.get(node.proto.output[1], ()):
-                if reader.op == "Mul":
-                    arrays = {name: program.array(name) for name in reader.inputs}
-                    found |= {name: one for name, one in arrays.items() if one is not None}
-    return found

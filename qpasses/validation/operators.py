@@ -40,7 +40,7 @@ def quantizes(node: Node) -> bool:
 
 
 def takes_scales(node: Node) -> bool:
-    """Whether the node's float constants, its first input apart, are quantization scales."""
+    """Whether the node's float constants, its first input apart, are scales (or a bias)."""
     return node.op.startswith(_TAKES_SCALES)
 
 

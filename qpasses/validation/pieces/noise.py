@@ -47,7 +47,7 @@ def function_under_noise(
 
 def scales_of(nodes: Iterable[Node], program: Program) -> dict[str, Array]:
     """The constant quantization scales that the nodes read."""
-    names = (name for node in nodes if takes_scales(node) for name in node.inputs[1:])
+    names = (name for node in nodes for name in _scale_inputs(node, program))
     floats = [
         name
         for name in dict.fromkeys(names)
@@ -63,6 +63,14 @@ def jiggled(array: Array, rng: np.random.Generator, amplitude: float) -> Array:
     noise += np.copysign(np.float32(0.5), noise)
     with np.errstate(over="ignore"):
         return np.asarray(array * (1 + np.float32(step) * noise)).astype(array.dtype)
+
+
+def _scale_inputs(node: Node, program: Program) -> Sequence[str]:
+    """After DynamicQuantizeLinear, a Mul joins the scale of a weight to the one just measured."""
+    if takes_scales(node):
+        return node.inputs[1:]
+    sources = (program.producers.get(name) for name in node.inputs if node.op == "Mul")
+    return node.inputs if any(one and one.op == "DynamicQuantizeLinear" for one in sources) else ()
 
 
 def _static_reads(nodes: Iterable[Node], program: Program) -> list[str]:

@@ -22,7 +22,8 @@ from qpasses.validation.program import Node
 _REACH = 48
 """How many of the original's nodes, after the last values that agreed, may hold a twin."""
 _NEAREST_CODES = 8
-_AT_ONCE = 4
+_LIKELIEST = 3
+_GROUP_BYTES = 4 << 20
 _FEW = 4
 _PATIENCE = 16
 """After this many values in a row without a twin, the models have parted for good."""
@@ -50,16 +51,15 @@ class Search:
             return []
         if not any(self._is_cut(node, name) or self._has_namesake(name) for name in unpaired):
             return []
-        if self._names_bind:
-            piece = alignment.piece(unpaired)
-            is_exact = self._examiner.numerics(piece) == Numerics.EXACT
-            if is_exact and operators.quantizers_in_series(piece, alignment.candidate) < 2:
-                return []
-        return unpaired
+        return [] if self._names_bind and self._is_safe_unpaired(node) else unpaired
 
     def pair(self, node: Node, values: Values) -> None:
         """Give each of the node's values the first twin that fits it."""
         alignment, waiting = self._alignment, dict(values)
+        if not any(
+            _may_be_rounded(one[0]) or self._has_namesake(name) for name, one in values.items()
+        ):
+            return
         origins = alignment.origins(alignment.piece(values))
         for group in self._groups(node, values, origins):
             theirs = alignment.fetch((), [*group, *origins])[1]
@@ -80,8 +80,8 @@ class Search:
         near = alignment.reference.after(alignment.origins(alignment.piece([name])))
         names = [one for node in itertools.islice(near, _REACH) for one in node.writes]
         errors: dict[str, float] = {}
-        for start in range(0, len(names), _AT_ONCE):
-            theirs = alignment.fetch((), names[start : start + _AT_ONCE])[1]
+        for group in _few_at_a_time(names, {name: actual}):
+            theirs = alignment.fetch((), group)[1]
             errors |= {origin: bounds.distance(one, actual) for origin, one in theirs.items()}
         best = min(errors, key=errors.__getitem__, default=None)
         return best if best and errors[best] <= bounds.NEAR else None
@@ -91,6 +91,14 @@ class Search:
         names = (name for node in piece for name in node.writes)
         return next((self._suspects[name] for name in names if name in self._suspects), None)
 
+    def _is_safe_unpaired(self, node: Node) -> bool:
+        """Whether exact rules alone made the node's piece, which is not yet a long one."""
+        piece, candidate = self._alignment.piece(node.writes), self._alignment.candidate
+        if self._examiner.classes(self._examiner.rules(piece)) - {Numerics.EXACT}:
+            return False
+        is_long = operators.quantizers_in_series(piece, candidate) > 1
+        return not (is_long and operators.writes_codes(node, candidate))
+
     def _missed(self, name: str) -> int:
         return 0 if self._alignment.is_known(name) else self._misses.get(name, 0)
 
@@ -99,9 +107,11 @@ class Search:
 
     def _is_cut(self, node: Node, name: str) -> bool:
         candidate = self._alignment.candidate
+        readers = candidate.readers.get(name, ())
         if operators.writes_codes(node, candidate):
-            return True
-        if any(map(operators.amplifies, candidate.readers.get(name, ()))):
+            # Spelled out, a quantizer ends in a Clip, or in the Cast after it.
+            return node.op != "Clip" or not any(one.op == "Cast" for one in readers)
+        if any(map(operators.amplifies, readers)):
             return True
         # Another runtime is to show how it fuses a layer with the quantizers around it.
         on_its_own = self._names_bind or self._alignment.executor.is_foreign
@@ -118,11 +128,9 @@ class Search:
         if operators.writes_codes(node, alignment.candidate) and node.op != "QGemm":
             codes = [one for one in near if operators.writes_codes(one, alignment.original)]
             near = codes[:_NEAREST_CODES]
-        alike = [one for one in near if one.op == node.op][:_AT_ONCE]
+        alike = [one for one in near if one.op == node.op][:_LIKELIEST]
         ordered = [*alike, *(one for one in near if one not in alike)]
-        for start, stop in itertools.pairwise([0, *range(1, len(ordered) + _AT_ONCE, _AT_ONCE)]):
-            if names := [name for one in ordered[start:stop] for name in one.writes]:
-                yield names
+        yield from _few_at_a_time([name for one in ordered for name in one.writes], values)
 
     def _try(self, name: str, origin: str, theirs: list[Any], actual: list[Any]) -> Layer | None:
         alignment = self._alignment
@@ -142,6 +150,22 @@ class Search:
         theirs = self._alignment.original.producers.get(origin)
         same_operator = theirs and theirs.op == self._alignment.candidate.producers[name].op
         return name == origin or bool(same_operator)
+
+
+def _may_be_rounded(value: Any) -> bool:
+    """Sizes, indices and truth values cannot be."""
+    if tensors.is_float(value) or tensors.is_code(value):
+        return True
+    return isinstance(value, np.ndarray) and value.dtype == np.int32 and value.ndim > 1
+
+
+def _few_at_a_time(names: list[str], like: Values) -> Iterator[list[str]]:
+    """The likeliest names, then as many at once as memory allows for values of this size."""
+    size = sum(tensors.size_of(values) for values in like.values())
+    count = max(2, _GROUP_BYTES // max(size, 1))
+    first = min(_LIKELIEST, count // 2)
+    starts = [0, *range(first, len(names), count), len(names)]
+    return (names[start:stop] for start, stop in itertools.pairwise(starts) if start < stop)
 
 
 def _is_distinctive(values: list[Any]) -> bool:
