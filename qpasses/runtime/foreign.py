@@ -36,7 +36,17 @@ def _tract(path: Path, outputs: Sequence[str]) -> Session:
     import tract
 
     runnable = tract.onnx().load(path).into_model().into_runnable()
-    return lambda feeds: [result.to_numpy().copy() for result in runnable.run([*feeds.values()])]
+    # It holds int64 results as symbolic sizes, which numpy cannot take.
+    symbolic = ["tdim" in str(fact).lower() for fact in runnable.output_facts()]
+
+    def session(feeds: Sample) -> Sequence[Any]:
+        results = zip(runnable.run([*feeds.values()]), symbolic, strict=True)
+        plain = [
+            one.convert_to(tract.DatumType.I64) if is_size else one for one, is_size in results
+        ]
+        return [one.to_numpy().copy() for one in plain]
+
+    return session
 
 
 def _opencv(path: Path, outputs: Sequence[str]) -> Session:

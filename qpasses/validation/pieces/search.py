@@ -103,7 +103,13 @@ class Search:
         return 0 if self._alignment.is_known(name) else self._misses.get(name, 0)
 
     def _has_namesake(self, name: str) -> bool:
-        return name in self._alignment.reference and not self._alignment.executor.is_foreign
+        alignment = self._alignment
+        if name not in alignment.reference or not alignment.executor.is_foreign:
+            return name in alignment.reference
+        # Another runtime is cut as seldom as may be: here, where the original shows no codes.
+        original = alignment.original
+        beside = (*original.readers.get(name, ()), original.producers.get(name))
+        return any(operators.amplifies(node) for node in beside if node)
 
     def _is_cut(self, node: Node, name: str) -> bool:
         candidate = self._alignment.candidate
