@@ -174,6 +174,20 @@ def attention(node: ir.Node, symbols: Symbols) -> list[Fact]:
     return [Fact(dtype, [batch, length, width]), Fact(dtype, present)]
 
 
+@infers(*_microsoft("GroupQueryAttention"))
+def group_query_attention(node: ir.Node, symbols: Symbols) -> list[Fact]:
+    query, heads, shared = (
+        operand(node),
+        attribute(node, "num_heads"),
+        attribute(node, "kv_num_heads"),
+    )
+    batch, length, width = _sizes(query, 3)
+    packed_heads = heads if input_at(node, 1) else heads + 2 * shared
+    size = None if width is None else exact_quotient(width, packed_heads)
+    present = Fact((input_at(node, 3) or query).dtype, [batch, shared, None, size])
+    return [Fact(query.dtype, [batch, length, size and size * heads]), present, present]
+
+
 @infers(*_microsoft("MultiHeadAttention"))
 def multi_head_attention(node: ir.Node, symbols: Symbols) -> list[Fact]:
     query, heads = operand(node), attribute(node, "num_heads")

@@ -13,6 +13,7 @@ from tests.support.lowering import (
     generators,
     maybe_fed,
     one_node,
+    one_of,
     reals,
     scales,
     seeded,
@@ -21,10 +22,6 @@ from tests.support.lowering import (
 
 opsets = st.sampled_from([11, 13, 17, 21, 23])
 BATCH, HEADS, HIDDEN = 2, 2, 8
-
-
-def one_of(data, *choices):
-    return data.draw(st.sampled_from(choices))
 
 
 def _mask(data, rng, queries, keys):
@@ -160,7 +157,7 @@ def test_lstm(data, rng, opset, target, direction):
     per = one_of(data, (ways,), (ways, 4 * size))
     zero_point = np.full(per, 0 if dtype == np.int8 else 121, dtype)
     optional = [
-        reals(rng, ways, 8 * size), np.int32(one_of(data, [5, 2], [3, 4], [0, 4])),
+        reals(rng, ways, 8 * size), np.int32(one_of(data, [5, 2], [3, 4], [0, 4], [0, 0])),
         reals(rng, ways, BATCH, size), reals(rng, ways, BATCH, size), reals(rng, ways, 3 * size),
     ]  # fmt: skip
     inputs = [
@@ -174,6 +171,11 @@ def test_lstm(data, rng, opset, target, direction):
         direction=direction, clip=one_of(data, None, 0.9), input_forget=one_of(data, 0, 1),
         activations=one_of(data, None, ["Sigmoid", "Relu", "Tanh"] * ways),
     )  # fmt: skip
+    # Without its first output, the kernel reads unset memory for an empty sequence.
+    if optional[1].all() and one_of(data, False, True):
+        graph = case[0].graph
+        graph.node[0].output[0] = ""
+        del graph.output[0]
     assert_lowers(case, target, ROUNDING)
 
 

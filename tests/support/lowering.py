@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
+from qpasses.inference.engine import Inference
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
 from qpasses.numerics import Numerics
@@ -39,6 +40,10 @@ class Fed:
 
     def __init__(self, array, dynamic=()):
         self.array, self.dynamic = np.asarray(array), dynamic
+
+
+def one_of(data, *choices):
+    return data.draw(st.sampled_from(choices))
 
 
 def maybe_fed(draw, array):
@@ -105,6 +110,7 @@ def assert_lowers(case, target, at_most, **options):
     """The rules stay within this class, and the values within the class of those that fired."""
     model, feeds = case
     expected = run(model, feeds)
+    assert_inferred(model, expected)
     declare_outputs(model, expected)
     lowered, history = lower(model, target, **options)
     numerics = max(history.numerics.values(), default=Numerics.EXACT)
@@ -112,6 +118,16 @@ def assert_lowers(case, target, at_most, **options):
     for wanted, got in zip(expected, run(lowered, feeds), strict=True):
         assert_within(numerics, got, wanted)
     return lowered
+
+
+def assert_inferred(model, arrays):
+    """Inference finds each output's type and rank, and no size that is wrong."""
+    working = to_ir(read(model))
+    Inference().infer_model(working)
+    for value, array in zip(working.graph.outputs, arrays, strict=True):
+        assert value.dtype.numpy() == array.dtype
+        for inferred, size in zip(value.shape, array.shape, strict=True):
+            assert inferred == size or not isinstance(inferred, int)
 
 
 def assert_within(numerics, got, wanted):

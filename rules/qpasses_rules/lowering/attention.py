@@ -1,18 +1,15 @@
-"""onnxruntime's attention operators. Tensors are [batch, heads, sequence, head size] within."""
+"""onnxruntime's attention operators, and their masks."""
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
 from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
-from qpasses.graph.sizes import Dim, dims, exact_quotient, rank
+from qpasses.graph.sizes import dims, exact_quotient, rank
 from qpasses.rewrite import ROUNDING, Builder, any_of, known, lowering, require
+from qpasses_rules.lowering.heads import attend, length_of, split_heads, width_of
 from qpasses_rules.lowering.in_integers import scaled_product
 from qpasses_rules.lowering.operands import Coded, plus
-
-_SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
 
 
 @lowering(any_of(f"{MICROSOFT}.Attention"), numerics=ROUNDING)
@@ -42,16 +39,16 @@ def lower_multi_head_attention(b: Builder, x: Value) -> Sequence[Value]:
     require(not any(b.root.inputs[8:]), "past and present share a buffer")
     parts = [x, operand(b.root, 1), operand(b.root, 2)]
     has_heads = known(rank(parts[1]), "the rank is unknown") == 4
-    width, bias = _width(x), input_at(b.root, 3)
+    width, bias = width_of(x), input_at(b.root, 3)
     for at, end in enumerate([width] if has_heads else [width, 2 * width, 2**31]):
         share = bias and b.Slice(bias, starts=[at * width], ends=[end])
-        parts[at] = _split_heads(b, plus(b, parts[at], share))
+        parts[at] = split_heads(b, plus(b, parts[at], share))
     query, keys, values = parts
     mask, scores_bias, past_keys, past_values = (input_at(b.root, at) for at in range(4, 8))
     if past_keys is not None:
         keys, values = b.Concat(past_keys, keys, axis=2), b.Concat(past_values, values, axis=2)
     hidden = _hidden(b, query, keys, past_keys, mask)
-    return _attend(b, query, keys, values, width, [scores_bias, hidden]), keys, values
+    return attend(b, query, keys, values, [scores_bias, hidden]), keys, values
 
 
 def _self_attention(
@@ -59,47 +56,18 @@ def _self_attention(
 ) -> Sequence[Value]:
     require(not attribute(b.root, "do_rotary"), "it rotates queries and keys")
     require(not attribute(b.root, "past_present_share_buffer"), "past and present share a buffer")
-    widths = attribute(b.root, "qkv_hidden_sizes") or [_width(projected) // 3] * 3
+    widths = attribute(b.root, "qkv_hidden_sizes") or [width_of(projected) // 3] * 3
     parts = b.multi("Split", 3, projected, split=list(widths), axis=2)
-    query, keys, values = (_split_heads(b, part) for part in parts)
+    query, keys, values = (split_heads(b, part) for part in parts)
     past_keys = past and b.Gather(past, 0)
     if past is not None:
         keys = b.Concat(past_keys, keys, axis=2)
         values = b.Concat(b.Gather(past, 1), values, axis=2)
     hidden = _hidden(b, query, keys, past_keys, mask)
-    result = _attend(b, query, keys, values, widths[0], [bias, hidden])
+    result = attend(b, query, keys, values, [bias, hidden])
     if len(b.root.outputs) == 1:
         return [result]
     return result, b.Concat(b.Unsqueeze(keys, axes=[0]), b.Unsqueeze(values, axes=[0]), axis=0)
-
-
-def _attend(
-    b: Builder, query: Value, keys: Value, values: Value, width: int, biases: list[Value | None]
-) -> Value:
-    heads = attribute(b.root, "num_heads")
-    scale = attribute(b.root, "scale") or 1 / math.sqrt(width // heads)
-    scores = b.Mul(b.MatMul(query, b.Transpose(keys, perm=[0, 1, 3, 2])), scale)
-    for bias in biases:
-        scores = plus(b, scores, bias)
-    attended = b.MatMul(b.Softmax(scores, axis=3), values)
-    head_size = _last_size(values)
-    merged = [0, 0, head_size * heads if isinstance(head_size, int) else -1]
-    return b.Reshape(b.Transpose(attended, perm=_SWAP_HEADS_AND_SEQUENCE), merged)
-
-
-def _split_heads(b: Builder, x: Value) -> Value:
-    heads = attribute(b.root, "num_heads")
-    split = b.Reshape(x, [0, 0, heads, _width(x) // heads])
-    return b.Transpose(split, perm=_SWAP_HEADS_AND_SEQUENCE)
-
-
-def _last_size(x: Value) -> Dim | None:
-    return shape[-1] if (shape := dims(x)) else None
-
-
-def _width(x: Value) -> int:
-    width = _last_size(x)
-    return known(width if isinstance(width, int) else None, "the hidden size is unknown")
 
 
 def _hidden(
@@ -109,13 +77,13 @@ def _hidden(
     dtype = query.dtype or DataType.FLOAT
     filter_value = max(attribute(b.root, "mask_filter_value", -10000.0), float(dtype.min))
     penalty, nothing = b.constant(filter_value, dtype), b.constant(0, dtype)
-    key_positions = b.Range(0, _length(b, keys), 1)
+    key_positions = b.Range(0, length_of(b, keys), 1)
     hidden = mask and b.Where(_visible(b, mask, query, key_positions), nothing, penalty)
     if not attribute(b.root, "unidirectional"):
         return hidden
-    queries = _length(b, query)
+    queries = length_of(b, query)
     positions = b.Unsqueeze(b.Range(0, queries, 1), axes=[1])
-    is_later = b.Greater(key_positions, plus(b, positions, past_keys and _length(b, past_keys)))
+    is_later = b.Greater(key_positions, plus(b, positions, past_keys and length_of(b, past_keys)))
     # The last query sees every key, even if there are more keys than queries.
     is_future = b.And(is_later, b.Less(positions, b.Sub(queries, 1)))
     return b.Where(is_future, b.constant(dtype.min, dtype), hidden or nothing)
@@ -133,10 +101,6 @@ def _visible(b: Builder, mask: Value, query: Value, key_positions: Value) -> Val
     if per_sequence is not None and exact_quotient(shape[0], per_sequence) == 1:
         return b.Less(key_positions, bounds)
     # The ends may be followed by the starts, which are otherwise 0.
-    padded = b.Concat(bounds, b.Mul(bounds, np.int64(0)), axis=0)
+    padded = b.Concat(bounds, b.Mul(bounds, 0), axis=0)
     ends, starts = b.Slice(padded, [0], batch), b.Slice(padded, batch, b.Mul(batch, 2))
     return b.And(b.Less(key_positions, ends), b.Not(b.Less(key_positions, starts)))
-
-
-def _length(b: Builder, x: Value) -> Value:
-    return b.Gather(b.Shape(x), 2)

@@ -26,7 +26,8 @@ def lower_dynamic_quantize_lstm(b: Builder, x: Value) -> Sequence[Value]:
     """
     lengths = input_at(b.root, _LENGTHS)
     if lengths is not None:  # Steps past the longest sequence have no part in the input's range.
-        x = b.Slice(x, [0], b.Cast(b.ReduceMax(lengths), to=DataType.INT64))
+        longest = b.Cast(b.ReduceMax(lengths), to=DataType.INT64)
+        x = b.Slice(x, [0], b.Where(b.Less(longest, 1), 1, longest))
     directions = enumerate(_REVERSED[attribute(b.root, "direction", "forward")])
     runs = [_Direction(b, index, backward, lengths).run(x) for index, backward in directions]
     history, hidden, cell = (
@@ -81,12 +82,16 @@ class _Direction:
     def _masked_step(
         self, hidden: Value, last_hidden: Value, cell: Value, projected: Value, live: Value
     ) -> Sequence[Value]:
-        """A sequence that has ended keeps its last states, and is zeros to the others."""
+        """A sequence that has ended keeps its last states, and shows zeros.
+
+        Its row still shares a quantizer with the others: as those zeros, if they are an output.
+        """
         b = self.b
         new_hidden, new_cell = self._cell(hidden, cell, projected)
         shown = b.Where(live, new_hidden, 0.0)
         kept = b.Where(live, new_hidden, last_hidden), b.Where(live, new_cell, cell)
-        return shown, *kept, b.Identity(shown)
+        carried = shown if b.root.outputs[0].name else b.Identity(kept[0])
+        return carried, *kept, b.Identity(shown)
 
     def _cell(self, hidden: Value, cell: Value, projected: Value) -> tuple[Value, Value]:
         b, (gate, squash, emit) = self.b, self._activations()
