@@ -30,7 +30,7 @@ def test_a_mixed_model_is_lowered_once_and_keeps_its_weights_narrow(target):
     result = qpasses.optimize(parse_model(MIXED, 13), target=target)
     lowered = result.to_proto()
     onnx.checker.check_model(lowered, full_check=True)
-    assert result.report["validation"]["status"] == "close"
+    assert result.report["validation"]["status"] in ("exact", "close")
     assert [(one.domain, one.version) for one in lowered.opset_import] == [("", 21)]
     weights = [one for one in lowered.graph.initializer if np.prod(one.dims) >= 64 * 64]
     assert sorted(len(one.raw_data) for one in weights) == [2048, 4096, 4096]
