@@ -37,6 +37,7 @@ def fold_half_precision_constants(editor: Editor) -> None:
     """Fold constant arithmetic in 16-bit floats.
 
     onnxruntime carries float32 from one such operator to the next, where a constant is rounded.
+    So a chain of them is computed in one go, and rounded only at its end.
     """
     _fold(editor, _computes_halves)
 
@@ -44,6 +45,7 @@ def fold_half_precision_constants(editor: Editor) -> None:
 def _fold(editor: Editor, wanted: Callable[[Node], bool]) -> None:
     pending: Iterable[Node] = editor.nodes()
     while waiting := [node for node in pending if _fold_or_defer(editor, node, wanted)]:
+        waiting = _with_half_chains(editor, waiting)
         for node, results in zip(waiting, compute(waiting, editor.runtime), strict=True):
             node.meta[_UNRUNNABLE] = results is None
             if results is not None and node.graph is not None:
@@ -67,6 +69,19 @@ def _fold_or_defer(editor: Editor, node: Node, wanted: Callable[[Node], bool]) -
         return not node.meta.get(_UNRUNNABLE)
     _replace(editor, node, results)
     return False
+
+
+def _with_half_chains(editor: Editor, nodes: list[Node]) -> list[Node]:
+    """The nodes, and the small 16-bit arithmetic that needs only their results and constants."""
+    chained = dict.fromkeys(filter(_computes_halves, nodes))
+    for node in editor.nodes() if chained else ():
+        sources = [one.producer() for one in node.inputs if one is not None and not Const.of(one)]
+        if sources and all(one in chained for one in sources) and _computes_halves(node):
+            sizes = [_result_bytes(node, value) for value in node.outputs]
+            is_small = all(size is not None and size <= GROWTH_ALLOWANCE for size in sizes)
+            if is_small and _is_deterministic(node) and not editor.is_kept(node):
+                chained[node] = None
+    return list(dict.fromkeys([*nodes, *chained]))
 
 
 def _replace(editor: Editor, node: Node, results: Sequence[Array]) -> None:
