@@ -7,11 +7,15 @@ import gc
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.machinery import ExtensionFileLoader
+from types import FrameType
 from typing import NoReturn
 
 _STOPPING = [one for one in signal.Signals if one.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_RETRY_SECONDS = 0.02
 
 
 class _Stopped(BaseException):
@@ -22,9 +26,11 @@ def run_to_exit(main: Callable[[], int]) -> NoReturn:
     """Run `main` as the whole of this process."""
     received: list[int] = []
 
-    def stop(number: int, _frame: object) -> None:
+    def stop(number: int, frame: FrameType | None) -> None:
         received.append(number)
-        if not isinstance(sys.exception(), _Stopped):  # A second signal must not stop the cleanup.
+        if _is_loading_extension(frame):
+            threading.Timer(_RETRY_SECONDS, signal.raise_signal, [number]).start()
+        elif not isinstance(sys.exception(), _Stopped):  # A second must not stop the cleanup.
             raise _Stopped
 
     # Nearly all that a run allocates lives to its end, so collecting only costs time.
@@ -42,7 +48,14 @@ def run_to_exit(main: Callable[[], int]) -> NoReturn:
     _exit(status, received[0] if received else None)
 
 
-def _handle_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+def _is_loading_extension(frame: FrameType | None) -> bool:
+    """onnx's native module crashes if an exception is raised while it sets itself up."""
+    while frame and not isinstance(frame.f_locals.get("self"), ExtensionFileLoader):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _handle_signals(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
     for number in _STOPPING:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, handler)

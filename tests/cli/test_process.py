@@ -93,3 +93,24 @@ def test_what_is_put_off_is_not_imported_and_still_works(tmp_path):
     """
     command = [sys.executable, "-c", script, save(tmp_path / "in.onnx"), tmp_path / "out.onnx"]
     assert subprocess.check_output(command, text=True) == "[]\n6\n"
+
+
+def test_a_signal_while_onnx_sets_up_its_native_module(tmp_path):
+    script = """if True:
+        import itertools, signal, sys
+        from qpasses.cli.main import run
+        calls = itertools.count()
+
+        def signal_at_the_eighth_call(frame, event, _):
+            arguments = frame.f_back.f_locals.get("args", ()) if event == "call" else ()
+            inside = any("onnx_cpp2py" in getattr(one, "__name__", "") for one in arguments)
+            if inside and next(calls) == 8:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGTERM)
+
+        sys.setprofile(signal_at_the_eighth_call)
+        run()
+    """
+    model = save(tmp_path / "m.onnx")
+    done = subprocess.run([sys.executable, "-c", script, "optimize", model, model], check=False)
+    assert done.returncode == -signal.SIGTERM
