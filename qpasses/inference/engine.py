@@ -85,7 +85,7 @@ class Inference:
             value.type = fact.type or value.type
         elif fact.type != dtype or not isinstance(value.type, ir.TensorType):
             value.type = ir.TensorType(fact.type)
-        sizes = None if fact.dims is None else self._named(value, fact.dims)
+        sizes = None if fact.dims is None or not value.type else self._named(value, fact.dims)
         if changed := sizes != shape:
             value.shape = None if sizes is None else ir.Shape(sizes)
         if value.dtype in TRACKED_TYPES:

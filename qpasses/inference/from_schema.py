@@ -27,7 +27,7 @@ class SchemaInference:
             tuple(map(_input_key, node.inputs)),
         )
         if question not in self._known:
-            self._known[question] = _ask_onnx(node, signature)
+            self._known[question] = _ask_onnx(node, signature) or _types_alone(node, signature)
         return self._known[question]
 
 
@@ -76,3 +76,11 @@ def _ask_onnx(node: ir.Node, signature: Signature) -> list[Fact]:
             known = [size if isinstance(size, int) else sizes.get(str(size)) for size in shape]
             facts.append(Fact(kind.dtype, known))
     return facts
+
+
+def _types_alone(node: ir.Node, signature: Signature) -> list[Fact]:
+    """Where ONNX gives up, an output still has the type of an input with its type variable."""
+    given = reversed([(at, value) for at, value in enumerate(node.inputs) if value is not None])
+    types = {signature.type_variable(at): value.type for at, value in given}
+    outputs = signature.schema.outputs
+    return [Fact(types.get(one.type_str) if one.is_homogeneous else None) for one in outputs]

@@ -71,3 +71,9 @@ def test_int32_arithmetic_on_sizes_may_wrap_around():
     values = inferred("float[n] x", "float k = {1}", body)
     assert contents(values["n"]) == dims(values["x"])
     assert contents(values["area"]) is None
+
+
+def test_the_type_is_known_where_onnx_gives_up_on_the_shape():
+    body = "y = STFT(x, step, , step)"
+    values = inferred("float[1,n] x", "int64 step = {4}", body)
+    assert values["y"].dtype == values["x"].dtype

@@ -8,8 +8,6 @@ from qpasses.testing import parse_model
 from tests.support.deployment import operators
 from tests.support.running import outputs_of
 
-PAIR = "float s = {0.05}, int8 z = {3}"
-
 
 def simplified(text, **options):
     model = parse_model(text)
@@ -94,10 +92,11 @@ def test_a_no_op_stays_where_an_int8_pair_would_gain_a_reader(dtype, reshapes):
 @pytest.mark.parametrize(("residual", "pads"), [("d", 1), ("x", 0)])
 def test_a_no_op_stays_between_int8_pairs_if_one_is_shared(residual, pads):
     _, result = simplified(f"""
-        g (float[4] x) => (float[4] y) <{PAIR}, int64[2] none = {{0, 0}}> {{
+        g (float[4] x) => (float[4] y)
+          <float s = {{0.05}}, float s2 = {{0.07}}, int8 z = {{3}}, int64[2] none = {{0, 0}}> {{
           q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
           p = Pad(d, none)
-          q2 = QuantizeLinear(p, s, z)  d2 = DequantizeLinear(q2, s, z)
+          q2 = QuantizeLinear(p, s2, z)  d2 = DequantizeLinear(q2, s2, z)
           y = Add(d2, {residual})
         }}""")
     assert operators(result)["Pad"] == pads

@@ -175,7 +175,11 @@ def _bytes_freed(node: Node, value: Value) -> float:
 
 
 def is_cheap_to_replace(constant: Const) -> bool:
-    """Whether a changed copy would take the constant's place in the file, or be small."""
+    """Whether a changed copy would take the constant's place in the file, or be small.
+
+    A quantized weight is never stored twice.
+    """
     if constant.dtype == DataType.STRING:
         return False
-    return use_count(constant.value) == 1 or constant.tensor.nbytes <= GROWTH_ALLOWANCE
+    small = constant.tensor.nbytes <= GROWTH_ALLOWANCE and not _holds_codes(constant.value)
+    return small or use_count(constant.value) == 1

@@ -4,6 +4,7 @@ from qpasses.rewrite import Target
 from qpasses_rules.fusion.residuals import residual_as_sum
 from qpasses_rules.quantization.zero_points import fold_symmetric_zero_points
 from qpasses_rules.simplify import SIMPLIFY
+from qpasses_rules.simplify.idle_units import drop_idle_units
 from qpasses_rules.simplify.int8_pairs import shares_int8_pair, unshares_table_pair
 
 CLEAN_UP = (*SIMPLIFY, fold_symmetric_zero_points)
@@ -11,6 +12,6 @@ CLEAN_UP = (*SIMPLIFY, fold_symmetric_zero_points)
 GENERIC = Target(
     "generic",
     "cleaned up for any runtime: same opset, no new domain, same quantization",
-    stages=[CLEAN_UP, [residual_as_sum]],
+    stages=[[drop_idle_units], CLEAN_UP, [residual_as_sum]],
     vetoes=[shares_int8_pair, unshares_table_pair],
 )
