@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 
 import onnx_ir as ir
 
 from qpasses.analysis.saturation import Product
+from qpasses.errors import UnverifiedError
 from qpasses.graph.constants import Array
-from qpasses.model.stored import read
+from qpasses.model.stored import StoredModel, read
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
-from qpasses.runtime.messages import RunFailure
-from qpasses.validation.baseline import observe, samples_for
+from qpasses.runtime.messages import RunFailure, Sample
+from qpasses.validation.baseline import Baseline, observe
 
 
 def activations(
@@ -27,8 +30,19 @@ def activations(
     if not names:
         return {}
     snapshot = read(model)
-    try:
-        observed = observe(snapshot, names, samples_for(snapshot, options, runtime), runtime)
-    except RunFailure:
-        return {}
-    return {wanted[name]: [sample[name] for sample in observed] for name in names}
+    with suppress(UnverifiedError):
+        for samples in _candidates(snapshot, options, runtime):
+            with suppress(RunFailure):
+                observed = observe(snapshot, names, samples, runtime)
+                return {wanted[name]: [sample[name] for sample in observed] for name in names}
+    return {}
+
+
+def _candidates(model: StoredModel, options: Options, runtime: Runtime) -> Iterator[list[Sample]]:
+    """The first guess nearly always runs, which saves the run that a search would take."""
+    baseline = Baseline(model, options, runtime)
+    if baseline.given:
+        yield baseline.given
+    else:
+        yield list(chain(*next(baseline.generator.attempts())))
+        yield baseline.run().samples

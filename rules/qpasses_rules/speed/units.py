@@ -14,6 +14,7 @@ from qpasses.graph.operators import MICROSOFT, operand, operator
 from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.rewrite import (
     EXACT,
+    ONE_STEP,
     ROUNDING,
     Builder,
     Dequantized,
@@ -22,6 +23,8 @@ from qpasses.rewrite import (
     require,
     rule,
 )
+from qpasses.rewrite.steps import Replacement
+from qpasses_rules.lowering.qlinear import lower_qlinear_softmax
 from qpasses_rules.quantization.zero_points import default_zero_point
 from qpasses_rules.simplify.padding import Padded, total_pads
 from qpasses_rules.speed.layers import (
@@ -119,3 +122,9 @@ def keep_softmax_in_float(b: Builder, x: Dequantized) -> Value:
     """
     require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")
     return b.like_root(b.Abs(operand(b.root)), *b.root.inputs[1:])
+
+
+@rule(any_of(f"{MICROSOFT}.QLinearSoftmax"), numerics=ONE_STEP)
+def unfuse_qlinear_softmax(b: Builder) -> Replacement:
+    """Run a QLinearSoftmax as Softmax between DQ and Q, which is several times quicker."""
+    return lower_qlinear_softmax.function(b)
