@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -15,7 +16,7 @@ from qpasses.options import Options
 from qpasses.runtime.client import Runtime, Session
 from qpasses.runtime.messages import Cause, RunFailure, Sample
 from qpasses.validation import copies, tensors
-from qpasses.validation.execution import Values, by_name, fed_to, run_whole, session
+from qpasses.validation.execution import Values, by_name, fed_to, session, try_whole
 from qpasses.validation.inputs.declared import declared_inputs
 from qpasses.validation.inputs.generator import Generator
 from qpasses.validation.inputs.given import given_sample
@@ -34,6 +35,10 @@ class Run:
     outputs: Values | RunFailure
 
     @property
+    def failure(self) -> RunFailure | None:
+        return self.outputs if isinstance(self.outputs, RunFailure) else None
+
+    @property
     def shows_nothing(self) -> bool:
         """Whether some output is all NaN, or empty, in every sample."""
         if isinstance(self.outputs, RunFailure):
@@ -41,80 +46,67 @@ class Run:
         return any(all(map(tensors.shows_nothing, one)) for one in self.outputs.values())
 
 
+_Attempt: TypeAlias = Callable[[list[Sample]], Run]
+
+
 class Baseline:
     """Making one checks the caller's samples, and is quick; `run` does the work."""
 
     def __init__(self, stored: StoredModel, options: Options, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._first: Run | None = None
         program = copies.program_of(stored)
         declared = declared_inputs(program)
         self.given = [given_sample(one, declared, program.defaults) for one in options.inputs]
         self.seeds = copies.pin_seeds(program)
-        self.written = self._program = program
+        self.written = program
         """As stored, but repeatable."""
         self.generator = Generator(program)
 
     def run(self) -> Run:
-        program = self._program = copies.exact_copy(self.written, self._runtime)
+        program = copies.exact_copy(self.written, self._runtime)
         with session(program, self._runtime) as loaded:
-            run = self._run_given(loaded) if self.given else self._search(loaded)
-        if (
-            program.operators & RANDOM
-            and run is not self._first
-            and not isinstance(run.outputs, RunFailure)
-        ):
-            # Random nodes go on drawing from run to run, and the candidate's will start afresh.
-            run = replace(run, outputs=run_whole(program, run.samples, self._runtime))
+            attempt = partial(_attempt, program, loaded)
+            if not program.operators.isdisjoint(RANDOM):
+                # Random nodes go on drawing from run to run, and the candidate's start afresh.
+                attempt = partial(self._attempt_afresh, program)
+            return self._run_given(attempt) if self.given else self._search(attempt)
+
+    def _attempt_afresh(self, program: Program, samples: list[Sample]) -> Run:
+        return Run(program, samples, try_whole(program, samples, self._runtime))
+
+    def _run_given(self, attempt: _Attempt) -> Run:
+        run = attempt(self.given)
+        if run.failure and run.failure.cause == Cause.INPUTS:
+            raise UnverifiedError(f"the original fails on the inputs given: {run.failure}")
+        if run.shows_nothing and not run.failure and not (other := self._search(attempt)).failure:
+            return attempt(self.given + other.samples)
         return run
 
-    def _run_given(self, loaded: Session) -> Run:
-        run = self._attempt(loaded, self.given)
-        if isinstance(run.outputs, RunFailure):
-            if run.outputs.cause == Cause.INPUTS:
-                raise UnverifiedError(f"the original fails on the inputs given: {run.outputs}")
-        elif run.shows_nothing and not isinstance(
-            (other := self._search(loaded)).outputs, RunFailure
-        ):
-            return self._attempt(loaded, self.given + other.samples)
-        return run
-
-    def _search(self, loaded: Session) -> Run:
+    def _search(self, attempt: _Attempt) -> Run:
         """The first generated samples that give numbers; failing that, the first that run."""
         blank: list[Run] = []
         failed: list[Run] = []
         aborts = 0
-        for first, second in self.generator.attempts():
-            run = self._attempt_sizes(loaded, first, second)
+        for run in map(attempt, self.generator.attempts()):
             if not run.shows_nothing:
                 return run
-            if not isinstance(run.outputs, RunFailure):
+            if run.failure is None:
                 blank.append(run)
             else:
                 failed = failed or [run]
-                aborts += run.outputs.cause == Cause.ABORT
-                if run.outputs.cause not in (Cause.INPUTS, Cause.ABORT):
+                aborts += run.failure.cause == Cause.ABORT
+                if run.failure.cause not in (Cause.INPUTS, Cause.ABORT):
                     break
             if len(blank) == _TRIES_FOR_NUMBERS or aborts == _MAX_ABORTS:
                 break
         return (blank or failed)[0]
 
-    def _attempt_sizes(self, loaded: Session, first: list[Sample], second: list[Sample]) -> Run:
-        """A model that runs at the first size only gets other numbers at that size."""
-        run = self._attempt(loaded, first + second)
-        if not isinstance(run.outputs, RunFailure) or run.outputs.cause != Cause.INPUTS:
-            return run
-        others = [self.generator.like(first[0], 2 * at + 1) for at in range(len(second))]
-        again = self._attempt(loaded, first + others)
-        return run if isinstance(again.outputs, RunFailure) else again
 
-    def _attempt(self, loaded: Session, samples: list[Sample]) -> Run:
-        try:
-            run = Run(self._program, samples, by_name(loaded.run(samples)))
-        except RunFailure as failure:
-            run = Run(self._program, samples, failure)
-        self._first = self._first or run
-        return run
+def _attempt(program: Program, loaded: Session, samples: list[Sample]) -> Run:
+    try:
+        return Run(program, samples, by_name(loaded.run(samples)))
+    except RunFailure as failure:
+        return Run(program, samples, failure)
 
 
 def samples_for(stored: StoredModel, options: Options, runtime: Runtime) -> list[Sample]:

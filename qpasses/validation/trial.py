@@ -113,7 +113,8 @@ class Trial:
         compare_in_pieces(*programs, samples, self.history, *runtimes, self._layers)
 
     def _some_piece_differs(self) -> bool:
-        return any(layer.difference.share or layer.loss for layer in self._layers)
+        is_lossy = self.history is not None and bool(self.history.statements)
+        return is_lossy or any(layer.difference.share for layer in self._layers)
 
     def _aimed_and_differing(self) -> list[Sample]:
         """Further samples, aimed at table rows that have changed, on which the outputs differ."""

@@ -1,93 +1,101 @@
-"""Small quantized networks in the forms that quantizers write."""
+"""Small quantized networks that are deep enough for one flipped code to grow."""
 
 import numpy as np
 import onnx
 
-from qpasses.inference.engine import Inference
-from qpasses.model.normalize import to_ir
-from qpasses.model.stored import read
 from qpasses.testing import parse_model
 
-
-def inferred(model):
-    working = to_ir(read(model))
-    Inference().infer_model(working)
-    return working.graph
+WIDTH = 48
 
 
-def with_constants(model, **arrays):
-    for tensor in model.graph.initializer:
-        if tensor.name in arrays:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(arrays[tensor.name], tensor.name))
+def with_arrays(model, **arrays):
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()
+    )
     return model
 
 
-class Network:
-    """Writes Q/DQ text: `pair` quantizes a value, and `weight` adds a quantized constant."""
-
-    def __init__(self, codes="int8", zero_point=0, per_channel=False, domain=""):
-        self._per_channel, self._domain = per_channel, domain
-        self._constants = [f"{codes} z = {{{zero_point}}}"]
-        self._nodes, self._weights = [], {}
-
-    def constant(self, declaration):
-        name = f"c{len(self._constants)}"
-        self._constants.append(declaration.replace("=", f"{name} =", 1))
-        return name
-
-    def node(self, text):
-        name = f"v{len(self._nodes)}"
-        self._nodes.append(f"{name} = {text}")
-        return name
-
-    def pair(self, text, scale=0.05):
-        parameters = f"{self.constant(f'float = {{{scale}}}')}, z"
-        codes = self.node(f"{self._domain}QuantizeLinear({self.node(text)}, {parameters})")
-        return self.node(f"{self._domain}DequantizeLinear({codes}, {parameters})")
-
-    def weight(self, *shape, axis):
-        codes = self.constant(f"int8[{','.join(map(str, shape))}] = {{...}}")
-        drawn = np.random.default_rng(len(self._weights)).normal(0, 18, shape)
-        self._weights[codes] = drawn.clip(-64, 64).astype(np.int8)
-        count = shape[axis] if self._per_channel else 1
-        size, layout = (f"[{count}]", f"<axis = {axis}>") if self._per_channel else ("", "")
-        scale = self.constant(f"float{size} = {{{', '.join(['0.008'] * count)}}}")
-        zero = self.constant(f"int8{size} = {{{', '.join('0' * count)}}}")
-        return self.node(f"{self._domain}DequantizeLinear{layout}({codes}, {scale}, {zero})")
-
-    def model(self, inputs, output, result, opset):
-        nodes = "\n".join([*self._nodes, f"y = Identity({result})"])
-        text = f"g ({inputs}) => ({output} y) <{', '.join(self._constants)}> {{ {nodes} }}"
-        return with_constants(parse_model(text, opset), **self._weights)
-
-
-def residual_network(opset=17, **form):
-    """Four layers: a stem, a residual block and a classifier."""
-    net = Network(**form)
-
-    def conv(x, channels):
-        weight = net.weight(8, channels, 3, 3, axis=0)
-        return net.pair(f"Conv<pads = [1, 1, 1, 1]>({x}, {weight})")
-
-    stem = net.pair(f"Relu({conv(net.pair('Identity(x)'), 4)})")
-    pooled = net.pair(f"MaxPool<kernel_shape = [2, 2], strides = [2, 2]>({stem})")
-    block = conv(net.pair(f"Relu({conv(pooled, 8)})"), 8)
-    total = net.pair(f"Add({block}, {pooled})")
-    flat = net.pair(f"Flatten({total})")
-    scores = net.pair(f"Gemm<transB = 1>({flat}, {net.weight(10, 128, axis=0)})", 0.1)
-    return net.model("float[N,4,8,8] x", "float[N,10]", scores, opset)
+def encoder(layers=3):
+    """Token and position tables, then masked attention and a Q/DQ layer, several times over."""
+    rng = np.random.default_rng(0)
+    arrays = {
+        "words": rng.integers(-127, 128, (2000, WIDTH), np.int8),
+        "places": rng.normal(0, 0.3, (100, WIDTH)).astype(np.float32),
+    }
+    body = ""
+    for n in range(layers):
+        arrays |= {
+            f"w{n}": rng.integers(-127, 128, (WIDTH, WIDTH), np.int8),
+            f"ws{n}": np.float32(0.002 + 0.0001 * n),
+            f"b{n}": rng.normal(0, 0.3, WIDTH).astype(np.float32),
+            f"s{n}": np.float32(0.031 + 0.001 * n),
+            f"z{n}": np.uint8(120 + n),
+        }
+        body += f"""
+          keys{n} = Transpose<perm = [0, 2, 1]>(x{n})
+          scores{n} = MatMul(x{n}, keys{n})
+          soft{n} = Mul(scores{n}, temper)
+          masked{n} = Add(soft{n}, bias)
+          weights{n} = Softmax<axis = -1>(masked{n})
+          mixed{n} = MatMul(weights{n}, x{n})
+          codes{n} = QuantizeLinear(mixed{n}, s{n}, z{n})
+          real{n} = DequantizeLinear(codes{n}, s{n}, z{n})
+          wide{n} = DequantizeLinear(w{n}, ws{n})
+          product{n} = MatMul(real{n}, wide{n})
+          shifted{n} = Add(product{n}, b{n})
+          active{n} = Relu(shifted{n})
+          x{n + 1} = Sub(x{n}, active{n})"""
+    text = f"""g (int64[batch, seq] ids, int64[batch, seq] attention_mask)
+        => (float[batch, seq, {WIDTH}] x{layers})
+      <float step = {{0.01}}, float temper = {{0.03}}, float one = {{1}}, float low = {{-10000}},
+       int64[1] zero = {{0}}, int64[1] second = {{1}}> {{
+      table = DequantizeLinear(words, step)
+      tokens = Gather(table, ids)
+      length = Shape<start = 1>(ids)
+      positions = Slice(places, zero, length)
+      x0 = Add(tokens, positions)
+      rows = Unsqueeze(attention_mask, second)
+      seen = Cast<to = 1>(rows)
+      hidden = Sub(one, seen)
+      bias = Mul(hidden, low)
+      {body}
+    }}"""
+    return with_arrays(parse_model(text), **arrays)
 
 
-def attention_network(opset=17, **form):
-    """Six layers: an embedding, one attention head and a GELU."""
-    net = Network(**form)
-    x = net.pair(f"Gather({net.weight(50, 16, axis=0)}, ids)", 0.008)
-    q, k, v = (net.pair(f"MatMul({x}, {net.weight(16, 16, axis=1)})", 0.004) for _ in range(3))
-    keys = net.pair(f"Transpose<perm = [0, 2, 1]>({k})", 0.004)
-    scores = net.pair(f"MatMul({q}, {keys})", 0.002)
-    mixed = net.pair(f"MatMul({net.pair(f'Softmax<axis = 2>({scores})', 0.008)}, {v})", 0.002)
-    wide = net.pair(f"MatMul({mixed}, {net.weight(16, 32, axis=1)})", 0.002)
-    root, one = net.constant("float = {1.4142135}"), net.constant("float = {1}")
-    erf = net.node(f"Erf({net.node(f'Div({wide}, {root})')})")
-    gelu = net.pair(f"Mul({wide}, {net.node(f'Add({erf}, {one})')})", 0.002)
-    return net.model("int64[B,S] ids", "float[B,S,32]", gelu, opset)
+def perceptron(layers=10, fused=False, signed=False):
+    """Q/DQ layers on a 128 by 96 input; `fused` gives QLinearMatMul, with other names."""
+    rng, arrays = np.random.default_rng(0), {}
+    zero = np.int8(0) if signed else np.uint8(128)
+    name = "k" if fused else "q"
+    body = f"{name}0 = QuantizeLinear(x, s0, z)"
+    for n in range(layers):
+        arrays |= {
+            f"w{n}": rng.integers(-127, 128, (96, 96), np.int8),
+            f"s{n + 1}": np.float32(0.03 + 0.0007 * n),
+        }
+        parameters = f"s{n}, z, w{n}, ws, wz, s{n + 1}, z"
+        body += (
+            f"\n k{n + 1} = QLinearMatMul(k{n}, {parameters})"
+            if fused
+            else f"""
+              a{n} = DequantizeLinear(q{n}, s{n}, z)
+              b{n} = DequantizeLinear(w{n}, ws, wz)
+              c{n} = MatMul(a{n}, b{n})
+              q{n + 1} = QuantizeLinear(c{n}, s{n + 1}, z)"""
+        )
+    text = f"""g (float[128, 96] x) => (float[128, 96] y)
+      <float s0 = {{0.01}}, float ws = {{0.0015}}, int8 wz = {{0}}> {{
+      {body}
+      y = DequantizeLinear({name}{layers}, s{layers}, z)
+    }}"""
+    return with_arrays(parse_model(text), z=zero, **arrays)
+
+
+def changed(model, name, change):
+    """A copy with one initializer passed through a function."""
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    tensor = next(one for one in copy.graph.initializer if one.name == name)
+    array = onnx.numpy_helper.to_array(tensor).copy()
+    tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(change(array), array.dtype), name))
+    return copy

@@ -40,36 +40,32 @@ class Generator:
         }
         self._dimensions = Dimensions(self._inputs, self.roles)
 
-    def attempts(self) -> Iterator[tuple[list[Sample], list[Sample]]]:
-        """Samples at one size and at another. Each pair is for when the last would not run."""
+    def attempts(self) -> Iterator[list[Sample]]:
+        """Samples that alternate between two sizes. Each list is for when the last did not run."""
         for one in self._inputs.values():
             if one.dtype == ir.DataType.UNDEFINED:
                 raise UnverifiedError(f"cannot generate input {one.name!r}; pass --inputs")
-        pairs = [pair for pair in self._dimensions.attempts() if _elements(pair[0]) <= MAX_ELEMENTS]
-        if not pairs:
+        pairs = (
+            one for one in self._dimensions.attempts() if max(map(_elements, one)) <= MAX_ELEMENTS
+        )
+        if (first := next(pairs, None)) is None:
             raise self._too_large()
         # Values are tamed early on, since a larger size is no cure for a value out of range.
-        order = [(pairs[0], False), (pairs[0], True), *((pair, False) for pair in pairs[1:])]
-        for (first, second), tame in [*order, *((pair, True) for pair in pairs[1:])]:
-            second = second if _elements(second) <= MAX_ELEMENTS else first
-            count = self._count(first, second)
-            yield (
-                [self._sample(first, number, tame) for number in range(0, count, 2)],
-                [self._sample(second, number, tame) for number in range(1, count, 2)],
-            )
-
-    def like(self, sample: Sample, number: int) -> Sample:
-        """Other numbers in the same shapes."""
-        shapes = {
-            name: np.shape(sample[name][0] if one.is_sequence else sample[name])
-            for name, one in self._inputs.items()
-        }
-        return self._sample(shapes, number, tame=False)
+        yield self._samples(first, tame=False)
+        yield self._samples(first, tame=True)
+        others = list(pairs)
+        for tame in (False, True):
+            yield from (self._samples(pair, tame) for pair in others)
 
     def long(self, length: int) -> Sample | None:
         """A sample whose sequences have this length."""
         shapes, _ = next(self._dimensions.attempts(length))
         return self._sample(shapes, 0, tame=False) if _elements(shapes) <= MAX_ELEMENTS else None
+
+    def _samples(self, pair: tuple[Shapes, Shapes], tame: bool) -> list[Sample]:
+        return [
+            self._sample(pair[number % 2], number, tame) for number in range(self._count(*pair))
+        ]
 
     def _count(self, first: Shapes, second: Shapes) -> int:
         """Two samples, or for a small model enough that each 8-bit input takes every code."""

@@ -19,6 +19,8 @@ _HEAVY_ELEMENTS = 100_000
 _SMALLEST = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
 _GROWTH = (8, 16, 32, 64, 128, 224, 256, 384, 512, 1024, 2048, 3000, 4096, 16384, 65536)
 """Powers of two suit strided networks; the others are what image and audio models fix."""
+_MAX_GROWN_ELEMENTS = 1 << 20
+_MAX_TOKENS = 512
 _UNKNOWN_RANKS = (2, 1, 3, 4, 0)
 _PAST = re.compile("past|cache")
 
@@ -58,7 +60,7 @@ class Dimensions:
             )
             for name, shape in shapes.items()
         }
-        return _Layout(named, {name for name in named if self._roles[name].kind == Kind.MASK})
+        return _Layout(named, self._roles)
 
 
 def _named(size: int | str, name: str, axis: int, rank: int, demanded: _Sizes) -> int | str:
@@ -72,7 +74,10 @@ def _named(size: int | str, name: str, axis: int, rank: int, demanded: _Sizes) -
 class _Layout:
     """The inputs' shapes, in numbers and symbols."""
 
-    def __init__(self, shapes: dict[str, Shape], masks: set[str]) -> None:
+    def __init__(self, shapes: dict[str, Shape], roles: Mapping[str, Role]) -> None:
+        masks = {name for name, role in roles.items() if role.kind == Kind.MASK}
+        has_tokens = any(role.kind == Kind.INDEX for role in roles.values())
+        self._longest = _MAX_TOKENS if has_tokens else _GROWTH[-1]
         self._shapes = shapes
         leading = {shape[0] for shape in shapes.values() if len(shape) > 1}
         symbols = [one for one in _symbols(shapes) if not _parts(one, _symbols(shapes))]
@@ -87,21 +92,11 @@ class _Layout:
         self._new = [one for one in self._open if one not in self._past][:1]
 
     def choices(self) -> Iterator[tuple[_Sizes, _Sizes]]:
-        first, second = (self._distinct(self._batches()[0], skip) for skip in (0, 1))
-        opens = [(first, second)]
-        for fixed in (dict.fromkeys(self._new, 1), dict.fromkeys(self._past, 0)):
-            opens.append((first | fixed, second | fixed))
-        opens.append((self._all(4), self._all(6)))
-        for size in _GROWTH:
-            opens.append(
-                (self._all(size), self._all(size) | dict.fromkeys(self._open[-1:], 2 * size))
-            )
-        opens.append((self._all(1), self._all(2)))
-        for one, other in opens:
-            for sizes in (self._batches(one), (1, 1)):
-                yield self._with_batch(one, sizes[0]), self._with_batch(other, sizes[1])
-        for size in (2, 4):
-            yield (self._with_batch(self._all(size), size),) * 2
+        """A model that runs at one size only, or on one item at a time, gets there in the end."""
+        for one, other in self._open_sizes():
+            for second, batches in itertools.product((other, one), (self._batches(one), (1, 1))):
+                yield self._with_batch(one, batches[0]), self._with_batch(second, batches[1])
+        yield self._with_batch(self._all(2), 2), self._with_batch(self._all(3), 3)
 
     def long(self, length: int) -> Iterator[tuple[_Sizes, _Sizes]]:
         sizes = self._with_batch(self._all(1) | dict.fromkeys(self._new, length), 1)
@@ -118,6 +113,25 @@ class _Layout:
 
         return {name: tuple(map(resolve, shape)) for name, shape in self._shapes.items()}
 
+    def _open_sizes(self) -> Iterator[tuple[_Sizes, _Sizes]]:
+        first, second = (self._distinct(self._batches()[0], skip) for skip in (0, 1))
+        one_token, no_past = dict.fromkeys(self._new, 1), dict.fromkeys(self._past, 0)
+        yield first, second
+        for fixed in (one_token, no_past) if self._past else ():
+            yield first | fixed, second | fixed
+        yield self._all(4), self._all(6)
+        for size in _GROWTH:
+            square = self._all(size)
+            if size > self._longest or self._largest_input(square) > _MAX_GROWN_ELEMENTS:
+                break
+            yield square, square | dict.fromkeys(self._open[-1:], 2 * size)
+        yield first | one_token, second | one_token
+        yield self._all(1), self._all(2)
+
+    def _largest_input(self, sizes: _Sizes) -> int:
+        """Its elements, for one item of the batch."""
+        return max(map(math.prod, self.fill(self._with_batch(sizes, 1)).values()), default=0)
+
     def _all(self, size: int) -> _Sizes:
         return dict.fromkeys(self._open, size)
 
@@ -131,8 +145,7 @@ class _Layout:
         return [size for size in (*_SMALLEST, *spare) if size not in fixed]
 
     def _batches(self, sizes: _Sizes | None = None) -> tuple[int, int]:
-        shapes = self.fill(self._with_batch(sizes or self._all(1), 1))
-        if max(map(math.prod, shapes.values()), default=0) >= _HEAVY_ELEMENTS:
+        if self._largest_input(sizes or self._all(1)) >= _HEAVY_ELEMENTS:
             return 2, 1
         return self._unused()[0], self._unused()[1]
 

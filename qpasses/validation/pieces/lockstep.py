@@ -17,7 +17,7 @@ from qpasses.numerics import Numerics
 from qpasses.validation import bounds, tensors
 from qpasses.validation.pieces.bodies import OPENED, Bodies
 from qpasses.validation.pieces.findings import Layer, Uncheckable
-from qpasses.validation.pieces.lossy import hold_to_statement
+from qpasses.validation.pieces.lossy import hold_to_statement, swallowed
 from qpasses.validation.pieces.search import Search
 from qpasses.validation.pieces.twins import Twin
 from qpasses.validation.pieces.workbench import Workbench
@@ -104,11 +104,17 @@ class Lockstep:
             bench.layers.append(layer)
         return sum(map(tensors.size_of, actual.values()))
 
+    def _all_stated(self) -> bool:
+        """Whether lossy rules made statements, and each could be applied to one of the models."""
+        original, candidate = self._alignment.original, self._alignment.candidate
+        applied = {*swallowed(self._statements, original, candidate), *candidate.producers}
+        return bool(self._statements) and applied.issuperset(self._statements)
+
     def _failure(self, layer: Layer, origin: str, actual: list[Any]) -> Exception:
         bench = self._bench
         if doubt := bench.doubt(layer, origin):
             return doubt
-        if Numerics.LOSSY in bench.examiner.classes(layer.rules):
+        if Numerics.LOSSY in bench.examiner.classes(layer.rules) and not self._all_stated():
             reason = "it differs, and no lossy rule has stated what it should hold"
             return Uncheckable(repr(layer.value), reason, layer.rules)
         if suspect := self._search.first_suspect(self._alignment.piece([layer.value])):

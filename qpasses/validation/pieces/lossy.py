@@ -98,7 +98,9 @@ def reading_operands(original: Program, statements: Mapping[str, Statement]) -> 
     """A copy in which each stated value's node reads the operands of its statement instead."""
     program = replace(original)
     for name, statement in statements.items():
-        program.producers[name].reads = statement.operands
+        node = program.producers[name]
+        node.op = f"statement of {name}"  # No node of the candidate does the same.
+        node.inputs = node.reads = statement.operands
     program.nodes = program.ancestry(program.outputs)
     program.producers = {name: node for node in program.nodes for name in node.writes}
     return program

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import math
-from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,8 @@ from qpasses.validation.inputs.generator import MAX_ELEMENTS
 from qpasses.validation.inputs.roles import role_of
 from qpasses.validation.inputs.values import Draw
 from qpasses.validation.program import Node
+
+_MEASURES = ("Shape", "Size")
 
 
 class Reference:
@@ -54,16 +57,15 @@ class Reference:
         found = self.executor.run([], {}, constants, self._stand_in) if constants else {}
         return found | {name: self._held[name] for name in names if name not in static}
 
-    def after(self, origins: Collection[str]) -> Iterator[Node]:
-        """The nodes that follow from the latest of these values, nearest first."""
-        pending = deque([max(origins, key=self._position)] if origins else [])
-        seen: set[Node] = set()
-        while pending:
-            for node in self.program.readers.get(pending.popleft(), ()):
-                if node not in seen:
-                    seen.add(node)
-                    pending += node.writes
-                    yield node
+    def after(self, origins: Collection[str], reach: int) -> list[Node]:
+        """The nodes that follow the latest of these values: the fewest steps away, and the next."""
+        if not origins:
+            return []
+        latest = max(origins, key=self._position)
+        nearest = self._descendants(latest, lambda node, steps: steps)
+        soonest = self._descendants(latest, lambda node, steps: node.position)
+        pairs = itertools.islice(zip(nearest, soonest, strict=True), reach)
+        return list(dict.fromkeys(node for pair in pairs for node in pair))
 
     def region(self, name: str, origins: Collection[str]) -> list[Node]:
         """The nodes between these values and that one, with what they derive from constants."""
@@ -74,7 +76,7 @@ class Reference:
 
         def is_edge(value: str) -> bool:
             source = program.producers.get(value)
-            measures = source is not None and source.op in ("Shape", "Size")
+            measures = source is not None and source.op in _MEASURES
             return measures or value in origins or self._position(value) < earliest
 
         ancestors = program.ancestry([name], is_edge)
@@ -85,6 +87,21 @@ class Reference:
             flow.add_edges_from((node, written) for written in node.writes)
         between = nx.descendants(flow, "")
         return [node for node in ancestors if node in between or name in node.writes]
+
+    def _descendants(self, name: str, rank: Callable[[Node, int], int]) -> Iterator[Node]:
+        """Lowest rank first, leaving out what is computed from shapes alone."""
+        queue: list[tuple[int, int, int, Node]] = []
+        names, steps, seen = [name], 0, set[Node]()
+        while True:
+            for node in (reader for one in names for reader in self.program.readers.get(one, ())):
+                if node not in seen:
+                    seen.add(node)
+                    heapq.heappush(queue, (rank(node, steps), node.position, steps + 1, node))
+            if not queue:
+                return
+            _, _, steps, node = heapq.heappop(queue)
+            names = [] if node.op in _MEASURES else list(node.writes)
+            yield node
 
     def _position(self, name: str) -> int:
         return self.program.producers[name].position if name in self.program.producers else -1

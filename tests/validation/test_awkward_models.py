@@ -1,0 +1,258 @@
+"""Models on which one plain run shows nothing, or the wrong thing."""
+
+import numpy as np
+import pytest
+
+import qpasses
+from qpasses.model.stored import read
+from qpasses.runtime.client import Runtime
+from qpasses.testing import parse_model
+from qpasses.validation import copies, execution
+from qpasses.validation.baseline import observe
+from tests.support.networks import changed, perceptron
+
+RIGHT, WRONG = "Sub(zero, {})", "Abs({})"
+"""Replacements for Neg."""
+
+
+def verdicts(judge, text, operand, **options):
+    """On a right and on a wrong replacement for the `Neg` of an operand."""
+    old = f"Neg({operand})"
+    assert old in text
+    return [
+        judge(text, text.replace(old, new.format(operand)), **options).status
+        for new in (RIGHT, WRONG)
+    ]
+
+
+def test_a_branch_that_no_sample_takes_is_checked(judge):
+    text = """g (float[8] x) => (float[8] y) <float zero = {0}, float huge = {1e9}> {
+      top = ReduceMax<keepdims = 0>(x)
+      rare = Greater(top, huge)
+      y = If<then_branch = a () => (float[8] p) { p = Neg(x) },
+             else_branch = b () => (float[8] q) { q = Relu(x) }>(rare)
+    }"""
+    assert verdicts(judge, text, "x") == ["exact", "failed"]
+
+
+def test_a_loop_of_no_trips_is_checked(judge):
+    text = """g (float[8] x) => (float[8] y) <float zero = {0}, int64 never = {0}> {
+      y = Loop<body = b (int64 i, bool go, float[8] v) => (bool on, float[8] w) {
+        on = Identity(go)
+        w = Neg(v)
+      }>(never, "", x)
+    }"""
+    assert verdicts(judge, text, "v") == ["exact", "failed"]
+
+
+def test_a_scan_is_checked(judge):
+    text = """g (float[8] start, float[n, 8] x) => (float[8] y) <float zero = {0}> {
+      y = Scan<num_scan_inputs = 1, body = b (float[8] sum, float[8] row) => (float[8] next) {
+        minus = Neg(row)
+        next = Add(sum, minus)
+      }>(start, x)
+    }"""
+    assert verdicts(judge, text, "row") == ["exact", "failed"]
+
+
+def test_a_loop_that_goes_wrong_late_is_caught(judge):
+    text = """g (float[8] x) => (float[8] y) <int64 trips = {{30}}, int64 cap = {{{}}}> {{
+      y = Loop<body = b (int64 i, bool go, float[8] v) => (bool on, float[8] w) {{
+        on = Identity(go)
+        held = Min(i, cap)
+        step = Cast<to = 1>(held)
+        w = Add(v, step)
+      }}>(trips, "", x)
+    }}"""
+    assert judge(text.format(99), text.format(20)).status == "failed"
+
+
+def test_a_loop_without_end_is_stopped(judge, monkeypatch):
+    monkeypatch.setattr(execution, "LOOP_SECONDS", 0.1)
+    text = """g (float[8] x) => (float[8] y) <bool yes = {1}> {
+      y = Loop<body = b (int64 i, bool go, float[8] v) => (bool on, float[8] w) {
+        on = Identity(go)
+        w = Neg(v)
+      }>("", yes, x)
+    }"""
+    verdict = judge(text, text)
+    assert verdict.status == "unverified"
+    assert "a loop was still running" in verdict.summary
+
+
+def test_what_follows_a_nan_is_checked_on_its_own(judge):
+    text = """g (float[8] x) => (float[8] y) <float zero = {0}> {
+      nothing = Mul(x, zero)
+      nan = Div(nothing, nothing)
+      y = Neg(nan)
+    }"""
+    assert verdicts(judge, text, "nan") == ["exact", "failed"]
+
+
+def test_given_inputs_that_give_only_nan_are_added_to(judge):
+    text = "g (float[8] x) => (float[8] y) <float zero = {0}> { root = Sqrt(x) y = Neg(root) }"
+    negative = [{"x": np.full(8, -1, np.float32)}]
+    assert verdicts(judge, text, "root", inputs=negative) == ["exact", "failed"]
+
+
+PLUGIN = """g (float[n, 8] x) => (float[n, 8] y) <float zero = {0}> {
+  before = Neg(x)
+  inside = vendor.Plugin<level = 3>(before)
+  y = Neg(inside)
+}"""
+
+
+@pytest.mark.parametrize("operand", ["x", "inside"])
+def test_both_sides_of_a_plugin_are_checked(judge, operand):
+    right, wrong = verdicts(judge, PLUGIN, operand)
+    assert right == "exact"
+    assert wrong in (("failed",) if operand == "inside" else ("failed", "unverified"))
+
+
+def test_a_changed_plugin_cannot_be_checked(judge):
+    verdict = judge(PLUGIN, PLUGIN.replace("level = 3", "level = 4"))
+    assert verdict.status == "unverified"
+    assert "(Plugin)" in verdict.summary
+
+
+def test_a_plugin_passes_through_the_optimizer():
+    text = PLUGIN.replace("before = Neg(x)", "before = Identity(x)")
+    report = qpasses.optimize(parse_model(text)).report
+    assert report["after"]["ops"] == {"vendor.Plugin": 1, "Neg": 1}
+    assert report["validation"]["status"] == "exact"
+
+
+def test_a_form_without_a_kernel_runs_on_the_reference(judge):
+    text = "g (int16[64] x) => (int16[64] y) <int16 low = {{{}}}> {{ y = {}(x, low) }}"
+    verdict = judge(text.format(3, "Clip"), text.format(3, "Max"))
+    assert (verdict.status, "not_run_whole" in verdict.details) == ("exact", True)
+    assert judge(text.format(3, "Clip"), text.format(4, "Max")).status == "failed"
+
+
+SIGMOID = """g (uint8[64] x) => (float[64] y) <float zero = {0}, float s = {0.1}, uint8 z = {0}> {
+  codes = com.microsoft.QLinearSigmoid(x, s, z, s, z)
+  real = DequantizeLinear(codes, s)
+  y = Neg(real)
+}"""
+ABORTS = SIGMOID.replace("s, z, s, z", "s, z, s")
+
+
+def test_an_original_that_aborts_is_checked_around_the_node(judge):
+    assert judge(ABORTS, ABORTS.replace("Neg(real)", "Abs(real)")).status == "failed"
+
+
+def test_a_candidate_that_aborts_fails(judge):
+    verdict = judge(SIGMOID, ABORTS)
+    assert verdict.status == "failed"
+    assert "aborted" in verdict.summary
+
+
+RANDOM = """g (float[64] x) => (float[64] y) {
+  a = RandomNormalLike(x)
+  b = RandomNormalLike(x)
+  y = Sub(a, b)
+}"""
+
+
+def test_random_nodes_draw_alike_under_any_name(judge):
+    candidate = RANDOM.replace("a =", "p =").replace("b =", "q =").replace("a, b", "p, q")
+    assert judge(RANDOM, candidate).status == "exact"
+
+
+def test_random_nodes_that_were_merged_are_caught(judge):
+    assert judge(RANDOM, RANDOM.replace("Sub(a, b)", "Sub(a, a)")).status == "failed"
+
+
+def test_float16_gets_the_bound_of_its_type(judge):
+    text = """g (float16[256] x) => (float16[256] y) <float a = {{0.3}}, float b = {{{}}}> {{
+      p = Cast<to = 10>(a) q = Cast<to = 10>(b) {}
+    }}"""
+    original = text.format(7.1, "t = Mul(x, p) y = Mul(t, q)")
+    folded = "both = Mul(p, q) y = Mul(x, both)"
+    assert judge(original, text.format(7.1, folded)).status in ("exact", "close")
+    assert judge(original, text.format(7.3, folded)).status == "failed"
+
+
+@pytest.mark.parametrize("dtype", ["float8e4m3fn", "float8e5m2", "int4", "uint4", "int16"])
+def test_narrow_types_go_in_and_out(judge, dtype):
+    text = f"""g ({dtype}[63] x) => ({dtype}[63] y)
+      <float s = {{1}}, float t = {{2}}, {dtype} z = {{0}}> {{
+      real = DequantizeLinear(x, s)
+      y = QuantizeLinear(real, t, z)
+    }}"""
+    assert judge(text, text).status == "exact"
+    assert judge(text, text.replace("t = {2}", "t = {4}")).status == "failed"
+
+
+def test_sequences_go_in_and_out(judge):
+    text = """g (seq(float[4]) items, float[4] x) => (seq(float[4]) more) <float zero = {0}> {
+      last = Neg(x)
+      more = SequenceInsert(items, last)
+    }"""
+    assert verdicts(judge, text, "x") == ["exact", "failed"]
+
+
+def test_strings_go_in_and_out(judge):
+    text = "g (string[4] a, string[4] b) => (string[4] y) { y = StringConcat(a, b) }"
+    assert judge(text, text).status == "exact"
+    assert judge(text, text.replace("(a, b)", "(b, a)")).status == "failed"
+
+
+def test_a_default_that_was_folded_in_is_caught(judge):
+    text = """g (float[4] x, float[1] gain) => (float[4] y)
+      <float[1] gain = {2}, float[1] two = {2}> { y = Mul(x, gain) }"""
+    assert judge(text, text.replace("(x, gain)", "(x, two)")).status == "failed"
+
+
+def test_leave_to_quantize_an_activation_is_withdrawn(judge):
+    text = """g (float[8, 64] x) => (float[8, 16] y)
+      <uint8[16, 2, 16] w = {{...}}, float[16, 2] scales = {{...}}> {{
+      y = com.microsoft.MatMulNBits<K = 64, N = 16, bits = 4, block_size = 32{}>(x, w, scales)
+    }}"""
+    assert judge(text.format(", accuracy_level = 4"), text.format("")).status == "exact"
+
+
+KERNELS = {
+    "MatMulInteger": "(int32[4, 4] y) {{ {} y = MatMulInteger(a, b) }}",
+    "ConvInteger": """(int32[?, ?, ?] y) {{ {} image = Unsqueeze(b, first)
+      kernel = Unsqueeze(a, first) y = ConvInteger(image, kernel) }}""",
+    "QLinearMatMul": "(uint8[4, 4] y) {{ {} y = QLinearMatMul(a, s, u, b, s, i, wide, u) }}",
+    "QGemm": '(float[4, 4] y) {{ {} y = com.microsoft.QGemm(a, s, u, b, s, i) }}',
+    "MatMulIntegerToFloat": """(float[4, 4] y) {{ {}
+      y = com.microsoft.MatMulIntegerToFloat(a, b, s, s) }}""",
+    "DynamicQuantizeMatMul": """(float[4, 4] y) {{ {} real = Cast<to = 1>(a)
+      y = com.microsoft.DynamicQuantizeMatMul(real, b, s) }}""",
+}  # fmt: skip
+PARAMETERS = """s = Constant<value = float {1}>() wide = Constant<value = float {1024}>()
+  u = Constant<value = uint8 {0}>() i = Constant<value = int8 {0}>()
+  first = Constant<value = int64[1] {0}>()"""
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_copies_multiply_no_signed_by_unsigned_codes(runtime, monkeypatch, kernel):
+    monkeypatch.setattr(copies, "saturates", lambda _: True)
+    text = "g (uint8[4, 4] a, int8[4, 4] b) => " + KERNELS[kernel].format(PARAMETERS)
+    stored = read(parse_model(text))
+    copy = copies.exact_copy(copies.program_of(stored), runtime)
+    assert sum(node.attribute("to") == 2 for node in copy.nodes) >= 1
+    feeds = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
+    exact = 4 * 255 * 127 * (4 if kernel == "ConvInteger" else 1)
+    expected = round(exact / 1024) if kernel == "QLinearMatMul" else exact
+    assert set(observe(stored, ["y"], [feeds], runtime)[0]["y"].flat) == {expected}
+
+
+def test_shifted_copies_still_tell_right_from_wrong(judge, monkeypatch):
+    monkeypatch.setattr(copies, "saturates", lambda _: True)
+    fused = perceptron(fused=True)
+    assert judge(perceptron(), fused).status == "close"
+    assert judge(perceptron(), changed(fused, "wz", lambda zero: zero + 1)).status == "failed"
+
+
+def test_the_probe_agrees_with_the_kernel():
+    model = parse_model(
+        "g (uint8[1, 64] a, int8[64, 1] b) => (int32[1, 1] y) { y = MatMulInteger(a, b) }"
+    )
+    feeds = {"a": np.full((1, 64), 250, np.uint8), "b": np.full((64, 1), -120, np.int8)}
+    with Runtime() as runtime:
+        (result,) = runtime.run(model.SerializeToString(), [feeds])
+        assert copies.saturates(runtime) == (result["y"].item() != -64 * 250 * 120)
