@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qpasses.analysis import scheme
+from qpasses.analysis import saturation, scheme
 from qpasses.analysis.layers import Layer, layers
 from qpasses.errors import IllegalNodesError
 from qpasses.graph.operators import describe, operator
@@ -68,6 +68,7 @@ class _Describer(Observer):
             "scheme": {"styles": scheme.styles(graph), "tensors": tensors},
             "bytes_by_type": _bytes_by_type(graph),
             "float_layers": [_float_layer(layer) for layer in found if not layer.integer],
+            "saturation": _saturation(graph),
         }
 
 
@@ -78,6 +79,16 @@ def _bytes_by_type(main: ir.Graph) -> dict[str, int]:
             if (tensor := value.const_value) is not None:
                 sizes[tensor.dtype.name.lower()] += tensor.nbytes
     return dict(sizes.most_common())
+
+
+def _saturation(graph: ir.Graph) -> list[Report]:
+    """From the weights alone: the worst case, in multiples of the layer's own rounding noise."""
+    exposed = (one for one in saturation.products(graph) if one.stored.dtype == ir.DataType.INT8)
+    return [
+        {"node": one.layer.name, "op": operator(one.layer.node), "worst_case": one.worst_case}
+        for one in exposed
+        if one.worst_case > saturation.TOLERANCE
+    ]
 
 
 def _float_layer(layer: Layer) -> Report:

@@ -27,9 +27,8 @@ class Kind(NamedTuple):
 
 def styles(graph: Graph) -> list[str]:
     """Any of `dynamic`, `Q/DQ` and `QOperator`; else `weight-only`; empty for a float model."""
-    nodes = list(walk(graph))
-    found = {style for node in nodes if (style := _style(node))}
-    return sorted(found) or (["weight-only"] if any(map(quantized_inputs, nodes)) else [])
+    found = {style for node in walk(graph) if (style := _style(node))}
+    return sorted(found) or (["weight-only"] if kinds(graph) else [])
 
 
 def kinds(graph: Graph) -> Counter[Kind]:
@@ -39,7 +38,20 @@ def kinds(graph: Graph) -> Counter[Kind]:
         for node in walk(graph)
         for codes, inputs in quantized_inputs(node)
     }
-    return Counter(by_tensor.values())
+    return Counter([*by_tensor.values(), *filter(None, map(_cast_weight, walk(graph)))])
+
+
+def _cast_weight(node: Node) -> Kind | None:
+    """A weight whose dequantization is spelled out as Cast, perhaps Sub, and Mul."""
+    stored = Const.of(operand(node)) if node.op_type == "Cast" else None
+    if stored is None or len(stored.shape) < 2 or stored.dtype in (DataType.BOOL, DataType.STRING):
+        return None
+    users = node.outputs[0].consumers()
+    subtractions = [user for user in users if user.op_type == "Sub"]
+    is_zero_point = any(operand(user, 1) is node.outputs[0] for user in subtractions)
+    if stored.dtype.bitwidth > 8 or is_zero_point:
+        return None
+    return Kind("weight", stored.dtype.name.lower(), None, symmetric=not subtractions)
 
 
 def _style(node: Node) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 
 from qpasses.report.data import Report
 from qpasses.report.plain import printable
@@ -12,7 +13,7 @@ from qpasses.report.plain import printable
 def render(report: Report) -> str:
     title = "{model}: {nodes:,} nodes, {bytes:,} bytes, opset {opset}".format(**report)
     lines = [title]
-    for section in (_scheme, _bytes, _layers, _blockers):
+    for section in (_scheme, _bytes, _layers, _saturation, _blockers):
         if found := list(section(report)):
             lines += ["", found[0], *(f"  {line}" for line in found[1:])]
     return "\n".join(map(printable, lines))
@@ -39,6 +40,17 @@ def _layers(report: Report) -> Iterator[str]:
             **report
         )
         yield from _grouped(report["float_layers"], "{op} {reason}".format_map)
+
+
+def _saturation(report: Report) -> Iterator[str]:
+    if report["integer_layers"]:
+        exposed = report["saturation"]
+        yield f"Layers that can saturate on x86 without VNNI: {len(exposed) or 'none'}"
+        if worst := max(exposed, key=itemgetter("worst_case"), default=None):
+            yield "at worst {worst_case:.3g} times its own rounding noise, in {node}".format(
+                **worst
+            )
+            yield "`optimize --target onnxruntime` measures this on samples, and prevents it"
 
 
 def _blockers(report: Report) -> Iterator[str]:

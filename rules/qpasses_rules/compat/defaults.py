@@ -2,8 +2,9 @@
 
 from onnx_ir import Value
 
-from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
 from qpasses.graph.quantization import QUANTIZE, code_type
+from qpasses.graph.sizes import dims, rank
 from qpasses.rewrite import EXACT, Builder, any_of, known, lowering, require
 from qpasses_rules.quantization.zero_points import default_zero_point
 
@@ -40,6 +41,22 @@ def state_resize_mode(b: Builder) -> Value:
     """Write out the default mode of a Resize, without which OpenCV refuses it."""
     require("mode" not in b.root.attributes, "the mode is given")
     return b.like_root(*b.root.inputs, mode="nearest")
+
+
+@lowering(any_of(f"{MICROSOFT}.RotaryEmbedding"), numerics=EXACT)
+def state_rotary_layout(b: Builder, x: Value) -> Value:
+    """Write out the `interleaved` that OpenVINO needs, and the `num_heads` that tract does.
+
+    Without `num_heads` whole heads are rotated, so a head is twice as wide as the cosine table.
+    """
+    heads = attribute(b.root, "num_heads")
+    require(not heads or "interleaved" not in b.root.attributes, "the layout is given")
+    if not heads and rank(x) != 4:
+        width, half = ((dims(value) or [None])[-1] for value in (x, operand(b.root, 2)))
+        fixed = width // (2 * half) if isinstance(width, int) and isinstance(half, int) else None
+        heads = known(fixed, "the size of a head is not fixed")
+    interleaved = attribute(b.root, "interleaved", 0)
+    return b.like_root(*b.root.inputs, interleaved=interleaved, num_heads=heads)
 
 
 def _with_zero_points(b: Builder) -> Value:

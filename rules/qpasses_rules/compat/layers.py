@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from onnx_ir import DataType, Node, Value
@@ -106,6 +107,16 @@ def average_by_convolution(b: Builder, x: Value) -> Value:
     weight = b.constant(np.full((channels, 1, *kernel), 1 / np.prod(kernel)), x.dtype)
     layout = {name: attribute(b.root, name) for name in ("dilations", "pads", "strides")}
     return b.Conv(x, weight, group=channels, auto_pad=b.root.attributes.get("auto_pad"), **layout)
+
+
+@lowering(any_of("Flatten"), numerics=EXACT)
+def flatten_by_reshape(b: Builder, x: Value) -> Value:
+    """Spell a Flatten out as a Reshape. In a Flatten, tract cannot multiply two free sizes."""
+    axes, cut = range(known(rank(x), "the rank is unknown")), attribute(b.root, "axis")
+    shape = b.Shape(x)
+    sides = [[b.Gather(shape, [axis]) for axis in side] for side in (axes[:cut], axes[cut:])]
+    sizes = [reduce(b.Mul, side) if side else b.constant([1], DataType.INT64) for side in sides]
+    return b.Reshape(x, b.Concat(*sizes, axis=0), allowzero=1 if b.opset >= 14 else None)
 
 
 @lowering(any_of("MaxPool"), numerics=EXACT)

@@ -10,7 +10,11 @@ from qpasses.rewrite import Const, Dequantized
 from qpasses_rules.compat import conditions as where
 from qpasses_rules.compat.concat import concatenate_unsigned, joins_signed_codes
 from qpasses_rules.compat.conditions import QUANTIZERS, microsoft, refuses, types
-from qpasses_rules.compat.defaults import state_conv_zero_points, state_matmul_zero_points
+from qpasses_rules.compat.defaults import (
+    state_conv_zero_points,
+    state_matmul_zero_points,
+    state_rotary_layout,
+)
 from qpasses_rules.compat.layers import (
     InnerScale,
     average_by_convolution,
@@ -100,6 +104,7 @@ OPENVINO = runtime_target(
         concatenate_unsigned,
         state_conv_zero_points,
         state_matmul_zero_points,
+        state_rotary_layout,
         scale_input_instead_of_weight,
         spread_blocks,
         average_by_convolution,

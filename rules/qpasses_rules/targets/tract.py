@@ -4,10 +4,11 @@ from onnx_ir import DataType, Node
 
 from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
-from qpasses.graph.sizes import rank
+from qpasses.graph.sizes import dims, rank
 from qpasses_rules.compat import conditions as where
 from qpasses_rules.compat.conditions import QUANTIZERS, microsoft, refuses, types
-from qpasses_rules.compat.defaults import state_code_type
+from qpasses_rules.compat.defaults import state_code_type, state_rotary_layout
+from qpasses_rules.compat.layers import flatten_by_reshape
 from qpasses_rules.compat.narrow_types import (
     look_up_float8_weight,
     widen_quantized_pair,
@@ -47,6 +48,14 @@ def _feeds_quantized_softmax(dequantize: Node) -> bool:
     return any(where.readers(softmax, *QUANTIZE) for softmax in softmaxes)
 
 
+def _multiplies_free_sizes(flatten: Node) -> bool:
+    free, cut = (
+        [not isinstance(size, int) for size in dims(operand(flatten)) or ()],
+        attribute(flatten, "axis"),
+    )
+    return max(sum(free[:cut]), sum(free[cut:])) > 1
+
+
 def _has_batched_zero_point(matmul: Node) -> bool:
     return (rank(input_at(matmul, 3)) or 0) > 2
 
@@ -68,7 +77,7 @@ def _has_bias_and_sum(norm: Node) -> bool:
 TRACT = runtime_target(
     "tract",
     "what tract loads and computes correctly",
-    first=[widen_quantized_pair, state_code_type],
+    first=[widen_quantized_pair, state_code_type, state_rotary_layout, flatten_by_reshape],
     last=[widen_weight, look_up_float8_weight],
     objections=[
         lacks(_MISSING),
@@ -81,6 +90,7 @@ TRACT = runtime_target(
         refuses(QUANTIZE, where.has_attribute("output_dtype"), "has an output_dtype"),
         refuses(QUANTIZE, _wraps_around, "reads a mask far outside its range"),
         refuses(DEQUANTIZE, _feeds_quantized_softmax, "feeds a softmax that is quantized again"),
+        refuses("Flatten", _multiplies_free_sizes, "multiplies two free sizes"),
         refuses("MatMulInteger", where.has_vector_operand(0, 1), "has a 1-D operand"),
         refuses("MatMulInteger", _has_batched_zero_point, "has a batch of zero points"),
         refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
