@@ -2,12 +2,13 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import qpasses
 from qpasses.errors import IllegalNodesError
 from qpasses.testing import parse_model
-from tests.support.lowering import TARGETS, lower
+from tests.support.lowering import TARGETS, lower, reals, run
 
 MIXED = """g (float[batch,64] x) => (float[batch,64] y)
   <float s = {0.05}, uint8 z = {128}, float small = {0.001}, uint8[64,64] first = {...},
@@ -57,3 +58,16 @@ def test_a_kept_reader_is_not_bypassed():
     }""")
     lowered, _ = lower(model, "qdq", keep=["rescale"])
     assert (lowered.graph.node[-1].name, lowered.graph.node[-1].op_type) == ("rescale", "Mul")
+
+
+@pytest.mark.parametrize("columns", [3, 4])
+def test_two_bit_weights_survive_onnxruntime_optimizer(columns):
+    model = parse_model(f"""g (float[4,64] x) => (float[4,{columns}] y)
+      <uint8[{columns},2,8] w = {{...}}, float[{columns},2] scale = {{...}}> {{
+      y = com.microsoft.MatMulNBits<K = 64, N = {columns}, bits = 2, block_size = 32>(x, w, scale)
+    }}""")
+    feeds = {"x": reals(np.random.default_rng(0), 4, 64)}
+    (expected,) = run(model, feeds)
+    deployed = onnxruntime.InferenceSession(lower(model, "qdq")[0].SerializeToString())
+    # Its fusion quantizes the activations, which costs about a hundredth.
+    assert np.abs(deployed.run(None, feeds)[0] - expected).max() < 0.03 * np.abs(expected).max()

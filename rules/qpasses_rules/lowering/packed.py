@@ -31,6 +31,7 @@ def lower_matmul_n_bits(b: Builder, x: Value) -> Value:
     """MatMulNBits is MatMul with a blocked DequantizeLinear of its weight, plus its bias.
 
     The default zero point is the middle code, so without one the codes are shifted to signed.
+    DequantizeLinear has no fractional zero point, so one is subtracted by arithmetic.
     `accuracy_level` only permits a kernel to be less exact, and is dropped.
     """
     require(input_at(b.root, 4) is None, "g_idx reorders the weight's rows")
@@ -45,13 +46,17 @@ def lower_matmul_n_bits(b: Builder, x: Value) -> Value:
 
     codes = _codes(b, unpacked(packed, depth), signed=zero_point is None)
     scales = b.constant(scale.array.reshape(columns, blocks).T)
-    if zero_point is None or zero_point.dtype == DataType.UINT8:
+    is_fractional = zero_point is not None and zero_point.dtype != DataType.UINT8
+    if is_fractional:
+        offsets: Value | None = b.constant(_constant(b, 3).array.reshape(columns, blocks).T)
+    else:
         offsets = zero_point and _codes(b, unpacked(_constant(b, 3), blocks), signed=False)
-        weight = b.dequantize(codes, QuantParams(scales, offsets, 0, block_size))
-    else:  # A float zero point may be fractional, which DequantizeLinear cannot express.
-        offsets = b.constant(_constant(b, 3).array.reshape(columns, blocks).T)
-        real = dequantize_by_arithmetic(b, codes, QuantParams(scales, offsets, 0, block_size))
-        weight = b.cast(real, scale.dtype)
+    params = QuantParams(scales, offsets, 0, block_size)
+    # onnxruntime's optimizer misreads a 2-bit DequantizeLinear whose rows do not fill whole bytes.
+    if is_fractional or (_bits(b) == 2 and columns % 4):
+        weight = b.cast(dequantize_by_arithmetic(b, codes, params), scale.dtype)
+    else:
+        weight = b.dequantize(codes, params)
     return plus(b, b.MatMul(x, weight), input_at(b.root, 5))
 
 
