@@ -102,9 +102,10 @@ def test_a_signal_while_onnx_sets_up_its_native_module(tmp_path):
         calls = itertools.count()
 
         def signal_at_the_eighth_call(frame, event, _):
-            arguments = frame.f_back.f_locals.get("args", ()) if event == "call" else ()
-            inside = any("onnx_cpp2py" in getattr(one, "__name__", "") for one in arguments)
-            if inside and next(calls) == 8:
+            if event != "call" or frame.f_back.f_code.co_name != "_call_with_frames_removed":
+                return
+            loader = frame.f_back.f_back.f_locals.get("self")
+            if "onnx_cpp2py" in getattr(loader, "name", "") and next(calls) == 8:
                 sys.setprofile(None)
                 signal.raise_signal(signal.SIGTERM)
 
