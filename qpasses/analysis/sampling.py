@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
 
 import onnx_ir as ir
 
@@ -44,5 +43,5 @@ def _candidates(model: StoredModel, options: Options, runtime: Runtime) -> Itera
     if baseline.given:
         yield baseline.given
     else:
-        yield list(chain(*next(baseline.generator.attempts())))
+        yield next(baseline.generator.attempts())
         yield baseline.run().samples
