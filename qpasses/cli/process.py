@@ -35,6 +35,8 @@ def run_to_exit(main: Callable[[], int]) -> NoReturn:
 
     # Nearly all that a run allocates lives to its end, so collecting only costs time.
     gc.disable()
+    # Else numpy's idle threads spin at import, on the cores that the child needs for its own.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     status = 0
     try:
         _handle_signals(stop)
