@@ -71,3 +71,17 @@ def test_two_bit_weights_survive_onnxruntime_optimizer(columns):
     deployed = onnxruntime.InferenceSession(lower(model, "qdq")[0].SerializeToString())
     # Its fusion quantizes the activations, which costs about a hundredth.
     assert np.abs(deployed.run(None, feeds)[0] - expected).max() < 0.03 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_forms_that_only_onnxruntime_takes_pass_the_full_check(target):
+    spectrum = """g (float[1,16] x) => (float[1,3,5,2] y) <int64 step = {4}, int64 length = {8}> {
+      y = STFT(x, step, "", length)
+    }"""
+    lowered, _ = lower(parse_model(spectrum, 17), target)
+    assert [node.op_type for node in lowered.graph.node][-1:] == ["STFT"]
+    per_axis = """g (int8[2,3] x) => (float[2,3] y) <float[3] scale = {...}> {
+      y = DequantizeLinear(x, scale)
+    }"""
+    lowered, _ = lower(parse_model(per_axis, 11), target)
+    assert lowered.opset_import[0].version == (11 if target == "arithmetic" else 13)

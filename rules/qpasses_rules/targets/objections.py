@@ -20,11 +20,8 @@ def _beyond_the_schema(node: Node) -> str | None:
         return "has a signal with no axis for its real and imaginary parts"
     if node.op_type in QUANTIZE + DEQUANTIZE and (node.version or 0) < 13:
         length, *_ = dims(operand(node, 1)) or (1,)
-        return (
-            "has a scale per axis before opset 13"
-            if isinstance(length, int) and length > 1
-            else None
-        )
+        if isinstance(length, int) and length > 1:
+            return "has a scale per axis before opset 13"
     return None
 
 
