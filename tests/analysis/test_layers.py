@@ -4,8 +4,8 @@ import pytest
 
 from qpasses.analysis.layers import layers
 from qpasses.testing import parse_model
-from tests.support.deployed import integer_kernels, on_x86
-from tests.support.networks import attention_network, inferred, residual_network
+from tests.support.qdq_networks import attention_network, inferred, residual_network
+from tests.support.speed import integer_kernels, on_x86
 
 pytestmark = on_x86
 

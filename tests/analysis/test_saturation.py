@@ -5,7 +5,7 @@ import pytest
 
 from qpasses.analysis.saturation import TOLERANCE, exposed_weights, products
 from qpasses.testing import parse_model
-from tests.support.networks import inferred, with_constants
+from tests.support.qdq_networks import inferred, with_constants
 
 PARAMETERS = "float s = {1}, uint8 u = {0}, int8 i = {0}"
 

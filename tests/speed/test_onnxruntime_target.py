@@ -2,11 +2,11 @@
 
 import pytest
 
-import qpasses
 from qpasses.errors import IllegalNodesError
 from qpasses.testing import parse_model
-from tests.support.deployed import deployed_operators, integer_kernels, on_x86
-from tests.support.networks import attention_network, residual_network
+from tests.support.deployment import deployed_operators
+from tests.support.qdq_networks import attention_network, residual_network
+from tests.support.speed import for_onnxruntime, integer_kernels, on_x86
 
 FORMS = [
     {},
@@ -23,7 +23,7 @@ CONSTANTS = """float s = {0.5}, uint8 z = {9}, int8 i = {0}, float[4] scale = {1
 
 
 def optimized(model, **options):
-    result = qpasses.optimize(model, target="onnxruntime", **options)
+    result = for_onnxruntime(model, **options)
     return result.to_proto(), result.report
 
 

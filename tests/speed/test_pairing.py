@@ -8,12 +8,11 @@ import numpy as np
 import onnx
 import pytest
 
-import qpasses
 from qpasses.analysis.saturation import products
 from qpasses.testing import parse_model
-from tests.support.deployed import on_x86
-from tests.support.networks import inferred
+from tests.support.qdq_networks import inferred
 from tests.support.running import outputs_of
+from tests.support.speed import for_onnxruntime, on_x86
 
 # Two readers keep onnxruntime from making the activation uint8, so the original runs in float.
 TWO_READERS = """g (float[16,64] x) => (float[16,32] y, float[16,64] twice)
@@ -40,7 +39,7 @@ def sample(spread):
 
 def optimized(zero_point, spread, **options):
     model = parse_model(TWO_READERS.replace("ZERO", str(zero_point)))
-    return qpasses.optimize(model, target="onnxruntime", inputs=[{"x": sample(spread)}], **options)
+    return for_onnxruntime(model, inputs=[{"x": sample(spread)}], **options)
 
 
 def weight_type(result):
@@ -66,12 +65,12 @@ def test_codes_at_both_ends_get_a_uint8_weight():
     assert weight_type(result) == "UINT8"
     assert len(result.report["kept_from_saturating"]) == 1
     inputs = [{"x": sample(9)}]
-    again = qpasses.optimize(result.to_proto(), target="onnxruntime", inputs=inputs, verify=False)
+    again = for_onnxruntime(result.to_proto(), inputs=inputs, verify=False)
     assert not again.report["rules"]
 
 
 def test_a_weight_that_another_node_reads_becomes_uint8_at_load():
-    result = qpasses.optimize(parse_model(SHARED_WEIGHT), target="onnxruntime").to_proto()
+    result = for_onnxruntime(parse_model(SHARED_WEIGHT)).to_proto()
     (matmul,) = (node for node in inferred(result) if node.op_type == "MatMulInteger")
     assert [one.dtype.name for one in matmul.inputs[:2]] == ["UINT8", "UINT8"]
     assert sum(list(one.dims) == [64, 32] for one in result.graph.initializer) == 1

@@ -6,7 +6,7 @@ float. Such a layer is no complete unit, so it runs in float on operands that we
 
 from onnx_ir import Value
 
-from qpasses.analysis.units import fuses, quantizer
+from qpasses.analysis.units import fuses
 from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.rewrite import ROUNDING, Builder, Const, Dequantized, known, require, rule
 from qpasses_rules.fusion.channels import ScaleProduct
@@ -41,9 +41,8 @@ def stranded_matmul_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Va
 
 @rule(any_layer("Conv"), numerics=ROUNDING)
 def stranded_conv_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Value:
-    """Run a Conv of dequantized operands, with a float result, as an integer matmul."""
+    """Run a Conv of dequantized operands, that nothing quantizes, as an integer matmul."""
     _require_stranded(b, x)
-    require(not quantizer(b.root.outputs[0]), "the result is quantized")
     weight, zw = Const.of(w.codes), Const.of(w.params.zero_point)
     scale = ScaleProduct.of(times(b, scalar(b, x.params.scale), w.params.scale))
     require(zw or w.params.zero_point is None, "the weight or a scale is not constant")

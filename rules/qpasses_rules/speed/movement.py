@@ -61,9 +61,8 @@ def move_before_dequantize(b: Builder, x: Dequantized) -> Sequence[Value]:
     )
     require(not any(map(borders_float_layer, mover.outputs)), "it borders on a float layer")
     if mover.op_type == "Transpose" and not x.params.per_tensor:
-        require(
-            not feeds_float_matmul(mover.outputs[0]), "onnxruntime would quantize the other operand"
-        )
+        is_weight_only = feeds_float_matmul(mover.outputs[0])
+        require(not is_weight_only, "onnxruntime would quantize the other operand")
         order = _permutation(mover, x.params)
         axis = order.index(x.params.axis % len(order))
         return [dequantize_like(b, x, b.like_root(x.codes), axis=axis)]
@@ -73,16 +72,13 @@ def move_before_dequantize(b: Builder, x: Dequantized) -> Sequence[Value]:
 @rule(any_of("Concat"), numerics=EXACT)
 def concat_before_dequantize(b: Builder, x: Dequantized) -> Value:
     """Join the codes of tensors that share a scale and zero point, and dequantize once."""
-    require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")
+    dtype = x.codes.dtype
+    require(dtype in EIGHT_BIT, "the codes are not 8-bit integers")
     require(x.params.per_tensor, "the scale is not per tensor")
     require(not borders_float_layer(b.root.outputs[0]), "it borders on a float layer")
     parts = [known(Dequantized.of(one), "a part is not quantized") for one in b.root.inputs]
-    require(
-        all(
-            one.codes.dtype == x.codes.dtype and same_params(one.params, x.params) for one in parts
-        ),
-        "the parts are quantized differently",
-    )
+    alike = (same_params(one.params, x.params) and one.codes.dtype == dtype for one in parts)
+    require(all(alike), "the parts are quantized differently")
     return dequantize_like(b, x, b.like_root(*(one.codes for one in parts)))
 
 
@@ -144,9 +140,7 @@ def _is_real_zero(value: Value) -> bool:
     if (real := Dequantized.of(value)) is None:
         return is_zero(value)
     codes, zero_point = Const.of(real.codes), real.params.constant_zero_point
-    return (
-        codes is not None and keeps_order(real.params) and bool(np.all(codes.array == zero_point))
-    )
+    return bool(codes and keeps_order(real.params) and np.all(codes.array == zero_point))
 
 
 def _permutation(transpose: Node, params: QuantParams) -> list[int]:

@@ -9,22 +9,11 @@ from qpasses.analysis.units import (
     dequantizer,
     has_kernel_bias,
     has_kernel_layout,
+    quantizer,
 )
-from qpasses.graph.operators import MICROSOFT, operand, operator
+from qpasses.graph.operators import operand, operator
 from qpasses.graph.quantization import DEQUANTIZE
-from qpasses.rewrite import (
-    EXACT,
-    ONE_STEP,
-    ROUNDING,
-    Builder,
-    Dequantized,
-    any_of,
-    known,
-    require,
-    rule,
-)
-from qpasses.rewrite.steps import Replacement
-from qpasses_rules.lowering.qlinear import lower_qlinear_softmax
+from qpasses.rewrite import EXACT, ROUNDING, Builder, Dequantized, any_of, known, require, rule
 from qpasses_rules.quantization.zero_points import default_zero_point
 from qpasses_rules.simplify.padding import Padded, total_pads
 from qpasses_rules.speed.layers import (
@@ -81,12 +70,14 @@ def odd_bias_to_float(
 def part_unsound_unit(b: Builder, x: Dequantized, w: Dequantized) -> Value:
     """Keep onnxruntime from fusing a layer that its integer kernels would get wrong.
 
-    It takes a vector of weight scales to run along the output channels, and a Gemm's bias to be
-    in steps of the sums, without always checking. Dequantized by arithmetic, the operands form no
-    unit.
+    Without always checking, it takes activations to have one scale, a vector of weight scales to
+    run along the output channels, and a Gemm's bias to be in steps of the sums. Dequantized by
+    arithmetic, the operands form no unit.
     """
     require({x.codes.dtype, w.codes.dtype} <= {*EIGHT_BIT}, "the codes are not 8-bit integers")
-    require(not has_kernel_layout(b.root) or _has_misscaled_bias(b.root), "the unit is sound")
+    result = quantizer(b.root.outputs[0]) if b.root.op_type == "Conv" else None
+    is_laid_out = has_kernel_layout(b.root) and (result is None or result.params.per_tensor)
+    require(not is_laid_out or _has_misscaled_bias(b.root), "the unit is sound")
     return b.like_root(in_arithmetic(b, x), in_arithmetic(b, w), *b.root.inputs[2:])
 
 
@@ -107,24 +98,3 @@ def pad_into_quantized_conv(b: Builder, x: Dequantized) -> Value:
     require(is_zero, "the border is not the zero point")
     real = b.like(x.node, padded.source, *x.node.inputs[1:])
     return b.like_root(real, *b.root.inputs[1:], pads=total_pads(b, padded), auto_pad=None)
-
-
-@rule(
-    lambda op, x: op.QuantizeLinear(op.Softmax(x), _allow_other_inputs=True),
-    lambda op, x: op.QuantizeLinear(op.Softmax(x), _allow_other_inputs=True, _domain=MICROSOFT),
-    numerics=EXACT,
-)
-def keep_softmax_in_float(b: Builder, x: Dequantized) -> Value:
-    """Part a Softmax from its quantizer with an Abs, which changes no probability.
-
-    onnxruntime would fuse the unit into QLinearSoftmax, a scalar loop that is several times
-    slower than the float kernel with its conversions, and that rounds differently.
-    """
-    require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")
-    return b.like_root(b.Abs(operand(b.root)), *b.root.inputs[1:])
-
-
-@rule(any_of(f"{MICROSOFT}.QLinearSoftmax"), numerics=ONE_STEP)
-def unfuse_qlinear_softmax(b: Builder) -> Replacement:
-    """Run a QLinearSoftmax as Softmax between DQ and Q, which is several times quicker."""
-    return lower_qlinear_softmax.function(b)
