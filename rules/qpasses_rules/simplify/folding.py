@@ -44,13 +44,18 @@ def fold_half_precision_constants(editor: Editor) -> None:
 
 def _fold(editor: Editor, wanted: Callable[[Node], bool]) -> None:
     pending: Iterable[Node] = editor.nodes()
-    while waiting := [node for node in pending if _fold_or_defer(editor, node, wanted)]:
-        waiting = _with_half_chains(editor, waiting)
-        for node, results in zip(waiting, compute(waiting, editor.runtime), strict=True):
-            node.meta[_UNRUNNABLE] = results is None
-            if results is not None and node.graph is not None:
-                _replace(editor, node, results)
-        pending = editor.nodes()
+    while pending:
+        seen = len(editor.disturbed)
+        if waiting := [node for node in pending if _fold_or_defer(editor, node, wanted)]:
+            _fold_on_runtime(editor, _with_half_chains(editor, waiting))
+        pending = dict.fromkeys(editor.disturbed[seen:])
+
+
+def _fold_on_runtime(editor: Editor, nodes: Sequence[Node]) -> None:
+    for node, results in zip(nodes, compute(nodes, editor.runtime), strict=True):
+        node.meta[_UNRUNNABLE] = results is None
+        if results is not None and node.graph is not None:
+            _replace(editor, node, results)
 
 
 def _fold_or_defer(editor: Editor, node: Node, wanted: Callable[[Node], bool]) -> bool:
