@@ -13,7 +13,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.analysis.layers import Layer, weight_position
 from qpasses.analysis.units import quantizer
-from qpasses.graph.operators import input_at, operand, operator
+from qpasses.graph.operators import input_at, operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.rewrite import EXACT, Array, Builder, Const, Editor, QuantParams, graph_pass
 from qpasses_rules.quantization.recoding import Conversion, node_order, recode
@@ -77,7 +77,7 @@ def _is_symmetric(region: Region) -> bool:
 def _gains_by_uint8(region: Region) -> bool:
     if not all(QuantParams.of(node).per_tensor for node in region.nodes(*QUANTIZE, *DEQUANTIZE)):
         return False
-    uses, is_constant = list(_uses(region)), all(map(Const.of, region.sources()))
+    uses, is_constant = list(_uses(region)), all(map(_is_constant, region.sources()))
     if is_constant and any(position == weight_position(node) for node, position in uses):
         return False
     writers = (operand(node).producer() for node in region.nodes(*QUANTIZE))
@@ -91,6 +91,16 @@ def _gains_by_uint8(region: Region) -> bool:
     return is_small and any(
         node.op_type in _NEED_ONE_TYPE and quantizer(node.outputs[0]) for node, _ in uses
     )
+
+
+def is_packed(codes: Value) -> bool:
+    constant = Const.of(codes)
+    return constant is not None and constant.dtype.is_integer() and constant.dtype.bitwidth < 8
+
+
+def _is_constant(source: Value) -> bool:
+    cast = producer(source, "Cast")
+    return is_packed(operand(cast)) if cast else Const.of(source) is not None
 
 
 def _is_quantized_layer(node: Node | None) -> bool:

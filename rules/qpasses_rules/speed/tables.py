@@ -33,6 +33,8 @@ _COSTS = {
 }
 _ROWS = 8
 """GatherElements gives a row to each thread, so the table has several, all alike."""
+_LONG_ROW = 1024
+"""From this length it is cheap to repeat the table for every row, which needs no Reshape."""
 
 _TABLES = "qpasses.tables"
 
@@ -176,7 +178,10 @@ def _saving(result: Value, family: _Family) -> float:
 def _look_up(codes: Value, table: Array, b: Builder) -> Value:
     """GatherElements takes a quarter of the time that Gather does for single bytes."""
     shape = dims(codes) or ()
+    positions = b.Cast(codes, to=DataType.INT32)
+    if shape and isinstance(shape[-1], int) and shape[-1] >= _LONG_ROW:
+        tables = b.Expand(table, b.Concat(b.Slice(b.Shape(codes), [0], [-1]), [1], axis=0))
+        return b.GatherElements(tables, positions, axis=-1)
     rows = gcd(_ROWS, prod(size for size in shape if isinstance(size, int)))
-    positions = b.Reshape(b.Cast(codes, to=DataType.INT32), [rows, -1])
-    found = b.GatherElements(np.tile(table, (rows, 1)), positions, axis=1)
+    found = b.GatherElements(np.tile(table, (rows, 1)), b.Reshape(positions, [rows, -1]), axis=1)
     return reshape_to(b, found, shape) or b.Reshape(found, b.Shape(codes), allowzero=1)

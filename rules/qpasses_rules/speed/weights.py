@@ -1,8 +1,8 @@
-"""The quantized weights of layers that run in float."""
+"""Weights that onnxruntime should unpack once, at load. The file keeps them as they are."""
 
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
-from qpasses.analysis.units import dequantizer, quantizer
+from qpasses.analysis.units import EIGHT_BIT, dequantizer, has_kernel_layout, quantizer
 from qpasses.graph.operators import operand, operator
 from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.rewrite import (
@@ -14,12 +14,23 @@ from qpasses.rewrite import (
     require,
     rule,
 )
-from qpasses_rules.speed.layers import feeds_float_matmul, in_arithmetic
+from qpasses_rules.quantization.signedness import is_packed
+from qpasses_rules.speed.layers import any_layer, feeds_float_matmul, in_arithmetic
 
 LARGE = 1024
 """Below this many elements the form of a weight makes no difference to the time."""
 
 _FLOAT_LAYERS = ("Conv", "ConvTranspose", "GRU", "Gemm", "LSTM", "RNN")
+
+
+@rule(any_layer("Conv", "Gemm"), numerics=EXACT)
+def widen_weight_at_load(b: Builder, x: Dequantized, w: Dequantized) -> Value:
+    """Cast a 2-bit or 4-bit weight to int8, for which there are integer kernels."""
+    require(is_packed(w.codes), "the weight is not a packed integer constant")
+    require(x.codes.dtype in EIGHT_BIT and has_kernel_layout(b.root), "no kernel would take it")
+    zero_point = w.params.zero_point and b.Cast(w.params.zero_point, to=DataType.INT8)
+    weight = b.like(w.node, b.Cast(w.codes, to=DataType.INT8), w.params.scale, zero_point)
+    return b.like_root(x, weight, *b.root.inputs[2:])
 
 
 @rule(any_of(*DEQUANTIZE), numerics=EXACT)
