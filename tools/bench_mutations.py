@@ -17,6 +17,7 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -79,8 +80,10 @@ def _onnxsim_check(original: onnx.ModelProto, inputs: dict[str, Any]) -> Check:
 def _onnxslim_check(original: onnx.ModelProto) -> Check:
     from onnxslim import utils
 
+    baseline = cache(lambda: utils.check_onnx(original)[:2])
+
     def passes(candidate: StoredModel) -> bool:
-        inputs, expected, _ = utils.check_onnx(original)
+        inputs, expected = baseline()
         actual, _ = utils.onnxruntime_inference(_whole(candidate), inputs)
         return bool(utils.check_result(expected, actual))
 

@@ -14,6 +14,8 @@ from queue import SimpleQueue
 from typing import Any
 
 _PIPE_BYTES = 1 << 18
+_LEAN = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+"""numpy starts no threads, and memory that one thread frees is there for the others."""
 
 
 class Died(Exception):
@@ -32,8 +34,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             pipesize=_PIPE_BYTES,
-            # The child finds the packages that we do, and numpy starts no threads in it.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | _LEAN | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         self.alive = True
         self._tickets = itertools.count()
