@@ -3,8 +3,7 @@
     python -m tools.bench_mutations [NAME ...] [--each N] [--seed N] [--rename] [--no-peers]
 
 A mutant counts if it runs, and changes an output, on the model's real inputs. Those get padding
-for the mask that is ignored. A peer's check catches a mutant if it passes the model against
-itself, and does not pass the mutant.
+for the mask that is ignored. A check is counted on the models that it passes against themselves.
 """
 
 from __future__ import annotations
@@ -121,7 +120,8 @@ def _measure(model: corpus.Model, arguments: argparse.Namespace) -> Counter[tupl
             del checks[tool]
         for mutant in effective_mutants(stored, inputs, runtime, arguments.each, arguments.seed):
             caught = [tool for tool, passes in checks.items() if not passes(mutant.model)]
-            counts.update((mutant.kind, column) for column in ("mutants", *caught))
+            counts.update((mutant.kind, column) for column in caught)
+            counts.update((mutant.kind, f"{tool} ran") for tool in checks)
             print(f"{model.name}: {mutant.kind} at {mutant.node}: {caught}", file=sys.stderr)
     return counts
 
@@ -137,10 +137,14 @@ def main() -> None:
     counts = Counter[tuple[str, str]]()
     for model in corpus.models(arguments.names, arguments.corpus):
         counts += _measure(model, arguments)
-    columns = ["mutants", "qpasses", *(["onnxsim", "onnxslim"] if arguments.peers else [])]
-    rows = [[kind, *(counts[kind, column] for column in columns)] for kind in KINDS]
-    total = ["all", *(sum(counts[kind, column] for kind in KINDS) for column in columns)]
-    print(table(["bug", *columns], [*rows, total]))
+    tools = ["qpasses", *(["onnxsim", "onnxslim"] if arguments.peers else [])]
+    for (_, column), count in list(counts.items()):
+        counts["all", column] += count
+    rows = [
+        [kind, *(f"{counts[kind, tool]} of {counts[kind, tool + ' ran']}" for tool in tools)]
+        for kind in (*KINDS, "all")
+    ]
+    print(table(["bug", *tools], rows))
 
 
 if __name__ == "__main__":

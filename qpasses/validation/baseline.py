@@ -19,7 +19,7 @@ from qpasses.validation import copies, tensors
 from qpasses.validation.execution import Values, by_name, fed_to, session, try_whole
 from qpasses.validation.inputs.declared import declared_inputs
 from qpasses.validation.inputs.generator import Generator
-from qpasses.validation.inputs.given import given_sample
+from qpasses.validation.inputs.given import check_named_sizes, given_sample
 from qpasses.validation.program import Program
 
 _TRIES_FOR_NUMBERS = 4
@@ -77,6 +77,8 @@ class Baseline:
     def _run_given(self, attempt: _Attempt) -> Run:
         run = attempt(self.given)
         if run.failure and run.failure.cause == Cause.INPUTS:
+            for sample in self.given:
+                check_named_sizes(sample, declared_inputs(self.written))
             raise UnverifiedError(f"the original fails on the inputs given: {run.failure}")
         if run.shows_nothing and not run.failure and not (other := self._search(attempt)).failure:
             return attempt(self.given + other.samples)

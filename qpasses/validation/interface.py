@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from qpasses.validation import tensors
-from qpasses.validation.inputs.declared import Declared, declared_inputs
+from qpasses.validation.execution import Values
+from qpasses.validation.inputs.declared import Declared, declared_inputs, spell
 from qpasses.validation.program import Program
 
 
@@ -26,6 +29,15 @@ def interface_faults(original: Program, candidate: Program) -> Iterator[str]:
             > 1
         ):
             yield f"input {name!r} has another default"
+
+
+def misdeclared_outputs(original: Program, candidate: Program, outputs: Values) -> Iterator[str]:
+    """Declared shapes are often stale, so each is held to the shapes that really come out."""
+    theirs, ours = _outputs(original), _outputs(candidate)
+    for name, values in outputs.items():
+        for shape in (one.shape for one in values if isinstance(one, np.ndarray)):
+            if theirs[name].admits(shape) and not ours[name].admits(shape):
+                yield f"output {name!r} is declared {ours[name]}, but has shape {spell(shape)}"
 
 
 def _outputs(program: Program) -> dict[str, Declared]:
@@ -49,10 +61,5 @@ def _fits(theirs: Declared, ours: Declared, side: str) -> bool:
     if theirs.dtype and (theirs.dtype, theirs.is_sequence) != (ours.dtype, ours.is_sequence):
         return False
     if side == "output":
-        return True  # Declared shapes are often stale; the shapes that come out are compared.
-    if ours.shape is None or theirs.shape is None:
-        return ours.shape is None
-    return len(ours.shape) == len(theirs.shape) and all(
-        isinstance(mine, str) or mine == other
-        for mine, other in zip(ours.shape, theirs.shape, strict=True)
-    )
+        return True
+    return ours.shape is None if theirs.shape is None else ours.admits(theirs.shape)

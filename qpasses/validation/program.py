@@ -6,7 +6,7 @@ Validation reads the stored protobuf and not the IR, so that it shares no fault 
 from __future__ import annotations
 
 import graphlib
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -56,6 +56,11 @@ class Node:
         stated = (one for one in self.proto.attribute if one.name == name)
         return next(map(onnx.helper.get_attribute_value, stated), default)
 
+    def all_writes(self) -> list[str]:
+        """Its outputs, and those of the nodes in its subgraphs."""
+        inner = (Node.of(one) for body in self.bodies.values() for one in body.node)
+        return [*self.writes, *(name for node in inner for name in node.all_writes())]
+
     def __str__(self) -> str:
         return f"node {self.proto.name or next(iter(self.writes), '')!r} ({self.op})"
 
@@ -68,7 +73,7 @@ class Program:
     folder: Path
     graph: onnx.GraphProto
     outer: Program | None = None
-    """The graph around a subgraph. Its constants, and what it derives from them, carry over."""
+    """The graph around a subgraph. The constants and static values that it lends carry over."""
     frozen: frozenset[str] = frozenset()
     """Initializers that are also inputs, but count as constants."""
     nodes: list[Node] = field(init=False)
@@ -77,8 +82,12 @@ class Program:
 
     def __post_init__(self) -> None:
         own = {one.name: one for one in self.graph.initializer if one.name not in self.defaults}
-        self.constants = ChainMap(own, dict(self.outer.constants)) if self.outer else own
-        listed = [Node.of(node.proto) for node in self.outer.static_nodes] if self.outer else []
+        self.constants, listed = own, []
+        if outer := self.outer:
+            captured = outer.static.intersection(_captures(self.graph))
+            listed = [Node.of(node.proto) for node in outer.ancestry(captured)]
+            names = captured.union(*(node.reads for node in listed))
+            own |= {name: outer.constants[name] for name in names if name in outer.constants}
         for proto in self.graph.node:
             if proto.op_type == "Constant" and (tensor := _constant_of(proto)) is not None:
                 own[proto.output[0]] = tensor

@@ -19,6 +19,7 @@ from qpasses.validation import bounds, tensors, wording
 from qpasses.validation.baseline import Run
 from qpasses.validation.execution import Values, run_whole, try_whole
 from qpasses.validation.inputs.generator import Generator
+from qpasses.validation.interface import misdeclared_outputs
 from qpasses.validation.pieces.findings import Layer, Mismatch, Uncheckable
 from qpasses.validation.pieces.piecewise import compare_in_pieces
 from qpasses.validation.program import Program
@@ -90,11 +91,12 @@ class Trial:
         self._details["outputs"] = [
             wording.output_entry(name, expected[name], actual[name]) for name in expected
         ]
+        if fault := next(misdeclared_outputs(self.run.program, self.candidate, expected), None):
+            return "failed", f"the models differ: {fault}"
         aimed = self._aimed_and_differing()
         differing = [samples[at] for at in _telling(expected, actual)] + aimed
         on_samples = f"on {wording.counted(len(samples), 'sample')}"
-        # A branch may not have been taken, nor a loop entered.
-        if self.run.shows_nothing or len(self.candidate.nested) > 1:
+        if self.run.shows_nothing or self._may_have_unreached_changes():
             self._in_pieces(samples + aimed)
         elif differing:
             self._in_pieces(differing)
@@ -105,6 +107,13 @@ class Trial:
         if not self.candidate_runtime and (fault := self._unexplained(expected, actual)):
             return "failed", f"the models differ: {fault}"
         return "close", f"each changed piece has the same bits {on_samples}"
+
+    def _may_have_unreached_changes(self) -> bool:
+        """A branch may not have been taken, nor a loop entered."""
+        owners = [node for node in self.candidate.nodes if node.bodies]
+        if self.history is None:
+            return bool(owners)
+        return any(name in self.history.touched for node in owners for name in node.all_writes())
 
     def _in_pieces(self, samples: Sequence[Sample]) -> None:
         progress.doing("validating piece by piece")

@@ -1,6 +1,7 @@
 """Models on which one plain run shows nothing, or the wrong thing."""
 
 import numpy as np
+import onnx
 import pytest
 
 import qpasses
@@ -256,3 +257,39 @@ def test_the_probe_agrees_with_the_kernel():
     with Runtime() as runtime:
         (result,) = runtime.run(model.SerializeToString(), [feeds])
         assert copies.saturates(runtime) == (result["y"].item() != -64 * 250 * 120)
+
+
+def test_a_quantized_network_inside_a_branch_is_compared_in_pieces(judge):
+    def wrapped(model):
+        taken, inputs = model.graph, [*model.graph.input]
+        outer = parse_model("""g (bool flag) => (float[128, 96] out) {
+          out = If<then_branch = a () => (float[128, 96] p) { p = Identity(x) },
+                   else_branch = b () => (float[128, 96] q) { q = Neg(x) }>(flag)
+        }""")
+        outer.graph.input.extend(inputs)
+        del taken.input[:]
+        outer.graph.node[0].attribute[0].g.CopyFrom(taken)
+        return outer
+
+    original, fused = wrapped(perceptron()), perceptron(fused=True)
+    wrong = changed(fused, "s5", lambda scale: scale * 1.01)
+    assert judge(original, wrapped(fused)).status == "close"
+    assert judge(original, wrapped(wrong)).status == "failed"
+
+
+def test_maps_come_out(judge):
+    text = """g (float[n, 2] x) => (seq(map(int64, float)) y) <float zero = {0}> {
+      minus = Neg(x)
+      y = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 7]>(minus)
+    }"""
+    assert verdicts(judge, text, "x") == ["exact", "failed"]
+
+
+def test_an_opset_that_onnxruntime_refuses_runs_on_the_reference(judge):
+    text = "g (float[8] x) => (float[8] y) <float zero = {0}> { t = Relu(x) y = Neg(t) }"
+    assert verdicts(judge, text, "t", opset=onnx.defs.onnx_opset_version()) == ["exact", "failed"]
+
+
+def test_one_operator_under_two_definitions_is_not_taken_for_unchanged(judge):
+    text = "g (float[2, 3, 4] x) => (float[2, 3, 4] y) { y = Softmax<axis = 1>(x) }"
+    assert judge(parse_model(text, 11), parse_model(text, 13)).status == "failed"

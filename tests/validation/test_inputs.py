@@ -166,8 +166,14 @@ def test_an_unreadable_sample_file_is_named(generate, tmp_path, content, message
         generate(ADD, inputs=[tmp_path / "mine.npz"])
 
 
+def test_given_samples_whose_named_sizes_disagree_are_named(judge):
+    with pytest.raises(UsageError, match="dimension 'n' is 2 in 'a' but 3 in 'b'"):
+        judge(ADD, ADD, inputs=[{"a": GOOD, "b": np.ones((3, 4), np.float32)}])
+
+
 def test_given_samples_that_the_original_cannot_run_show_nothing(judge):
-    verdict = judge(ADD, ADD, inputs=[{"a": GOOD, "b": np.ones((3, 4), np.float32)}])
+    text = "g (int64[1] i) => (float[1] y) <float[4] table = {...}> { y = Gather(table, i) }"
+    verdict = judge(text, text, inputs=[{"i": np.array([4])}])
     assert verdict.status == "unverified"
     assert "the original fails on the inputs given" in verdict.summary
 

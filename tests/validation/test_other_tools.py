@@ -1,6 +1,7 @@
 """Candidates that come with no history, and whose names mean nothing."""
 
 import numpy as np
+import onnx
 import pytest
 
 import qpasses
@@ -124,6 +125,7 @@ TWO_WAYS = (
     [
         ("float[n, 4] x", "float[2, 4] x", "input 'x' is float[2,4] instead of float[n,4]"),
         ("float[n, 4] b", "double[n, 4] b", "output 'b' is double[n,4] instead of float[n,4]"),
+        ("[n, 4] b", "[2, 4] b", "output 'b' is declared float[2,4], but has shape [3,4]"),
         (", float[1] k)", ")", "input 'k' is missing"),
         (", float[1] k)", ", float[1] k, bool extra)", "input 'extra' is new"),
         ("a, float[n, 4] b", "b, float[n, 4] a", "the outputs are in another order"),
@@ -153,3 +155,19 @@ def test_verify_takes_the_options_that_narrowed_the_candidate():
     narrowed = qpasses.optimize(parse_model(TWO_WAYS), **options).to_proto()
     report = qpasses.verify(parse_model(TWO_WAYS), narrowed, **options).report
     assert report["validation"]["samples"][0] == {"x": [5, 4]}
+
+
+def test_codes_in_another_layout_are_followed(judge):
+    """Each layer of the candidate multiplies the other way round, and so holds the transpose."""
+    candidate = perceptron(fused=True, signed=True)
+    for node in candidate.graph.node[1:-1]:
+        data, weight, result = node.input[:3], node.input[3:6], node.input[6:]
+        turned = f"{weight[0]} turned"
+        candidate.graph.node.append(onnx.helper.make_node("Transpose", weight[:1], [turned]))
+        node.input[:] = [turned, *weight[1:], *data, *result]
+    candidate.graph.node[0].output[0], candidate.graph.node[11].input[0] = "first", "last"
+    candidate.graph.node.append(onnx.helper.make_node("Transpose", ["first"], ["k0"]))
+    candidate.graph.node.append(onnx.helper.make_node("Transpose", ["k10"], ["last"]))
+    verdict = judge(perceptron(signed=True), candidate)
+    assert verdict.status == "close", verdict.summary
+    assert verdict.details["outputs"][0]["relative_error"] > 1e-4

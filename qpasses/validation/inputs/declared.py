@@ -34,6 +34,14 @@ class Declared:
         known = tensor.HasField("shape")
         return cls(name, ir.DataType(tensor.elem_type), shape if known else None, is_sequence)
 
+    def admits(self, shape: Sequence[int | str]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            isinstance(mine, str) or mine == other
+            for mine, other in zip(self.shape, shape, strict=True)
+        )
+
     def __str__(self) -> str:
         tensor = self.dtype.name.lower() + ("" if self.shape is None else spell(self.shape))
         return f"a sequence of {tensor}" if self.is_sequence else tensor

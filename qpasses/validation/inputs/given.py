@@ -37,6 +37,21 @@ def given_sample(
         raise UsageError(f"{label}: {error}") from error
 
 
+def check_named_sizes(sample: Sample, declared: Mapping[str, Declared]) -> None:
+    """For a sample that does not run. Many models run although sizes of one name disagree."""
+    seen: dict[str, tuple[str, int]] = {}
+    for name, value in sample.items():
+        shape = () if declared[name].is_sequence else value.shape
+        for symbol, size in zip(declared[name].shape or (), shape, strict=False):
+            if symbol and isinstance(symbol, str):
+                other, wanted = seen.setdefault(symbol, (name, size))
+                if size != wanted:
+                    raise UsageError(
+                        f"inputs: dimension {symbol!r} is {wanted} in {other!r} "
+                        f"but {size} in {name!r}"
+                    )
+
+
 def _read(path: StrPath) -> Sample:
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
@@ -55,13 +70,9 @@ def _checked(value: Any, declared: Declared) -> Array:
         array = array.view(wanted)  # An .npz holds a type that numpy lacks as plain bytes.
     if array.dtype != wanted:
         raise ValueError(f"input {declared.name!r} is {array.dtype}, but the model takes {wanted}")
-    shape = declared.shape
-    if shape is not None and (
-        len(shape) != array.ndim
-        or any(isinstance(a, int) and a != b for a, b in zip(shape, array.shape, strict=True))
-    ):
+    if not declared.admits(array.shape):
         raise ValueError(
             f"input {declared.name!r} has shape {spell(array.shape)}, "
-            f"but the model takes {spell(shape)}"
+            f"but the model takes {spell(declared.shape or ())}"
         )
     return array

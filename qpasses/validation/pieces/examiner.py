@@ -32,7 +32,7 @@ class Examiner:
 
     def rules(self, piece: Iterable[Node]) -> list[str]:
         """Those that touched the piece, or anything in its subgraphs."""
-        return self._rules_at(name for node in piece for name in _written_within(node))
+        return self._rules_at(name for node in piece for name in node.all_writes())
 
     def classes(self, rules: Iterable[str]) -> set[Numerics]:
         return {self._history.numerics[rule] for rule in rules} if self._history else set()
@@ -115,8 +115,3 @@ def _is_far(difference: Difference, expected: Sequence[Any], actual: Sequence[An
     if difference.unit == "codes":
         return difference.error > 1 or difference.share > bounds.MOST_CODES
     return bounds.distance(expected, actual) > bounds.NEAR
-
-
-def _written_within(node: Node) -> list[str]:
-    inner = (Node.of(one) for body in node.bodies.values() for one in body.node)
-    return [*node.writes, *(name for one in inner for name in _written_within(one))]
