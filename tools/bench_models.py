@@ -12,8 +12,9 @@ import json
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -82,10 +83,19 @@ def sized_inputs(model: corpus.Model) -> dict[str, Feeds]:
     return {"small": stored}
 
 
+def warmed_up(paths: Mapping[str, Path], threads: int, feeds: Feeds) -> dict[str, Any]:
+    """Sessions that have run once. A peer's result may not load or run, and is then left out."""
+    sessions = {}
+    for name, path in paths.items():
+        with suppress(Exception) if name in PEERS else nullcontext():
+            session = load(path, threads)
+            session.run(None, feeds)
+            sessions[name] = session
+    return sessions
+
+
 def take_turns(sessions: Mapping[str, Any], feeds: Feeds, budget: float) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in sessions}
-    for session in sessions.values():
-        session.run(None, feeds)
     order, end = list(sessions), time.perf_counter() + budget
     while time.perf_counter() < end or len(seconds[ORIGINAL]) < _MIN_TURNS:
         for name in order:
@@ -97,16 +107,17 @@ def take_turns(sessions: Mapping[str, Any], feeds: Feeds, budget: float) -> dict
 
 
 def time_by_operator(path: Path, feeds: Feeds, scratch: Path) -> Counter[str]:
-    """Microseconds on one thread, in a run that follows a warm-up."""
+    """Microseconds on one thread, taking each node at its quickest."""
     session = load(path, 1, profile=scratch / "profile")
-    for _ in range(2):
+    for _ in range(_MIN_TURNS):
         session.run(None, feeds)
-    events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
-    start = max(event["ts"] for event in events if event["name"] == "model_run")
+    runs: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for event in json.loads(Path(session.end_profiling()).read_text(encoding="utf-8")):
+        if event["name"].endswith("_kernel_time"):
+            runs[event["args"]["op_name"], event["name"]].append(event["dur"])
     totals: Counter[str] = Counter()
-    for event in events:
-        if event["ts"] >= start and event["name"].endswith("_kernel_time"):
-            totals[event["args"]["op_name"]] += event["dur"]
+    for (op_type, _node), durations in runs.items():
+        totals[op_type] += min(durations) * (len(durations) // _MIN_TURNS)
     return totals
 
 
@@ -121,9 +132,8 @@ def measure(model: corpus.Model, arguments: argparse.Namespace, scratch: Path) -
         shares[size] = sum(totals[kernel] for kernel in INTEGER_KERNELS) / totals.total()
         print(model.name, size, dict(totals.most_common(10)), file=sys.stderr)
     for threads in arguments.threads:
-        sessions = {name: load(path, threads) for name, path in paths.items()}
         for size, feeds in inputs.items():
-            seconds = take_turns(sessions, feeds, arguments.seconds)
+            seconds = take_turns(warmed_up(paths, threads, feeds), feeds, arguments.seconds)
             yield Row(model.name, size, threads, seconds, shares[size])
 
 

@@ -48,6 +48,24 @@ def test_a_symmetric_network_is_never_float_between_its_ends():
     assert found["QuantizeLinear"] == found["DequantizeLinear"] == 1
 
 
+@on_x86
+@pytest.mark.parametrize("codes, count", [("int8", 2), ("int4", 1)])
+def test_a_training_time_export_runs_in_integers(codes, count):
+    """The second Conv has no quantizer after it, and as a matmul it needs an 8-bit weight."""
+    text = f"""g (float[1,32,6,6] x) => (float[1,32,6,6] y)
+        <float s = {{0.1}}, int8 z = {{0}}, float ws = {{0.002}}, {codes}[32,32,1,1] w = {{...}},
+        float[32] gamma = {{...}}, float[32] beta = {{...}}, float[32] scale = {{...}}> {{
+        q = QuantizeLinear(x, s, z)  a = DequantizeLinear(q, s, z)  b = DequantizeLinear(w, ws)
+        c = Conv(a, b)  n = BatchNormalization(c, gamma, beta, beta, scale)  r = Relu(n)
+        p = QuantizeLinear(r, s, z)  d = DequantizeLinear(p, s, z)
+        e = Conv(d, b, beta)  y = Add(e, x) }}"""
+    model = parse_model(text)
+    assert not integer_kernels(model)
+    result, report = optimized(model)
+    assert integer_kernels(result) == count
+    assert report["validation"]["deployed"][0]["result"] < 0.01
+
+
 def test_16_bit_activations_keep_their_type():
     model, report = optimized(residual_network(codes="int16", opset=21))
     assert report["validation"]["status"] == "exact"

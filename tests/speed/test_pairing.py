@@ -12,7 +12,7 @@ from qpasses.analysis.saturation import products
 from qpasses.testing import parse_model
 from tests.support.qdq_networks import inferred
 from tests.support.running import outputs_of
-from tests.support.speed import for_onnxruntime, on_x86
+from tests.support.speed import for_onnxruntime, integer_kernels, on_x86
 
 # Two readers keep onnxruntime from making the activation uint8, so the original runs in float.
 TWO_READERS = """g (float[16,64] x) => (float[16,32] y, float[16,64] twice)
@@ -21,6 +21,7 @@ TWO_READERS = """g (float[16,64] x) => (float[16,32] y, float[16,64] twice)
     m = MatMul(a, b)  p = QuantizeLinear(m, t)  y = DequantizeLinear(p, t)
     sum = Add(a, a)  r = QuantizeLinear(sum, t, z)  twice = DequantizeLinear(r, t, z) }"""
 STEP = 0.5
+BIASED = "c = DequantizeLinear(n, ns)  m = Gemm(a, b, c)"
 
 SHARED_WEIGHT = """g (int8[16,64] x) => (int32[16,32] y, float[64,32] v) <int8[64,32] w = {...}> {
     y = MatMulInteger(x, w)  v = Cast<to = 1>(w) }"""
@@ -58,6 +59,16 @@ def test_large_codes_are_mirrored_and_keep_the_quick_kernel():
     assert weight_type(result) == "INT8"
     assert result.report["rules"]["choose_weight_signedness"] == 1
     assert result.report["validation"]["status"] == "exact"
+
+
+@on_x86
+def test_a_mirrored_layer_keeps_its_bias_and_its_kernel():
+    text = TWO_READERS.replace("ZERO", "100").replace("m = MatMul(a, b)", BIASED)
+    model = parse_model(text.replace("<", "<int32[32] n = {...}, float ns = {0.001}, ", 1))
+    result = for_onnxruntime(model, inputs=[{"x": sample(1)}])
+    assert result.report["rules"]["choose_weight_signedness"] == 1
+    assert integer_kernels(result.to_proto()) == 1
+    assert result.report["validation"]["deployed"][0]["result"] < 0.01
 
 
 def test_codes_at_both_ends_get_a_uint8_weight():

@@ -10,7 +10,7 @@ from onnx_ir import DataType, Node, Value
 from qpasses.analysis.units import output_axis
 from qpasses.graph.operators import attribute, input_at, operand, producer
 from qpasses.graph.quantization import Quantized
-from qpasses.graph.sizes import rank
+from qpasses.graph.sizes import rank, static_dims
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import (
     EXACT,
@@ -76,9 +76,9 @@ class QuantizedLayer:
         if (node := producer(value, "Conv", "Gemm")) is None:
             return None
         x, w = (Dequantized.of(operand(node, position)) for position in range(2))
-        if x is None or w is None or (weight := Const.of(w.codes)) is None:
+        if x is None or w is None or not (shape := static_dims(w.codes)):
             return None
-        channels = Channels(weight.shape[output_axis(node)], len(weight.shape), axis=1)
+        channels = Channels(shape[output_axis(node)], len(shape), axis=1)
         return cls(value, node, x, w, channels)
 
 
