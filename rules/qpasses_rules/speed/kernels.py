@@ -7,7 +7,7 @@ float. Such a layer is no complete unit, so it runs in float on operands that we
 from onnx_ir import Value
 
 from qpasses.analysis.units import fuses
-from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at
 from qpasses.rewrite import ROUNDING, Builder, Const, Dequantized, known, require, rule
 from qpasses_rules.fusion.channels import ScaleProduct
 from qpasses_rules.fusion.convolutions import conv_as_matmul
@@ -30,31 +30,20 @@ def stranded_matmul_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Va
     is_plain = all(attribute(b.root, factor, 1) == 1 for factor in ("alpha", "beta"))
     require(is_plain and not attribute(b.root, "transA"), "the Gemm scales or transposes its input")
     weight = b.Transpose(w.codes, perm=[1, 0]) if attribute(b.root, "transB") else w.codes
-    scales, zero_points = (
-        (x.params.scale, w.params.scale),
-        (x.params.zero_point, w.params.zero_point),
-    )
-    return plus(
-        b, b.op(MATMUL_TO_FLOAT, x.codes, weight, *scales, *zero_points), input_at(b.root, 2)
-    )
+    parameters = x.params.scale, w.params.scale, x.params.zero_point, w.params.zero_point
+    return plus(b, b.op(MATMUL_TO_FLOAT, x.codes, weight, *parameters), input_at(b.root, 2))
 
 
 @rule(any_layer("Conv"), numerics=ROUNDING)
 def stranded_conv_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Value:
-    """Run a Conv of dequantized operands, that nothing quantizes, as an integer matmul."""
+    """Run a Conv of dequantized operands that is no complete unit as an integer matmul."""
     _require_stranded(b, x)
-    weight, zw = Const.of(w.codes), Const.of(w.params.zero_point)
-    scale = ScaleProduct.of(times(b, scalar(b, x.params.scale), w.params.scale))
+    weight = known(Const.of(w.codes), "the weight or a scale is not constant")
+    product = ScaleProduct.of(times(b, scalar(b, x.params.scale), w.params.scale))
+    scale = known(product, "the weight or a scale is not constant")
+    zx, zw = optional(b, scalar, x.params.zero_point), Const.of(w.params.zero_point)
     require(zw or w.params.zero_point is None, "the weight or a scale is not constant")
-    y = conv_as_matmul(
-        b,
-        b.root,
-        x.codes,
-        known(weight, "the weight or a scale is not constant"),
-        optional(b, scalar, x.params.zero_point),
-        zw,
-        known(scale, "the weight or a scale is not constant"),
-    )
-    if input_at(b.root, 2) is None:
+    y = conv_as_matmul(b, b.root, x.codes, weight, zx, zw, scale)
+    if (bias := input_at(b.root, 2)) is None:
         return y
-    return b.Add(y, b.Reshape(operand(b.root, 2), [-1] + [1] * (len(w.codes.shape or ()) - 2)))
+    return b.Add(y, b.Reshape(bias, [-1] + [1] * (len(weight.shape) - 2)))
