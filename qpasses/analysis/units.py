@@ -21,7 +21,7 @@ EIGHT_BIT = (DataType.INT8, DataType.UINT8)
 _PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _REQUANTIZED = ("Conv", "ConvTranspose", "Gemm")
 _CLAMPS = ("Clip", "Relu")
-_SCALE_TOLERANCE = 1e-6
+_SCALE_TOLERANCE = 2.0**-22
 """Quantizers multiply the two scales in float32 or in double."""
 
 
