@@ -104,7 +104,7 @@ class _Lineage(Observer):
 
     def __init__(self, entries: list[Report]) -> None:
         self._entries = {entry["node"]: entry for entry in entries}
-        self._origins: dict[ir.Node, set[str]] = {}
+        self._origins: dict[ir.Node, set[str | None]] = {}
 
     def started(self, model: ir.Model) -> None:
         self._origins = {

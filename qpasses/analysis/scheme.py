@@ -86,7 +86,9 @@ def _is_stored(codes: Value) -> bool:
 def _granularity(node: Node, parameter: Value | None) -> str | None:
     if block_size := attribute(node, "block_size"):
         return f"blocks of {block_size}"
-    return parameter and ("per tensor" if is_single(parameter) else "per channel")
+    if parameter is None:
+        return None
+    return "per tensor" if is_single(parameter) else "per channel"
 
 
 def _is_midpoint(zero_point: Value | None, dtype: DataType) -> bool:

@@ -292,6 +292,13 @@ def chains():
              "first = Expand(token, size) y = Concat<axis=1>(first, patches)"),
         ):  # fmt: skip
             yield Form(f"{name}, {kind}", inputs, f"{constants}, int8[{shape}] w = {{...}}", body)
+    yield Form(
+        "attention scores and a factor per head", IMAGE,
+        f"{params('a', 'int8', 0.05, 0)}, {params('o', 'int8', 0.1531, 0)}, "
+        "float[4,1,1] k = {...}",
+        pair("x", "d", "a") + "m = MatMul(d, d) " + pair("m", "f", "o") + "g = Mul(f, k) "
+        + pair("g", "y", "o"),
+    )  # fmt: skip
 
 
 def qlinear_operators():

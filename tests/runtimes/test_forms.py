@@ -7,14 +7,14 @@ import onnx_ir as ir
 import pytest
 
 import qpasses
+from qpasses.rewrite.library import Library
 from qpasses.runtime.client import RunFailure, Runtime
 from qpasses.runtime.extras import extra_runtime
 from tests.runtimes.forms import FORMS
+from tools.node_tests import node_tests
 
-WITHOUT_AN_EXACT_FORM = {
-    "tract": ("float8e4m3fn pair",),
-    "opencv": ("RotaryEmbedding",),
-}
+NAMES = ["openvino", "tract", "opencv"]
+WITHOUT_AN_EXACT_FORM = {("tract", "float8e4m3fn pair")}
 
 
 @cache
@@ -58,14 +58,28 @@ def float_weights(model):
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
-@pytest.mark.parametrize("name", ["openvino", "tract", "opencv"])
+@pytest.mark.parametrize("name", NAMES)
 def test_target_objects_to_just_what_its_runtime_gets_wrong_and_mends_it(name, form):
     model = form.model()
     found = blockers(model, name)
     assert computes(name, model, form) == (not found), found
-    if form.name.startswith(WITHOUT_AN_EXACT_FORM.get(name, ())):
+    if (name, form.name) in WITHOUT_AN_EXACT_FORM:
         assert not all(blocker["lowerable"] for blocker in found)
         return
     lowered = qpasses.optimize(model, target=name, verify=False).to_proto()
     assert computes(name, lowered, form)
     assert float_weights(lowered) <= float_weights(model)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_operators_said_to_be_lacking_fail_onnxs_own_tests(name):
+    lacks, tried = Library.installed().target(name).objections[0], set()
+    for test in node_tests():
+        graph = test.model.graph
+        operator = graph.node[0].op_type
+        if len(graph.node) == 1 and lacks(ir.Node("", operator, [])) and operator not in tried:
+            tried.add(operator)
+            sample = dict(zip((one.name for one in graph.input), test.data_sets[0][0], strict=True))
+            with pytest.raises(RunFailure):
+                runtime(name).run(test.model.SerializeToString(), [sample])
+    assert len(tried) > 15

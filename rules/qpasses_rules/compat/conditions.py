@@ -8,7 +8,15 @@ from typing import TypeAlias
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, operator, producer
+from qpasses.graph.operators import (
+    MICROSOFT,
+    attribute,
+    input_at,
+    operand,
+    operator,
+    producer,
+    signature_of,
+)
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type, is_single
 from qpasses.graph.sizes import dims
 from qpasses.rewrite import Const, Objection
@@ -17,6 +25,8 @@ Condition: TypeAlias = Callable[[Node], object]
 
 QUANTIZERS = (*QUANTIZE, *DEQUANTIZE)
 
+# onnxruntime writes these without a domain, at any opset.
+_UNOFFICIAL = ("LayerNormalization", "SimplifiedLayerNormalization")
 # Operators that let a large constant through to their result at about its size.
 _CARRIERS = (
     "Add", "Cast", "Concat", "Expand", "Gather", "Identity", "Max", "Min", "Mul", "Neg", "Reshape",
@@ -41,15 +51,22 @@ def types(names: str) -> frozenset[DataType]:
 
 def extensions(*operators: str) -> Objection:
     """An objection to every operator outside ai.onnx but these."""
-    known = frozenset(operators)
-    reason = "is not an operator that the runtime is known to compute correctly"
-    return lambda node: reason if node.domain and operator(node) not in known else None
+    known = frozenset((*operators, *_UNOFFICIAL))
+
+    def objection(node: Node) -> str | None:
+        if operator(node) in known or (not node.domain and signature_of(node)):
+            return None
+        return "is not an operator that the runtime is known to compute correctly"
+
+    return objection
 
 
 def lacks_types(lacked: Collection[DataType]) -> Objection:
     def objection(node: Node) -> str | None:
         dtype = next((one for one in types_at(node) if one in lacked), None)
-        return dtype and f"uses {dtype.name.lower()}, a type that the runtime lacks"
+        return (
+            None if dtype is None else f"uses {dtype.name.lower()}, a type that the runtime lacks"
+        )
 
     return objection
 

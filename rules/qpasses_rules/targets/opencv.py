@@ -15,8 +15,9 @@ from qpasses_rules.compat.narrow_types import widen_weight
 from qpasses_rules.targets.runtime import lacks, runtime_target
 
 _MISSING = """
-    Bernoulli Col2Im DeformConv GlobalLpPool MeanVarianceNormalization MelWeightMatrix
-    OptionalGetElement ReverseSequence STFT SplitToSequence TensorScatter TfIdfVectorizer
+    Bernoulli Col2Im DeformConv DequantizePacked Expm1 GeGLU GlobalLpPool GroupedMatMul Log1p
+    LogCumSumExp MeanVarianceNormalization MelWeightMatrix OptionalGetElement Pack ReverseSequence
+    STFT SplitToSequence SwiGLU TensorScatter TfIdfVectorizer Unpack
 """
 _CONTRIB = """
     DequantizeLinear Gelu GroupQueryAttention MatMulNBits MultiHeadAttention QLinearAdd
@@ -89,7 +90,7 @@ def _is_taken_for_an_integer_pool(pool: Node) -> bool:
     source = operand(pool).producer()
     while source and operator(source) not in DEQUANTIZE:
         first = input_at(source, 0)
-        source = first and first.producer()
+        source = first.producer() if first else None
     return source is not None
 
 

@@ -1,6 +1,8 @@
 """What OpenVINO's CPU plug-in refuses or miscomputes. The tests run each form on it."""
 
-from onnx_ir import Node
+from math import prod
+
+from onnx_ir import Node, Value
 
 from qpasses.analysis.layers import weight_position
 from qpasses.graph.operators import attribute, input_at, operand, producer
@@ -27,9 +29,10 @@ from qpasses_rules.lowering import in_qdq, preferring
 from qpasses_rules.targets.runtime import lacks, runtime_target
 
 _MISSING = """
-    Bernoulli BitCast CumProd Det ImageDecoder MelWeightMatrix OptionalGetElement
-    OptionalHasElement RegexFullMatch SplitToSequence StringConcat StringNormalizer StringSplit
-    TfIdfVectorizer
+    Bernoulli BitCast CausalConvWithState CumProd DequantizePacked Det Expm1 GeGLU GroupedMatMul
+    ImageDecoder LinearAttention Log1p LogCumSumExp MelWeightMatrix OptionalGetElement
+    OptionalHasElement Pack RegexFullMatch StringConcat StringNormalizer StringSplit SwiGLU
+    TfIdfVectorizer Unpack
 """
 _CONTRIB = """
     Attention BiasGelu DequantizeLinear EmbedLayerNormalization FastGelu FusedConv FusedGemm
@@ -37,12 +40,12 @@ _CONTRIB = """
     MultiHeadAttention QuantizeLinear QuickGelu RotaryEmbedding SkipLayerNormalization
     SkipSimplifiedLayerNormalization
 """
+_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 
 def _is_constant_operand(quantize: Node) -> bool:
-    elementwise = ("Add", "Div", "Mul", "Sub")
     pairs = where.readers(quantize, *DEQUANTIZE) if Const.of(operand(quantize)) else []
-    return any(where.readers(dequantize, *elementwise) for dequantize in pairs)
+    return any(where.readers(dequantize, *_ARITHMETIC) for dequantize in pairs)
 
 
 def _has_negative_scale(quantize: Node) -> bool:
@@ -69,8 +72,7 @@ def _stacks_rows_for_a_matmul(quantize: Node) -> bool:
         return False
     layers = where.reached(quantize, DEQUANTIZE, "Gemm", "MatMul", "QLinearMatMul")
     weights = (operand(layer, weight_position(layer) or 1) for layer in layers)
-    stored = (source.codes if (source := Dequantized.of(one)) else one for one in weights)
-    return where.has_zero_point(quantize) and any(map(Const.of, stored))
+    return where.has_zero_point(quantize) and any(map(_stored, weights))
 
 
 def _embeds_patches(quantize: Node) -> bool:
@@ -80,6 +82,20 @@ def _embeds_patches(quantize: Node) -> bool:
     joins = where.reached(quantize, (*QUANTIZERS, "Flatten", "Reshape", "Transpose"), "Concat")
     parts = (part for concat in joins for part in concat.inputs if part)
     return any(where.origin(part, QUANTIZERS, "Expand") for part in parts)
+
+
+def _precedes_a_constant_per_head(quantize: Node) -> bool:
+    """It would fuse the constant into the integer matmul as if heads were its output channels."""
+    if not producer(operand(quantize), "MatMul") or rank(operand(quantize)) != 4:
+        return False
+    steps = where.reached(quantize, DEQUANTIZE, *_ARITHMETIC)
+    shapes = (one.shape for step in steps for value in step.inputs if (one := _stored(value)))
+    return any(len(shape) > 2 and prod(shape) == shape[-3] > 1 for shape in shapes)
+
+
+def _stored(value: Value | None) -> Const | None:
+    """The constant that the value is, or is dequantized from."""
+    return Const.of(source.codes if (source := Dequantized.of(value)) else value)
 
 
 def _averages_padded_codes(pool: Node) -> bool:
@@ -126,6 +142,9 @@ OPENVINO = runtime_target(
         refuses(QUANTIZE, joins_signed_codes, "has int8 codes between a Concat and a Conv"),
         refuses(QUANTIZE, _stacks_rows_for_a_matmul, "is asymmetric between a Concat and a matmul"),
         refuses(QUANTIZE, _embeds_patches, "quantizes patches that are joined to a class token"),
+        refuses(
+            QUANTIZE, _precedes_a_constant_per_head, "lies between a matmul and a constant per head"
+        ),
         refuses(QUANTIZERS, where.has_short_block, "has a short last block"),
         refuses(DEQUANTIZE, _is_laid_out_across_its_layer, "scales a weight along the wrong axis"),
         refuses(("Gemm", "MatMul"), InnerScale.at, "has a weight scaled along the summed axis"),

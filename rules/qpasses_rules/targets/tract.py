@@ -17,10 +17,11 @@ from qpasses_rules.compat.narrow_types import (
 from qpasses_rules.targets.runtime import lacks, runtime_target
 
 _MISSING = """
-    AffineGrid Bernoulli BitCast CenterCropPad Col2Im CumProd DeformConv Det ImageDecoder Loop
-    LpPool MaxUnpool NegativeLogLikelihoodLoss OptionalHasElement RegexFullMatch RoiAlign
-    SoftmaxCrossEntropyLoss SplitToSequence StringConcat StringNormalizer StringSplit
-    TensorScatter TfIdfVectorizer Upsample
+    AffineGrid Bernoulli BitCast CausalConvWithState CenterCropPad Col2Im CumProd DeformConv
+    DequantizePacked Det Expm1 GeGLU GroupedMatMul ImageDecoder LinearAttention Log1p Loop LpPool
+    MaxUnpool NegativeLogLikelihoodLoss OptionalHasElement Pack RegexFullMatch RoiAlign
+    SoftmaxCrossEntropyLoss SplitToSequence StringConcat StringNormalizer StringSplit SwiGLU
+    TensorScatter TfIdfVectorizer Unpack Upsample
 """
 _CONTRIB = """
     BiasGelu DequantizeLinear FastGelu Gelu GroupQueryAttention MatMulNBits MultiHeadAttention
