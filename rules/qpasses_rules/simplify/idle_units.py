@@ -9,8 +9,8 @@ from qpasses.graph.quantization import QUANTIZE
 from qpasses.graph.sizes import dims
 from qpasses.graph.slices import listed
 from qpasses.rewrite import EXACT, Dequantized, Editor, graph_pass
+from qpasses_rules.quantization.pairs import cancel_dequantize_quantize
 from qpasses_rules.simplify.reshapes import RESHAPING
-from qpasses_rules.speed.pairs import cancel_dequantize_quantize
 
 
 @graph_pass(numerics=EXACT)

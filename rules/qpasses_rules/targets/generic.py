@@ -1,11 +1,11 @@
 """The default target."""
 
 from qpasses.rewrite import Target
-from qpasses_rules.fusion.residuals import residual_as_sum
 from qpasses_rules.quantization.zero_points import fold_symmetric_zero_points
 from qpasses_rules.simplify import SIMPLIFY
 from qpasses_rules.simplify.idle_units import drop_idle_units
 from qpasses_rules.simplify.int8_pairs import shares_int8_pair, unshares_table_pair
+from qpasses_rules.speed.floats.residuals import residual_as_sum
 
 CLEAN_UP = (*SIMPLIFY, fold_symmetric_zero_points)
 

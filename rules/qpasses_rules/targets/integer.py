@@ -4,7 +4,8 @@ from qpasses.rewrite import Target, steps_in
 from qpasses_rules.integer import layers, pooling, rescaling, saturation
 from qpasses_rules.integer.legality import no_float_between_quantizers, no_mixed_signedness
 from qpasses_rules.lowering import functions, fusions, imports, in_qdq, qlinear, quantizers
-from qpasses_rules.speed import movement, pairs, tables
+from qpasses_rules.quantization import pairs
+from qpasses_rules.speed.codes import movement, tables
 from qpasses_rules.targets.generic import CLEAN_UP
 from qpasses_rules.targets.objections import standard_only, without
 

@@ -1,22 +1,13 @@
 """The target for speed on onnxruntime."""
 
 from qpasses.rewrite import Target, steps_in
-from qpasses_rules.fusion import FUSION
 from qpasses_rules.lowering import LOWERINGS
+from qpasses_rules.quantization import pairs
 from qpasses_rules.quantization.signedness import activations_to_uint8
-from qpasses_rules.speed import (
-    clamps,
-    embeddings,
-    kernels,
-    movement,
-    pairing,
-    pairs,
-    scales,
-    softmax,
-    tables,
-    units,
-    weights,
-)
+from qpasses_rules.speed.codes import clamps, embeddings, movement, tables
+from qpasses_rules.speed.floats import activations, attention, normalization, residuals
+from qpasses_rules.speed.kernels import convolutions, layout, pairing, projections, stranded
+from qpasses_rules.speed.units import completion, scales, softmax, weights
 from qpasses_rules.targets.cpu_kernels import no_cpu_kernel
 from qpasses_rules.targets.generic import CLEAN_UP
 
@@ -36,8 +27,14 @@ ONNXRUNTIME = Target(
             *CLEAN_UP,
         ),
         steps_in(tables),
-        steps_in(units, softmax),
-        (*steps_in(kernels), scales.factor_into_dequantize, *FUSION, *CLEAN_UP),
+        steps_in(completion, softmax),
+        (
+            *steps_in(stranded),
+            scales.factor_into_dequantize,
+            *steps_in(projections, convolutions, layout),
+            *steps_in(attention, normalization, activations, residuals),
+            *CLEAN_UP,
+        ),
         (weights.dequantize_weight_at_load, *steps_in(pairing)),
     ],
     objections=[no_cpu_kernel],

@@ -9,7 +9,7 @@ from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, ope
 from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import sole_user, use_count
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, known, require, rule
-from qpasses_rules.fusion.channels import Channels, ScaleProduct
+from qpasses_rules.speed.channels import Channels, ScaleProduct
 
 MATMUL_TO_FLOAT = f"{MICROSOFT}.MatMulIntegerToFloat"
 

@@ -32,9 +32,9 @@ from qpasses.rewrite import (
     require,
     rule,
 )
+from qpasses_rules.quantization.pairs import keeps_order, same_params
 from qpasses_rules.quantization.recoding import Conversion, node_order, recode
 from qpasses_rules.quantization.regions import Region, regions, ties
-from qpasses_rules.speed.pairs import keeps_order, same_params
 
 
 @dataclass(frozen=True)

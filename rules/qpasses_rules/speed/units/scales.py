@@ -23,9 +23,9 @@ from qpasses.rewrite import (
     require,
     rule,
 )
-from qpasses_rules.fusion.channels import Channels
 from qpasses_rules.simplify.layers import batch_norm_terms
-from qpasses_rules.speed.layers import constant_bias, fits_accumulator, suits_a_kernel
+from qpasses_rules.speed.channels import Channels
+from qpasses_rules.speed.units.operands import constant_bias, fits_accumulator, suits_a_kernel
 
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-60, 2.0**60
 

@@ -27,11 +27,11 @@ from qpasses.rewrite import (
     rule,
 )
 from qpasses_rules.lowering.operands import optional, scalar
+from qpasses_rules.quantization.pairs import dequantize_like, keeps_order, same_params
 from qpasses_rules.quantization.regions import picks_nearest
 from qpasses_rules.quantization.zero_points import is_zero
 from qpasses_rules.simplify.transposes import permutation
-from qpasses_rules.speed.layers import feeds_float_matmul
-from qpasses_rules.speed.pairs import dequantize_like, keeps_order, same_params
+from qpasses_rules.speed.units.operands import feeds_float_matmul
 
 REARRANGING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SELECTING = ("Slice", "Split")

@@ -16,7 +16,7 @@ from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Dequantized, any_of, known, require, rule
 from qpasses_rules.quantization.zero_points import default_zero_point
 from qpasses_rules.simplify.padding import Padded, total_pads
-from qpasses_rules.speed.layers import (
+from qpasses_rules.speed.units.operands import (
     LAYERS,
     any_layer,
     constant_bias,

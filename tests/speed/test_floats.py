@@ -1,4 +1,4 @@
-"""What the fusion rules assume of onnxruntime's optimizer, checked against it."""
+"""What the rules for float operators assume of onnxruntime's optimizer, checked against it."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import qpasses
 from qpasses.testing import load_cases, parse_model
 from tests.support.deployment import deployed_operators, operators
 
-CASES = Path(__file__).parents[1] / "cases" / "fusion"
+CASES = Path(__file__).parents[1] / "cases" / "speed" / "floats"
 GELUS = [
     case for case in load_cases(CASES / "fuse_overlooked_gelu.onnxtxt") if "16" not in str(case)
 ]

@@ -13,12 +13,12 @@ from onnx_ir import DataType, Node, Value
 from qpasses.graph.operators import attribute
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import EXACT, ROUNDING, Array, Builder, Const, known, require, rule
-from qpasses_rules.fusion.channels import Channels, ScaleProduct
-from qpasses_rules.fusion.layout import quantize_instead
-from qpasses_rules.fusion.projections import MATMUL_TO_FLOAT
-from qpasses_rules.fusion.windows import Windows
 from qpasses_rules.quantization.signedness import flipped
 from qpasses_rules.simplify.padding import Padded, total_pads
+from qpasses_rules.speed.channels import Channels, ScaleProduct
+from qpasses_rules.speed.kernels.layout import quantize_instead
+from qpasses_rules.speed.kernels.projections import MATMUL_TO_FLOAT
+from qpasses_rules.speed.kernels.windows import Windows
 
 # With fewer channels than this, moving the data costs more than the matmul saves.
 _WIDE = 32

@@ -6,8 +6,8 @@ from qpasses.analysis.units import EIGHT_BIT
 from qpasses.graph.operators import MICROSOFT, attribute
 from qpasses.graph.sizes import rank
 from qpasses.rewrite import EXACT, Builder, Dequantized, known, require, rule
+from qpasses_rules.quantization.pairs import dequantize_like
 from qpasses_rules.quantization.zero_points import is_zero
-from qpasses_rules.speed.pairs import dequantize_like
 
 _GATHERED_CODES = (*EIGHT_BIT, DataType.INT16, DataType.UINT16)
 _SMALLEST_BLOCK = 16

@@ -9,12 +9,12 @@ from onnx_ir import Value
 from qpasses.analysis.units import fuses
 from qpasses.graph.operators import attribute, input_at
 from qpasses.rewrite import ROUNDING, Builder, Const, Dequantized, known, require, rule
-from qpasses_rules.fusion.channels import ScaleProduct
-from qpasses_rules.fusion.convolutions import conv_as_matmul
-from qpasses_rules.fusion.projections import MATMUL_TO_FLOAT
 from qpasses_rules.lowering.operands import optional, plus, scalar, times
 from qpasses_rules.quantization.signedness import UINT8
-from qpasses_rules.speed.layers import any_layer, suits_a_kernel
+from qpasses_rules.speed.channels import ScaleProduct
+from qpasses_rules.speed.kernels.convolutions import conv_as_matmul
+from qpasses_rules.speed.kernels.projections import MATMUL_TO_FLOAT
+from qpasses_rules.speed.units.operands import any_layer, suits_a_kernel
 
 
 def _require_stranded(b: Builder, x: Dequantized) -> None:

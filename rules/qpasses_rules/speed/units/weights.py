@@ -15,7 +15,7 @@ from qpasses.rewrite import (
     rule,
 )
 from qpasses_rules.quantization.signedness import is_packed
-from qpasses_rules.speed.layers import any_layer, feeds_float_matmul, in_arithmetic
+from qpasses_rules.speed.units.operands import any_layer, feeds_float_matmul, in_arithmetic
 
 LARGE = 1024
 """Below this many elements the form of a weight makes no difference to the time."""

@@ -16,8 +16,8 @@ from qpasses.rewrite import EXACT, Array, Const, Dequantized, Editor, graph_pass
 from qpasses_rules.quantization.recoding import Conversion, node_order, recode
 from qpasses_rules.quantization.regions import Region, region_at
 from qpasses_rules.quantization.signedness import FLIP, FLIP_WITH_BRIDGES, INT8, UINT8
-from qpasses_rules.speed.movement import REARRANGING
-from qpasses_rules.speed.weights import LARGE
+from qpasses_rules.speed.codes.movement import REARRANGING
+from qpasses_rules.speed.units.weights import LARGE
 
 _NOTICEABLE = TOLERANCE / 10
 _DECIDED = "qpasses.decided"

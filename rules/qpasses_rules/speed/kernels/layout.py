@@ -14,7 +14,7 @@ from qpasses.graph.operators import attribute, operator
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import EXACT, Builder, known, require, rule
-from qpasses_rules.fusion.projections import Projection
+from qpasses_rules.speed.kernels.projections import Projection
 
 # Operators that onnxruntime moves a Transpose through.
 _PASSABLE = frozenset({

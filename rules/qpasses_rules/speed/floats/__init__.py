@@ -1,0 +1,1 @@
+"""Quicker forms of the float operators between integer layers."""

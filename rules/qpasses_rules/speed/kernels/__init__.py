@@ -1,0 +1,1 @@
+"""Call onnxruntime's integer kernels outright, with the layouts and types they run best."""
