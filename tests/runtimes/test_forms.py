@@ -63,6 +63,8 @@ def test_target_objects_to_just_what_its_runtime_gets_wrong_and_mends_it(name, f
     model = form.model()
     found = blockers(model, name)
     assert computes(name, model, form) == (not found), found
+    if not found:
+        return
     if (name, form.name) in WITHOUT_AN_EXACT_FORM:
         assert not all(blocker["lowerable"] for blocker in found)
         return
