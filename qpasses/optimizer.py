@@ -87,6 +87,7 @@ def run(
         declare_outputs(model, options)
         progress.doing("writing")
         staging.write(model)
+        original.check_unchanged()
         candidate = read(staging.path)
         report["after"]["bytes"] = candidate.size
         progress.doing("validating")

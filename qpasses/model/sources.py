@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto
 
 from qpasses.errors import InvalidModelError
@@ -125,7 +125,7 @@ def converting() -> Iterator[None]:
     """onnx-ir wraps a failure once for each level; the innermost says what is wrong."""
     try:
         yield
-    except (ir.serde.SerdeError, ValueError) as error:
+    except (ir.serde.SerdeError, ValueError, DecodeError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__

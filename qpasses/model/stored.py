@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -40,6 +40,14 @@ class StoredModel:
     """The real paths of the external data that the source named."""
     owner: object = field(default=None, repr=False)
     """Keeps `folder` in being, if it is temporary."""
+    stamps: Mapping[Path, object] = field(default_factory=dict, repr=False)
+    """The state of each file when the model was read."""
+
+    def check_unchanged(self) -> None:
+        """Weights are read late, by offset, so those of a rewritten file would be garbage."""
+        with blaming(self.label):
+            if any(_stamp(path) != stamp for path, stamp in self.stamps.items()):
+                raise InvalidModelError("it changed while it was being read; run again")
 
     def skeleton(self) -> Skeleton:
         return sources.from_proto(self.proto, DataFiles(self.folder, owner=self.owner))
@@ -73,11 +81,18 @@ def blaming(label: str) -> Iterator[None]:
 
 def _read_file(path: Path) -> StoredModel:
     size, real = path.stat().st_size, path.resolve()
+    stamps = {real: _stamp(real)} if real.is_file() else {}
     files = DataFiles(path.parent, real.parent)
     stored = _store(sources.from_file(path, files), size, str(path))
     files.sizes.pop(real, None)
     size += sum(files.sizes.values())
-    return replace(stored, size=size, path=real, data_files=frozenset(files.sizes))
+    stamps |= {file: _stamp(file) for file in files.sizes}
+    return replace(stored, size=size, path=real, data_files=frozenset(files.sizes), stamps=stamps)
+
+
+def _stamp(path: Path) -> object:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _read_proto(proto: onnx.ModelProto) -> StoredModel:

@@ -5,8 +5,10 @@ import pytest
 from onnx import TensorProto, helper
 from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_state
 
+import qpasses
 from qpasses.model import limits
 from qpasses.model.node_check import ONNXRUNTIME_FORMS
+from qpasses.rewrite import EXACT, graph_pass
 from qpasses.testing import parse_model
 from tests.support.command import run_command
 from tests.support.weights import save, with_weights
@@ -184,6 +186,25 @@ def nested_ifs(depth):
 def test_nesting_beyond_the_limit(refused, tmp_path, depth):
     (path := tmp_path / "m.onnxtxt").write_text(nested_ifs(depth))
     refused(path, "nested")
+
+
+def test_nesting_beyond_the_limit_in_memory():
+    model = with_weights()
+    graph = model.graph
+    for _ in range(60):
+        graph = graph.node.add().attribute.add(type=onnx.AttributeProto.GRAPH).g
+    with pytest.raises(qpasses.InvalidModelError):
+        qpasses.optimize(model)
+
+
+def test_an_input_that_is_replaced_during_the_run(tmp_path):
+    @graph_pass(numerics=EXACT)
+    def meddle(editor):
+        """Stand for another program."""
+        save(tmp_path / "new.onnx", seed=1).replace(tmp_path / "m.onnx")
+
+    with pytest.raises(qpasses.InvalidModelError, match="changed while"):
+        qpasses.optimize(save(tmp_path / "m.onnx"), rules=[meddle], verify=False)
 
 
 def test_nesting_at_the_limit(capsys, tmp_path):
