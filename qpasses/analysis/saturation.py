@@ -6,6 +6,7 @@ out in numpy, so that the answer does not depend on the processor that we run on
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -155,10 +156,10 @@ def products(graph: Graph) -> list[Product]:
     return [product for layer in layers(graph) if (product := Product.of(layer))]
 
 
-def exposed_weights(graph: Graph) -> frozenset[str | None]:
-    """The names of the int8 weights that can saturate as the graph stands."""
+def exposed_weights(graph: Graph) -> Counter[str | None]:
+    """By name, how many layers can saturate on each int8 weight as the graph stands."""
     weights = (_codes_of(layer.weight) for layer in layers(graph) if _is_mixed_kernel(layer))
-    return frozenset(one.name for one in weights if one.dtype == DataType.INT8)
+    return Counter(one.name for one in weights if one.dtype == DataType.INT8)
 
 
 def _is_mixed_kernel(layer: Layer) -> bool:

@@ -24,7 +24,7 @@ from qpasses.model.stored import StoredModel, blaming
 from qpasses.model.tensors import EmbeddedTensor, FileTensor
 
 FIRST_IR_WITH_OVERRIDES = 4
-_GIVEN_GRAPH = "qpasses.given_graph"
+_STORED = "qpasses.stored"
 _CONSTANT_TYPES = {
     "value_float": TensorProto.FLOAT,
     "value_floats": TensorProto.FLOAT,
@@ -37,7 +37,7 @@ def to_ir(stored: StoredModel) -> ir.Model:
     is_sorted = check(stored)
     with blaming(stored.label), converting():
         model = ir.serde.deserialize_model(_prepared(stored.proto))
-    model.meta[_GIVEN_GRAPH] = stored.proto.graph
+    model.meta[_STORED] = stored.proto
     if not is_sorted:
         model.graph.sort()
     if "ai.onnx" in model.opset_imports:
@@ -56,13 +56,10 @@ def to_ir(stored: StoredModel) -> ir.Model:
     return model
 
 
-def declared_shapes(model: ir.Model) -> dict[str | None, ir.Shape | None]:
-    """What the stored model said of its values. A runtime believes that; inference does not."""
-    given = model.meta[_GIVEN_GRAPH]
-    return {
-        declared.name: ir.serde.deserialize_type_proto_for_shape(declared.type)
-        for declared in (*given.input, *given.value_info)
-    }
+def as_stored(model: ir.Model) -> onnx.ModelProto:
+    """What `to_ir` made the model of, with all that it left out. Not to be changed."""
+    proto: onnx.ModelProto = model.meta[_STORED]
+    return proto
 
 
 def _prepared(original: onnx.ModelProto) -> onnx.ModelProto:

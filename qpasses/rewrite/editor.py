@@ -48,8 +48,6 @@ class Editor:
         self.waiting_for_opset: dict[ir.Node, NeedsOpset] = {}
         """Nodes whose preferred lowering needs a later opset, which the manager will move to."""
         self.lowering_refusals: dict[ir.Node, str] = {}
-        self.exposed_weights: frozenset[str | None] = frozenset()
-        """The int8 weights that could saturate on onnxruntime in the model as it was given."""
         self._kept = frozenset(options.keep)
         self._observers = observers
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qpasses import progress
-from qpasses.analysis.saturation import exposed_weights
 from qpasses.errors import QpassesError
 from qpasses.graph.quantizer_check import check_quantizers
 from qpasses.history import History
@@ -58,7 +57,6 @@ def rewrite(
         spelled_right("node", name, {node.name or "" for node in editor.nodes()})
     with inferred_view(model, editor.inference):
         check_quantizers(model.graph)
-        editor.exposed_weights = exposed_weights(model.graph)
         for observer in observers:
             observer.started(model)
         _Manager(editor).run()
@@ -82,6 +80,11 @@ def rewrite(
 class _Manager:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
+        self._surveys = {
+            step: step.survey(editor.model)
+            for step in editor.target.steps
+            if isinstance(step, Pass) and step.survey
+        }
         self._last_run: dict[Step, int] = {}
         """The count of edits when each step last began. If that still stands, it is idle."""
         self._matchers = cache(lambda rule: list(Matcher.all_for(rule)))
@@ -121,7 +124,7 @@ class _Manager:
 
     def _pass_job(self, step: Pass) -> None:
         if not self._begin([step]):
-            _run_pass(step, self._editor)
+            _run_pass(step, self._editor, *([self._surveys[step]] if step.survey else []))
 
     def _rules_job(self, rules: Sequence[Rule], driver: Driver) -> None:
         if not (idle := self._begin(rules)).issuperset(rules):
@@ -135,10 +138,10 @@ class _Manager:
         return idle
 
 
-def _run_pass(step: Pass, editor: Editor) -> None:
+def _run_pass(step: Pass, editor: Editor, *surveyed: object) -> None:
     editor.step = step
     try:
-        step.function(editor)
+        step.function(editor, *surveyed)
     except QpassesError:
         raise
     except Exception as error:

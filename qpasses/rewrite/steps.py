@@ -6,21 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import cleandoc
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
 from qpasses.numerics import Numerics
 from qpasses.options import Options
 
-if TYPE_CHECKING:
-    from qpasses.rewrite.editor import Editor
-
 Replacement: TypeAlias = ir.Value | Sequence[ir.Value | None]
 """What stands in for each output of a rule's root. None, or nothing, for an unused output."""
 
 PatternFunction: TypeAlias = Callable[..., Any]
 Condition: TypeAlias = Callable[[Options], object]
+Survey: TypeAlias = Callable[[ir.Model], object]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,7 +49,8 @@ class Rule(Step):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pass(Step):
-    function: Callable[[Editor], None]
+    function: Callable[..., None]
+    survey: Survey | None = None
 
 
 def rule(
@@ -89,11 +88,24 @@ def lowering(
 
 
 def graph_pass(
-    *, numerics: Numerics, when: Condition | None = None, lowers: bool = False
-) -> Callable[[Callable[[Editor], None]], Pass]:
-    """Make a pass of a function that edits the graph through an `Editor`."""
+    *,
+    numerics: Numerics,
+    when: Condition | None = None,
+    lowers: bool = False,
+    survey: Survey | None = None,
+) -> Callable[[Callable[..., None]], Pass]:
+    """Make a pass of a function that edits the graph through an `Editor`.
+
+    A `survey` looks at the model before any step has changed it. What it finds is the function's
+    second argument.
+    """
     return lambda function: Pass(
-        **_identity(function), numerics=numerics, when=when, lowers=lowers, function=function
+        **_identity(function),
+        numerics=numerics,
+        when=when,
+        lowers=lowers,
+        survey=survey,
+        function=function,
     )
 
 

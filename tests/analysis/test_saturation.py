@@ -80,4 +80,4 @@ def test_what_cannot_saturate():
     assert not products(graph_of("ConvInteger(x, w)", image, drawn(np.int8, 2, 2, 2)))
     weight = drawn(np.int8, 4, 4)
     assert not exposed_weights(graph_of("MatMulInteger(x, w)", weight, weight))
-    assert exposed_weights(graph_of("MatMulInteger(x, w)", image, weight)) == {"w"}
+    assert exposed_weights(graph_of("MatMulInteger(x, w)", image, weight)) == {"w": 1}

@@ -7,11 +7,12 @@ and pinned sizes let it see that in more places.
 
 from collections.abc import Mapping
 
-from onnx_ir import DataType, Node, Shape, Value
+from onnx import TensorShapeProto
+from onnx_ir import DataType, Model, Node, Value
 
 from qpasses.graph.operators import operator, producer
 from qpasses.graph.sizes import dims
-from qpasses.model.normalize import declared_shapes
+from qpasses.model.normalize import as_stored
 from qpasses.rewrite import EXACT, Const, Editor, graph_pass
 from qpasses_rules.simplify import reshapes, shape_arithmetic
 
@@ -22,15 +23,24 @@ _FIRST_SIZE_OPERAND = {
 }  # fmt: skip
 
 
-@graph_pass(numerics=EXACT)
-def residual_as_sum(editor: Editor) -> None:
+_Declared = Mapping[str | None, TensorShapeProto]
+
+
+def _declared_shapes(model: Model) -> _Declared:
+    """onnxruntime believes what a model says of its values; our inference does not."""
+    graph = as_stored(model).graph
+    return {one.name: one.type.tensor_type.shape for one in (*graph.input, *graph.value_info)}
+
+
+@graph_pass(numerics=EXACT, survey=_declared_shapes)
+def residual_as_sum(editor: Editor, declared: _Declared) -> None:
     """Write a residual Add as Sum where onnxruntime would newly fuse it with a normalization.
 
     An Add that it could fuse in the given model, by fixed or declared shapes, is left to it.
     """
     if not _reveals_shapes(editor) or not (adds := list(filter(_is_residual, editor.nodes()))):
         return
-    declared, untraced = declared_shapes(editor.model), _untraced(editor.nodes())
+    untraced = _untraced(editor.nodes())
     for node in adds:
         if node.outputs[0] not in untraced and not _is_declared_alike(node, declared):
             editor.rewrite(node, lambda b: b.Sum(*b.root.inputs))
@@ -72,6 +82,6 @@ def _is_residual(node: Node) -> bool:
     )
 
 
-def _is_declared_alike(node: Node, declared: Mapping[str | None, Shape | None]) -> bool:
+def _is_declared_alike(node: Node, declared: _Declared) -> bool:
     left, right = (declared.get(value.name) if value else None for value in node.inputs)
-    return left is not None and left == right and not left.has_unknown_dim()
+    return left is not None and left == right and all(one.ListFields() for one in left.dim)

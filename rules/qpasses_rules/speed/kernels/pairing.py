@@ -1,14 +1,14 @@
 """Pair uint8 activations with the quickest type of weight that keeps them accurate."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx_ir import Value
 
 from qpasses.analysis.layers import weight_position
 from qpasses.analysis.sampling import activations
-from qpasses.analysis.saturation import TOLERANCE, Product, products
+from qpasses.analysis.saturation import TOLERANCE, Product, exposed_weights, products
 from qpasses.analysis.units import quantizer
 from qpasses.graph.operators import operand, operator
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
@@ -23,8 +23,8 @@ _NOTICEABLE = TOLERANCE / 10
 _DECIDED = "qpasses.decided"
 
 
-@graph_pass(numerics=EXACT)
-def choose_weight_signedness(editor: Editor) -> None:
+@graph_pass(numerics=EXACT, survey=lambda model: exposed_weights(model.graph))
+def choose_weight_signedness(editor: Editor, exposed_before: Counter[str | None]) -> None:
     """Store a weight as int8 for speed, or as uint8 where int8 would saturate enough to matter.
 
     uint8 x int8 is the quick kernel, but on AVX2 without VNNI it adds pairs of products in 16
@@ -35,7 +35,9 @@ def choose_weight_signedness(editor: Editor) -> None:
     negated scale. They stand for the same numbers, and are then too small to saturate.
     """
     everything = products(editor.model.graph)
-    undecided = list(_undecided(editor, everything))
+    undecided = list(
+        _undecided(editor, everything, exposed_weights(editor.model.graph) - exposed_before)
+    )
     if not undecided:
         return
     suspects = [one for one in undecided if one.worst_case > _tolerance(editor, one)]
@@ -49,12 +51,14 @@ def choose_weight_signedness(editor: Editor) -> None:
     _store_weights(editor, errors)
 
 
-def _undecided(editor: Editor, everything: Sequence[Product]) -> Iterator[Product]:
+def _undecided(
+    editor: Editor, everything: Sequence[Product], newly_exposed: Container[str | None]
+) -> Iterator[Product]:
     """Each layer is judged once in a run, since that may take running the model."""
     decided: set[str | None] = editor.model.meta.setdefault(_DECIDED, set())
     for product in everything:
         if product.stored.dtype == INT8:
-            is_ours = product.codes.name not in editor.exposed_weights
+            is_ours = product.codes.name in newly_exposed
         else:
             is_ours = product.stored.size >= LARGE
         if is_ours and (name := product.layer.node.outputs[0].name) not in decided:
