@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
+from qpasses.graph.clamps import clamp_bounds
 from qpasses.graph.constants import Const
 from qpasses.graph.operators import attribute, input_at, operand, operator, producer
 from qpasses.graph.quantization import QUANTIZE, Dequantized, Quantized, QuantParams
@@ -144,24 +145,11 @@ def bias_after(matmul: Node) -> Node | None:
     return add if is_static and any(rank(one) == 1 for one in add.inputs) else None
 
 
-def clamp_bounds(clamp: Node) -> tuple[float, float] | None:
-    """The range that a Relu or Clip keeps, if that is constant."""
-    if clamp.op_type == "Relu":
-        return 0.0, np.inf
-    bounds = [attribute(clamp, "min", -np.inf), attribute(clamp, "max", np.inf)]
-    for side, value in enumerate(clamp.inputs[1:]):
-        if value is not None:
-            if (constant := Const.of(value)) is None or constant.size != 1:
-                return None
-            bounds[side] = constant.array.item()
-    return bounds[0], bounds[1]
-
-
 def code_bounds(clamp: Node, quantize: Node) -> tuple[int, int] | None:
     """The codes that a per-tensor 8-bit quantizer gives to the bounds of a clamp."""
     params, codes = QuantParams.of(quantize), quantize.outputs[0].dtype
     scale, zero, bounds = params.constant_scale, params.constant_zero_point, clamp_bounds(clamp)
-    if scale is None or zero is None or bounds is None or np.isnan(bounds).any():
+    if scale is None or zero is None or bounds is None:
         return None
     if codes is None or codes not in EIGHT_BIT or not params.per_tensor:
         return None

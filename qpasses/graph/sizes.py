@@ -66,6 +66,18 @@ def static_dims(value: ir.Value | None) -> tuple[int, ...] | None:
     return cast(tuple[int, ...], shape) if static else None
 
 
+def static_size(value: ir.Value | None, axis: int) -> int | None:
+    """The size of an axis, if the value has that axis and its size is a number."""
+    shape = dims(value) or ()
+    size = shape[axis] if -len(shape) <= axis < len(shape) else None
+    return size if isinstance(size, int) else None
+
+
+def same_dims(first: ir.Value, second: ir.Value) -> bool:
+    """Whether the two certainly have one shape."""
+    return dims(first) is not None and dims(first) == dims(second)
+
+
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 

@@ -54,3 +54,9 @@ def sole_user(value: ir.Value) -> ir.Node | None:
     if use_count(value) != 1 or value.is_graph_output():
         return None
     return value.consumers()[0]
+
+
+def is_read_once(value: ir.Value) -> bool:
+    """Whether one node reads the value, in its own graph: a loop's body reads on every trip."""
+    reader = sole_user(value)
+    return reader is not None and reader.graph is value.graph

@@ -8,17 +8,13 @@ import onnx_ir as ir
 
 from qpasses.graph.constants import Const
 from qpasses.graph.contents import contents
+from qpasses.graph.layout import REDUCTIONS
 from qpasses.graph.operators import attribute, integers, named_input, operand
 from qpasses.graph.sizes import Dim, Dims, dims, product
 from qpasses.inference.arithmetic import fits
 from qpasses.inference.facts import Fact, infers
 from qpasses.inference.shapes import requested_shape
 from qpasses.inference.symbols import Symbols
-
-REDUCTIONS = (
-    "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean",
-    "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare",
-)  # fmt: skip
 
 
 def matmul_dims(left: Dims | None, right: Dims | None, symbols: Symbols) -> Dims | None:

@@ -14,8 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qpasses.graph.constants import Const
+from qpasses.graph.layout import REDUCTIONS
 from qpasses.graph.operators import attribute, input_at, operand
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import dims, static_size
 from qpasses.opsets.softmax import softmax_from
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.refusal import Refusal, known, require
@@ -46,10 +47,7 @@ def _restated(b: Builder, **changes: Any) -> Replacement:
 
 @_changed(10, "Slice")
 @_changed(13, "ReduceSum", "Split", "Squeeze", "Unsqueeze")
-@_changed(
-    18, "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean",
-    "ReduceMin", "ReduceProd", "ReduceSumSquare",
-)  # fmt: skip
+@_changed(18, *(name for name in REDUCTIONS if name != "ReduceSum"))
 def _lists_become_inputs(b: Builder) -> Replacement | None:
     lists = [one for one in b.root.attributes.values() if one.type == ir.AttributeType.INTS]
     return _restated(b, **{one.name: list(one.value) or None for one in lists}) if lists else None
@@ -176,8 +174,7 @@ def _modes_are_renamed(b: Builder) -> Replacement:
 @_changed(21, "GroupNormalization")
 def _scale_is_per_channel(b: Builder) -> Replacement:
     x, groups = operand(b.root), attribute(b.root, "num_groups")
-    channels = (dims(x) or (None, None))[1]
-    count = known(channels if isinstance(channels, int) else None, "its channels are unknown")
+    count = known(static_size(x, 1), "its channels are unknown")
     group_of = np.arange(count) // (count // groups)
     return b.like_root(x, *(b.Gather(per_group, group_of) for per_group in b.root.inputs[1:]))
 

@@ -9,7 +9,7 @@ from qpasses.model.stored import read
 from qpasses.rewrite import Const
 from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
-from qpasses_rules.simplify.batch import compute
+from qpasses_rules.common.running import compute
 from qpasses_rules.simplify.evaluation import evaluate
 
 CONSTANTS = """

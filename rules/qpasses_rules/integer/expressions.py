@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx_ir import Node, Value
 
-from qpasses.graph.operators import attribute, input_at, operand, producer
+from qpasses.graph.clamps import clamp_bounds
+from qpasses.graph.operators import operand, producer
 from qpasses.rewrite import Array, Const, Dequantized
 
 MOST_TERMS = 16
@@ -61,25 +62,9 @@ class ClampedSum:
 def _unclamped(value: Value) -> tuple[Value, Clamp]:
     """What a chain of clamps reads, and the one clamp that the chain amounts to."""
     clamp = Clamp()
-    while (node := producer(value, "Relu", "Clip")) and (inner := _clamp_of(node)):
-        value, clamp = operand(node), Clamp(*np.clip(inner, *clamp))
+    while (node := producer(value, "Relu", "Clip")) and (inner := clamp_bounds(node)):
+        value, clamp = operand(node), Clamp(*np.clip((min(inner), inner[1]), *clamp))
     return value, clamp
-
-
-def _clamp_of(node: Node) -> Clamp | None:
-    if node.op_type == "Relu":
-        return Clamp(low=0)
-    low, high = _limit(node, 1, "min", -np.inf), _limit(node, 2, "max", np.inf)
-    if low is None or high is None or np.isnan([low, high]).any():
-        return None
-    return Clamp(min(low, high), high)
-
-
-def _limit(clip: Node, position: int, name: str, default: float) -> float | None:
-    if (given := input_at(clip, position)) is None:
-        return float(attribute(clip, name, default))
-    constant = Const.of(given)
-    return float(constant.array.item()) if constant else None
 
 
 def _terms(total: Value) -> list[Term] | None:

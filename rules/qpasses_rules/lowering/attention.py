@@ -7,9 +7,10 @@ from onnx_ir import DataType, Value
 from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
 from qpasses.graph.sizes import dims, exact_quotient, rank
 from qpasses.rewrite import ROUNDING, Builder, any_of, known, lowering, require
+from qpasses_rules.common.biases import plus
 from qpasses_rules.lowering.heads import attend, length_of, split_heads, width_of
 from qpasses_rules.lowering.in_integers import scaled_product
-from qpasses_rules.lowering.operands import Coded, plus
+from qpasses_rules.lowering.operands import Coded
 
 
 @lowering(any_of(f"{MICROSOFT}.Attention"), numerics=ROUNDING)

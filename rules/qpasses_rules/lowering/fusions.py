@@ -8,7 +8,8 @@ from qpasses.graph.operators import MICROSOFT, attribute, input_at
 from qpasses.graph.sizes import rank
 from qpasses.inference.contrib import fused_matmul_axes
 from qpasses.rewrite import EXACT, ROUNDING, Builder, any_of, known, lowering, require
-from qpasses_rules.lowering.operands import attributes_except, plus
+from qpasses_rules.common.biases import plus
+from qpasses_rules.lowering.operands import attributes_except
 
 _FIRST_OPSET_WITH_GELU = 20
 

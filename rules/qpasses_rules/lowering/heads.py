@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from onnx_ir import Value
 
 from qpasses.graph.operators import attribute
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import static_size
 from qpasses.rewrite import Builder, known
-from qpasses_rules.lowering.operands import plus
+from qpasses_rules.common.biases import plus
 
 SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
 
@@ -38,8 +38,7 @@ def merge_heads(b: Builder, x: Value, width: int) -> Value:
 
 
 def width_of(x: Value) -> int:
-    width = shape[-1] if (shape := dims(x)) else None
-    return known(width if isinstance(width, int) else None, "the hidden size is unknown")
+    return known(static_size(x, -1), "the hidden size is unknown")
 
 
 def length_of(b: Builder, x: Value) -> Value:

@@ -15,23 +15,17 @@ from qpasses.rewrite import (
     lowering,
     require,
 )
-from qpasses_rules.lowering.operands import (
-    Coded,
-    optional,
-    over,
-    plus,
-    quantize,
-    scalar,
-    times,
-)
+from qpasses_rules.common.biases import plus
+from qpasses_rules.lowering.operands import Coded, quantize
 from qpasses_rules.lowering.products import (
     ScaledProduct,
     per_column,
     per_output_column,
     per_row,
 )
-from qpasses_rules.lowering.quantizers import unless_zero
 from qpasses_rules.quantization.broadcast import broadcast
+from qpasses_rules.quantization.parameters import optional, over, scalar, times
+from qpasses_rules.quantization.zero_points import unless_zero
 
 FLOAT = DataType.FLOAT
 
@@ -50,12 +44,10 @@ def matmul_integer_to_float_in_integers(b: Builder) -> Value:
     The two scales are multiplied first, as in the kernel. float16 is computed in float32, where
     the sums cannot overflow.
     """
-    left, right, bias, outer = ScaledProduct.read(b)
+    product = ScaledProduct.read(b)
+    left, right = product.left, product.right
     factor = times(b, left.scale, per_output_column(b, right.scale, left.codes))
-    real = plus(b, b.Mul(b.Cast(_sums(b, left, right), to=FLOAT), factor), bias)
-    if outer is not None:
-        real = b.Mul(real, b.cast(outer, FLOAT))
-    return b.cast(real, b.root.outputs[0].dtype or FLOAT)
+    return product.result(b, b.Mul(b.Cast(_sums(b, left, right), to=FLOAT), factor))
 
 
 @lowering(any_of("QLinearMatMul"), numerics=EXACT)

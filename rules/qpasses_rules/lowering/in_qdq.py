@@ -12,21 +12,11 @@ from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, ope
 from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import sole_user
-from qpasses.rewrite import ONE_STEP, ROUNDING, Builder, any_of, known, lowering, require
-from qpasses_rules.lowering.operands import (
-    Coded,
-    attributes_except,
-    centered,
-    dequantize,
-    optional,
-    plus,
-    quantize,
-    scalar,
-    shape_of,
-    times,
-)
-from qpasses_rules.lowering.products import ScaledProduct, per_column, per_row
+from qpasses.rewrite import ONE_STEP, ROUNDING, Builder, any_of, known, lowering
+from qpasses_rules.lowering.operands import Coded, attributes_except, centered, dequantize, quantize
+from qpasses_rules.lowering.products import ScaledProduct, casts_to_float, per_column, per_row
 from qpasses_rules.quantization.broadcast import reshaped
+from qpasses_rules.quantization.parameters import optional, scalar, shape_of, times
 
 FLOAT = DataType.FLOAT
 
@@ -38,11 +28,8 @@ def matmul_integer_to_float_in_qdq(b: Builder) -> Value:
     A scale of the right operand's columns commutes with the sum over its rows. Any other vector
     of scales multiplies the result. float16 is computed in float32, as in the kernel.
     """
-    left, right, bias, outer = ScaledProduct.read(b)
-    real = plus(b, _matmul(b, left, right), bias)
-    if outer is not None:
-        real = b.Mul(real, b.cast(outer, FLOAT))
-    return b.cast(real, b.root.outputs[0].dtype or FLOAT)
+    product = ScaledProduct.read(b)
+    return product.result(b, _matmul(b, product.left, product.right))
 
 
 @lowering(any_of("QLinearMatMul"), numerics=ONE_STEP)
@@ -93,9 +80,8 @@ def rescaled_sums_in_qdq(b: Builder, x: Value) -> list[Value]:
     rescaled = known(_Rescaled.after(b.root), "the sums are not just cast to float and scaled")
     left_scale, right_scale = _two_scales(b, rescaled.factor)
     weight, is_conv = operand(b.root, 1), b.root.op_type == "ConvInteger"
-    channels = _along_channels(b, right_scale, weight, is_conv)
-    require(channels and is_single(left_scale), "the factor is not per tensor or output channel")
-    assert channels is not None
+    channels = _along_channels(b, right_scale, weight, is_conv) if is_single(left_scale) else None
+    channels = known(channels, "the factor is not per tensor or output channel")
     left = Coded(x, left_scale, input_at(b.root, 2))
     right = Coded(weight, channels, input_at(b.root, 3))
     if is_conv:
@@ -116,7 +102,7 @@ class _Rescaled(NamedTuple):
     def after(cls, product: Node) -> _Rescaled | None:
         sums = product.outputs[0]
         cast = sole_user(sums)
-        if cast is None or operator(cast) != "Cast" or attribute(cast, "to") != FLOAT:
+        if cast is None or not casts_to_float(cast):
             return None
         mul = sole_user(cast.outputs[0])
         if mul is None or operator(mul) != "Mul" or mul.graph is not product.graph:

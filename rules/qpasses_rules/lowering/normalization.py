@@ -8,7 +8,7 @@ from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import ROUNDING, Builder, any_of, known, lowering
-from qpasses_rules.lowering.operands import plus
+from qpasses_rules.common.biases import plus
 
 FLOAT = DataType.FLOAT
 _SKIP, _SKIP_SIMPLIFIED = (

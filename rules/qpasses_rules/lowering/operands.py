@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from onnx_ir import Attr, DataType, Node, Value
 
 from qpasses.graph.operators import input_at, operand
 from qpasses.graph.quantization import is_single
-from qpasses.graph.sizes import Dims, dims, rank
+from qpasses.graph.sizes import rank
 from qpasses.rewrite import Builder, Const, QuantParams, known, require
-from qpasses_rules.lowering.quantizers import unless_zero
 from qpasses_rules.quantization.broadcast import reshaped
+from qpasses_rules.quantization.parameters import optional, scalar, shape_of
+from qpasses_rules.quantization.zero_points import unless_zero
 
 FLOAT = DataType.FLOAT
 
@@ -33,10 +33,6 @@ class Coded(NamedTuple):
     @property
     def parameters(self) -> list[Value]:
         return [self.scale] if self.zero_point is None else [self.scale, self.zero_point]
-
-
-def shape_of(parameter: Value) -> Dims:
-    return known(dims(parameter), "the shape of a scale or zero point is unknown")
 
 
 def dequantize(b: Builder, x: Coded, axis: int = 0) -> Value:
@@ -71,40 +67,8 @@ def centered(b: Builder, codes: Value, zero_point: Value | None, dtype: DataType
     return b.Sub(wide, b.constant(constant.array, dtype) if constant else b.cast(offset, dtype))
 
 
-def scalar(b: Builder, parameter: Value) -> Value:
-    return reshaped(b, parameter, [])
-
-
-def optional(
-    b: Builder, convert: Callable[[Builder, Value], Value], value: Value | None
-) -> Value | None:
-    return None if value is None else convert(b, value)
-
-
-def times(b: Builder, left: Value, right: Value) -> Value:
-    """The float32 product of two scales, as a constant if both are."""
-    return _combined(b, "Mul", np.multiply, left, right)
-
-
-def over(b: Builder, left: Value, right: Value) -> Value:
-    """The float32 quotient of two scales, as a constant if both are."""
-    return _combined(b, "Div", np.divide, left, right)
-
-
-def plus(b: Builder, x: Value, bias: Value | None) -> Value:
-    return x if bias is None else b.Add(x, b.cast(bias, x.dtype) if x.dtype else bias)
-
-
 def attributes_except(node: Node, *names: str) -> dict[str, Attr]:
     return {name: stated for name, stated in node.attributes.items() if name not in names}
-
-
-def _combined(b: Builder, op_type: str, fold: Any, left: Value, right: Value) -> Value:
-    first, second = Const.of(left), Const.of(right)
-    if first is None or second is None:
-        return b.op(op_type, b.cast(left, FLOAT), b.cast(right, FLOAT))
-    with np.errstate(all="ignore"):
-        return b.constant(fold(first.array, second.array, dtype=np.float32))
 
 
 def _stretched(b: Builder, single: Value, like: Value) -> Value:

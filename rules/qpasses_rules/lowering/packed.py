@@ -15,7 +15,7 @@ from qpasses.rewrite import (
     lowering,
     require,
 )
-from qpasses_rules.lowering.operands import plus
+from qpasses_rules.common.biases import plus
 from qpasses_rules.lowering.quantizers import dequantize_by_arithmetic
 
 # By width: the unsigned and signed code types, and the first opset with blocks of them.

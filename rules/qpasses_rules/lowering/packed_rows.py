@@ -4,7 +4,7 @@ import numpy as np
 from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
-from qpasses.graph.sizes import dims, rank
+from qpasses.graph.sizes import rank, static_size
 from qpasses.rewrite import EXACT, Builder, Const, QuantParams, any_of, known, lowering, require
 from qpasses_rules.lowering.quantizers import dequantize_by_arithmetic
 
@@ -74,5 +74,4 @@ def _as_bytes(b: Builder, table: Value) -> Value:
 
 
 def _size(table: Value, axis: int = -1) -> int:
-    size = shape[axis] if (shape := dims(table)) else None
-    return known(size if isinstance(size, int) else None, "the size of the table is unknown")
+    return known(static_size(table, axis), "the size of the table is unknown")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onnx_ir import DataType, Value
+from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand, operator
 from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import rank
 from qpasses.rewrite import Builder, require
-from qpasses_rules.lowering.operands import Coded, optional, scalar, shape_of
+from qpasses_rules.common.biases import plus
+from qpasses_rules.lowering.operands import Coded
 from qpasses_rules.quantization.broadcast import reshaped
+from qpasses_rules.quantization.parameters import optional, scalar, shape_of
 
 
 def per_row(b: Builder, parameter: Value) -> Value:
@@ -34,6 +36,10 @@ def per_output_column(b: Builder, scale: Value, left: Value) -> Value:
     scale = per_column(b, scale)
     has_no_rows = rank(left) == 1 and len(shape_of(scale)) > 1
     return b.Squeeze(scale, axes=[len(shape_of(scale)) - 2]) if has_no_rows else scale
+
+
+def casts_to_float(node: Node) -> bool:
+    return operator(node) == "Cast" and attribute(node, "to") == DataType.FLOAT
 
 
 class ScaledProduct(NamedTuple):
@@ -60,6 +66,12 @@ class ScaledProduct(NamedTuple):
             first, outer = b.constant(1, DataType.FLOAT), first
         left = Coded(operand(b.root), scalar(b, first), optional(b, per_row, input_at(b.root, 4)))
         return cls(left, Coded(operand(b.root, 1), second, input_at(b.root, 5)), bias, outer)
+
+    def result(self, b: Builder, left_times_right: Value) -> Value:
+        real = plus(b, left_times_right, self.bias)
+        if self.outer is not None:
+            real = b.Mul(real, b.cast(self.outer, DataType.FLOAT))
+        return b.cast(real, b.root.outputs[0].dtype or DataType.FLOAT)
 
 
 def _spans_columns(scale: Value) -> bool:

@@ -10,7 +10,7 @@ from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.graph.sizes import dims
 from qpasses.rewrite import EXACT, Builder, Const, QuantParams, any_of, known, lowering, require
 from qpasses_rules.quantization.broadcast import broadcast, reshaped, whole_blocks
-from qpasses_rules.quantization.zero_points import is_zero
+from qpasses_rules.quantization.zero_points import unless_zero
 
 FLOAT = DataType.FLOAT
 _FIRST_OPSET_WITH_AXIS = 13
@@ -99,10 +99,6 @@ def dequantize_by_arithmetic(b: Builder, codes: Value, params: QuantParams) -> V
 
     subtracted_as = DataType.INT32 if codes.dtype == DataType.INT32 else FLOAT
     return _elementwise(b, b.cast(codes, subtracted_as), params, dequantize)
-
-
-def unless_zero(zero_point: Value | None) -> Value | None:
-    return None if is_zero(zero_point) else zero_point
 
 
 def _elementwise(

@@ -9,7 +9,7 @@ from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
 from qpasses.rewrite import ROUNDING, Builder, Const, any_of, lowering, require
-from qpasses_rules.lowering.operands import plus
+from qpasses_rules.common.biases import plus
 
 FLOAT = DataType.FLOAT
 _X, _W, _R, _BIAS, _LENGTHS, _INITIAL_H, _INITIAL_C, _PEEPHOLES, _W_SCALE, _, _R_SCALE = range(11)

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute, input_at, operand, operator
+from qpasses.graph.operators import input_at, operand
 from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import dims, product
 from qpasses.rewrite import (
@@ -16,9 +16,10 @@ from qpasses.rewrite import (
     lowering,
     require,
 )
-from qpasses_rules.lowering.operands import centered, optional, scalar
-from qpasses_rules.lowering.products import per_column, per_row
+from qpasses_rules.lowering.operands import centered
+from qpasses_rules.lowering.products import casts_to_float, per_column, per_row
 from qpasses_rules.quantization.broadcast import broadcast
+from qpasses_rules.quantization.parameters import optional, scalar
 
 FLOAT = DataType.FLOAT
 _LAST_CONSECUTIVE_FLOAT = 2**24
@@ -44,7 +45,7 @@ def large_sums_in_float(b: Builder) -> list[Value]:
     Conv has no integer types.
     """
     sums = b.root.outputs[0]
-    only_as_float = not sums.is_graph_output() and all(map(_casts_to_float, sums.consumers()))
+    only_as_float = not sums.is_graph_output() and all(map(casts_to_float, sums.consumers()))
     require(only_as_float or b.root.op_type == "ConvInteger", "the sums are read as integers")
     return _as_int32(b, _sums(b, FLOAT))
 
@@ -69,14 +70,10 @@ def _sums(b: Builder, dtype: DataType) -> Value:
 
 def _as_int32(b: Builder, real: Value) -> list[Value]:
     """The root's output. A reader that only casts it back to float32 gets the float itself."""
-    for reader in filter(_casts_to_float, b.root.outputs[0].consumers()):
+    for reader in filter(casts_to_float, b.root.outputs[0].consumers()):
         if reader.graph is b.root.graph:
             b.also_replace(reader.outputs[0], real)
     return [b.Cast(real, to=DataType.INT32)]
-
-
-def _casts_to_float(node: Node) -> bool:
-    return operator(node) == "Cast" and attribute(node, "to") == FLOAT
 
 
 def _sums_fit_float(node: Node) -> bool:

@@ -22,6 +22,10 @@ def is_zero(zero_point: Value | None) -> bool:
     return constant is not None and constant.is_all(0)
 
 
+def unless_zero(zero_point: Value | None) -> Value | None:
+    return None if is_zero(zero_point) else zero_point
+
+
 def default_zero_point(node: Node, dtype: DataType) -> Array:
     """What an absent zero point stands for: a quantizer's has the shape of its scale."""
     shape = dims(operand(node, 1)) if operator(node) in QUANTIZE + DEQUANTIZE else ()

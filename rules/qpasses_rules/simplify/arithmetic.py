@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
-from onnx_ir import DataType, Value
+from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute, input_at, operand
-from qpasses.graph.structure import use_count
+from qpasses.graph.clamps import clamp_bounds
+from qpasses.graph.operators import operand
+from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, known, require, rule
-from qpasses_rules.simplify.no_ops import keeps_shape
+from qpasses_rules.common.shapes import keeps_shape
 
 _MAX_UNIFORM_ELEMENTS = 1 << 16
 _SEES_SIGN_OF_ZERO = ("Div", "Pow", "Reciprocal")
@@ -84,44 +85,33 @@ def drop_plus_float_zero(b: Builder, x: Value, zero: Zeros) -> Value:
 @rule(lambda op, choice, yes, no: op.Where(op.Not(choice), yes, no), numerics=EXACT)
 def swap_negated_where(b: Builder, choice: Value, yes: Value, no: Value) -> Value:
     """Swap the operands of a Where instead of negating its condition."""
-    require(use_count(operand(b.root)) == 1, "the negation has other readers")
+    require(is_read_once(operand(b.root)), "the negation has other readers")
     return b.Where(choice, no, yes)
 
 
 @rule(
-    lambda op, x: op.Clip(op.Clip(x, _allow_other_inputs=True), _allow_other_inputs=True),
-    lambda op, x: op.Clip(op.Relu(x), _allow_other_inputs=True),
-    lambda op, x: op.Relu(op.Clip(x, _allow_other_inputs=True)),
+    lambda op, x: op.Clip(
+        op.Clip(x, _allow_other_inputs=True, _outputs=["clamped"]), _allow_other_inputs=True
+    ),
+    lambda op, x: op.Clip(op.Relu(x, _outputs=["clamped"]), _allow_other_inputs=True),
+    lambda op, x: op.Relu(op.Clip(x, _allow_other_inputs=True, _outputs=["clamped"])),
     numerics=EXACT,
 )
-def merge_clips(b: Builder, x: Value) -> Value:
+def merge_clips(b: Builder, x: Value, clamped: Node) -> Value:
     """Clamp once where a Clip follows or precedes another Clip or a Relu.
 
     The bounds of the first are clamped by the second, which is right even if the two ranges do
     not meet.
     """
-    inner = operand(b.root)
-    require(use_count(inner) == 1, "the first clamp has other readers")
-    first = known(_bounds(inner), "a bound is not constant")
-    low, high = known(_bounds(b.root.outputs[0]), "a bound is not constant")
+    require(is_read_once(operand(b.root)), "the first clamp has other readers")
+    dtype = known(x.dtype, "the type is unknown")
+    # A Clip without a bound stops at the largest finite number.
+    first, (low, high) = (
+        known(clamp_bounds(node, absent=(dtype.min, dtype.max)), "a bound is not constant")
+        for node in (clamped, b.root)
+    )
     low, high = (min(max(bound, low), high) for bound in (min(first), first[1]))
     return b.Clip(x, min=low, max=high)
-
-
-def _bounds(clamped: Value) -> tuple[float, float] | None:
-    node, dtype = clamped.producer(), clamped.dtype
-    if node is None or dtype is None:
-        return None
-    if node.op_type == "Relu":
-        return (0.0, np.inf) if dtype.is_floating_point() else (0, int(dtype.max))
-    bounds = []
-    for position, name, end in ((1, "min", dtype.min), (2, "max", dtype.max)):
-        given = input_at(node, position)
-        constant = Const.of(given)
-        if given is not None and constant is None:
-            return None
-        bounds.append(constant.array.item() if constant else attribute(node, name, end))
-    return bounds[0], bounds[1]
 
 
 @rule(
@@ -131,7 +121,7 @@ def _bounds(clamped: Value) -> tuple[float, float] | None:
 )
 def min_max_to_clip(b: Builder, x: Value, low: Const, high: Const) -> Value:
     """Replace a Max and a Min with scalar constants by a Clip, but for the sign of a zero."""
-    require(use_count(operand(b.root)) == 1, "the first clamp has other readers")
+    require(is_read_once(operand(b.root)), "the first clamp has other readers")
     scalars = low.shape == high.shape == () and x.dtype == DataType.FLOAT
     require(scalars and low.array <= high.array, "the bounds are not an interval of float32")
     return b.Clip(x, min=low.array.item(), max=high.array.item())

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx_ir import DataType, Node
 
+from qpasses.graph.layout import RESHAPING
 from qpasses.graph.operators import attribute
 from qpasses.graph.sizes import dims
 from qpasses.graph.slices import sliced, windows
@@ -74,7 +75,7 @@ def _ufunc(function: np.ufunc) -> Evaluator:
 
 
 MOVEMENT: dict[str, Evaluator] = {
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
+    **dict.fromkeys(RESHAPING, _reshape),
     "Concat": lambda node, *parts: np.concatenate(parts, attribute(node, "axis")),
     "ConstantOfShape": _fill,
     "Expand": lambda node, x, _: np.broadcast_to(x, _shape(node)),

@@ -10,11 +10,9 @@ from qpasses.graph.operators import RANDOM, operand, signature_of
 from qpasses.graph.sizes import static_dims
 from qpasses.graph.structure import subgraphs, use_count
 from qpasses.rewrite import EXACT, ROUNDING, Array, Builder, Const, Editor, graph_pass
-from qpasses_rules.simplify.batch import compute
+from qpasses_rules.common.running import compute
 from qpasses_rules.simplify.evaluation import MOVEMENT, evaluate
-
-GROWTH_ALLOWANCE = 16 * 1024
-"""The bytes that one fold may add to the file, beyond those that it frees."""
+from qpasses_rules.simplify.growth import GROWTH_ALLOWANCE, holds_codes
 
 _NEVER = RANDOM | {"Constant", "DequantizeLinear", "Identity"}
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
@@ -119,17 +117,9 @@ def _is_uncopyable_output(value: Value) -> bool:
     return value.dtype.bitwidth < 8 or value.dtype == DataType.FLOAT8E8M0
 
 
-def _holds_codes(value: Value) -> bool:
-    """Whether a constant could be a quantized weight or bias rather than a single number."""
-    constant = Const.of(value)
-    if constant is None or constant.size <= 1 or constant.dtype in (DataType.BOOL, DataType.STRING):
-        return False
-    return constant.dtype.bitwidth <= (32 if constant.dtype.is_integer() else 8)
-
-
 def _widens_codes(node: Node) -> bool:
     source, result = operand(node), node.outputs[0].dtype
-    if not _holds_codes(source) or source.dtype is None or result in (None, source.dtype):
+    if not holds_codes(source) or source.dtype is None or result in (None, source.dtype):
         return False
     assert result is not None
     if source.dtype == DataType.INT32 or result == DataType.STRING:
@@ -153,7 +143,7 @@ def _unpacks(node: Node, size: int, freed: float) -> bool:
     assert source is not None
     if node.op_type == "Gather" and source.dtype.is_floating_point():
         return size > source.tensor.nbytes
-    return _holds_codes(source.value) and source.dtype != DataType.INT32 and size > max(freed, 1)
+    return holds_codes(source.value) and source.dtype != DataType.INT32 and size > max(freed, 1)
 
 
 def _result_bytes(node: Node, value: Value) -> int | None:
@@ -177,14 +167,3 @@ def _bytes_freed(node: Node, value: Value) -> float:
     readers = value.consumers()
     alike = all(one.op_type == node.op_type and _reads_only_constants(one) for one in readers)
     return constant.tensor.nbytes / len(readers) if alike else 0
-
-
-def is_cheap_to_replace(constant: Const) -> bool:
-    """Whether a changed copy would take the constant's place in the file, or be small.
-
-    A quantized weight is never stored twice.
-    """
-    if constant.dtype == DataType.STRING:
-        return False
-    small = constant.tensor.nbytes <= GROWTH_ALLOWANCE and not _holds_codes(constant.value)
-    return small or use_count(constant.value) == 1

@@ -4,13 +4,13 @@ from functools import partial
 
 from onnx_ir import Node
 
+from qpasses.graph.layout import RESHAPING
 from qpasses.graph.operators import operand, operator, producer
 from qpasses.graph.quantization import QUANTIZE
 from qpasses.graph.sizes import dims
 from qpasses.graph.slices import listed
 from qpasses.rewrite import EXACT, Dequantized, Editor, graph_pass
 from qpasses_rules.quantization.pairs import cancel_dequantize_quantize
-from qpasses_rules.simplify.reshapes import RESHAPING
 
 
 @graph_pass(numerics=EXACT)

@@ -6,12 +6,13 @@ from typing import Self
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
+from qpasses.graph.layout import permutation
 from qpasses.graph.operators import attribute, input_at, operand, producer
 from qpasses.graph.sizes import dims, rank
-from qpasses.graph.structure import use_count
+from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import ROUNDING, Array, Builder, Const, Dequantized, known, require, rule
-from qpasses_rules.simplify.folding import is_cheap_to_replace
-from qpasses_rules.simplify.transposes import permutation
+from qpasses_rules.common.batch_norm import batch_norm_terms
+from qpasses_rules.simplify.growth import is_cheap_to_replace
 
 _GEMM_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)
 
@@ -63,7 +64,7 @@ class Layer:
 def _rescaled(b: Builder, layer: Layer, factor: Array | None, shift: Array | None) -> Value:
     """The layer that gives `result * factor + shift`. Gemm's beta applies to its old bias only."""
     node, dtype = layer.node, layer.weight.dtype
-    require(use_count(layer.value) == 1, "the layer has other readers")
+    require(is_read_once(layer.value), "the layer has other readers")
     # onnxruntime quantizes the weight of a float layer that it finds right between quantizers.
     require(not Dequantized.of(operand(node)), "the layer reads a quantized tensor")
     weight, bias = layer.weight.value, shift
@@ -95,18 +96,6 @@ def batch_norm_into_layer(
     terms = batch_norm_terms(b.root, layer.channels, scale, bias, mean, variance)
     with np.errstate(all="ignore"):
         return _rescaled(b, layer, *terms)
-
-
-def batch_norm_terms(
-    norm: Node, channels: int, scale: Const, bias: Const, mean: Const, variance: Const
-) -> tuple[Array, Array]:
-    """A BatchNormalization as a factor and a shift for each channel, in float64."""
-    training = attribute(norm, "training_mode") or len(norm.outputs) > 1
-    require(not training and scale.shape == (channels,), "it uses the batch's statistics")
-    with np.errstate(all="ignore"):
-        deviation = np.sqrt(variance.array.astype(np.float64) + attribute(norm, "epsilon"))
-        factor = scale.array.astype(np.float64) / deviation
-        return factor, bias.array.astype(np.float64) - mean.array.astype(np.float64) * factor
 
 
 @rule(
@@ -161,7 +150,7 @@ def matmul_add_to_gemm(b: Builder, x: Value, y: Value, bias: Value, product: Val
     require(rank(x) == rank(y) == 2, "an operand is not known to be a matrix")
     require(x.dtype in _GEMM_TYPES, "runtimes have no Gemm for the type")
     require(not any(map(_is_quantized, (x, y, bias))), "the product is quantized")
-    require(use_count(product) == 1, "the product has other readers")
+    require(is_read_once(product), "the product has other readers")
     require(dims(product) == dims(b.root.outputs[0]), "the bias may broadcast the product")
     return b.Gemm(x, y, bias)
 

@@ -3,16 +3,12 @@
 from onnx_ir import Value
 
 from qpasses.graph.contents import contents
+from qpasses.graph.layout import RESHAPING
 from qpasses.graph.operators import attribute, input_at, integers, operand
 from qpasses.graph.sizes import dims
 from qpasses.graph.slices import listed, windows
 from qpasses.rewrite import EXACT, Builder, Const, any_of, known, require, rule
-from qpasses_rules.simplify.reshapes import RESHAPING
-
-
-def keeps_shape(b: Builder, x: Value) -> bool:
-    """Whether the root's result certainly has the shape of `x`."""
-    return dims(x) is not None and dims(x) == dims(b.root.outputs[0])
+from qpasses_rules.common.shapes import keeps_shape
 
 
 @rule(lambda op, x: op.Identity(x), numerics=EXACT)

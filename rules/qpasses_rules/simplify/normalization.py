@@ -9,10 +9,10 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute, input_at, integers, operand, producer
 from qpasses.graph.sizes import Dims, dims, rank
-from qpasses.graph.structure import sole_user, use_count
+from qpasses.graph.structure import is_read_once, sole_user
 from qpasses.rewrite import ROUNDING, Builder, Const, known, require, rule
-from qpasses_rules.simplify.folding import GROWTH_ALLOWANCE
-from qpasses_rules.simplify.numbers import is_number, number_and_other
+from qpasses_rules.common.numbers import is_number, number_and_other
+from qpasses_rules.simplify.growth import GROWTH_ALLOWANCE
 
 _FIRST_OPSET_WITH_LAYER_NORM = 17
 
@@ -45,7 +45,7 @@ class Standardized:
         if not _is_square(operand(spread), of=centring.outputs[0]) or dims(value) != dims(x):
             return None
         # Whatever else reads the statistics would have them computed a second time.
-        is_whole = all(use_count(node.outputs[0]) == 1 for node in (mean, spread, root))
+        is_whole = all(is_read_once(node.outputs[0]) for node in (mean, spread, root))
         return cls(value, x, axis, epsilon) if is_whole else None
 
     @property
@@ -134,7 +134,7 @@ class Normalized:
 )
 def arithmetic_into_layer_norm(b: Builder, norm: Normalized, constant: Const) -> Value:
     """Fold a constant factor or term per element into a LayerNormalization."""
-    require(use_count(norm.value) == 1, "the normalization has other readers")
+    require(is_read_once(norm.value), "the normalization has other readers")
     require(constant.shape in ((), norm.gain.shape), "the constant has another shape than the gain")
     gain, bias = norm.gain.array, norm.bias.array if norm.bias else None
     with np.errstate(all="ignore"):

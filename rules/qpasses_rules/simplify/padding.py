@@ -6,45 +6,10 @@ from typing import Self
 import numpy as np
 from onnx_ir import Node, Value
 
-from qpasses.graph.operators import attribute, input_at, integers, named_input, operand, producer
-from qpasses.graph.sizes import rank
-from qpasses.graph.structure import use_count
+from qpasses.graph.operators import attribute, input_at, operand, producer
+from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, any_of, require, rule
-
-
-@dataclass(frozen=True)
-class Padded:
-    """An image with a border of one constant around its spatial axes."""
-
-    value: Value
-    source: Value
-    fill: float
-    border: list[int]
-    """As a Conv lists it: the beginnings of the spatial axes, then their ends."""
-
-    @classmethod
-    def of(cls, value: Value) -> Self | None:
-        node = producer(value, "Pad")
-        if node is None or attribute(node, "mode") != "constant":
-            return None
-        pads, axes, count = integers(node, "pads"), integers(node, "axes"), rank(value)
-        stated = named_input(node, "constant_value")
-        fill = Const.of(stated)
-        if not pads or axes is None or not count or (stated is not None and fill is None):
-            return None
-        sides = np.zeros((2, count), int)
-        sides[:, axes or slice(None)] = np.reshape(pads, (2, -1))
-        if sides[:, :2].any() or sides.min() < 0:
-            return None
-        number = fill.array.item() if fill else attribute(node, "value", 0)
-        return cls(value, operand(node), number, sides[:, 2:].reshape(-1).tolist())
-
-
-def total_pads(b: Builder, x: Padded) -> list[int]:
-    explicit = attribute(b.root, "auto_pad") in ("NOTSET", "VALID")
-    require(explicit and not attribute(b.root, "ceil_mode"), "the layer works out its own border")
-    own = attribute(b.root, "pads") or [0] * len(x.border)
-    return [mine + theirs for mine, theirs in zip(own, x.border, strict=True)]
+from qpasses_rules.common.borders import Padded, total_pads
 
 
 def _pool_pads(b: Builder, x: Padded) -> list[int]:
@@ -83,7 +48,7 @@ class PaddedCodes:
     @classmethod
     def of(cls, value: Value) -> Self | None:
         node = producer(value, "DynamicQuantizeLinear")
-        image = Padded.of(operand(node)) if node and use_count(value) == 1 else None
+        image = Padded.of(operand(node)) if node and is_read_once(value) else None
         return cls(value, node, image) if node and image else None
 
 

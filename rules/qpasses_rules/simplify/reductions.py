@@ -5,12 +5,11 @@ from typing import Self
 
 from onnx_ir import Node, Value
 
+from qpasses.graph.layout import REDUCTIONS, RESHAPING
 from qpasses.graph.operators import attribute, producer
 from qpasses.graph.sizes import dims
-from qpasses.graph.structure import use_count
-from qpasses.inference.layers import REDUCTIONS
+from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import EXACT, Builder, any_of, require, rule
-from qpasses_rules.simplify.reshapes import RESHAPING
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Reduced:
     @classmethod
     def of(cls, value: Value) -> Self | None:
         node = producer(value, *REDUCTIONS, "ArgMax", "ArgMin")
-        return cls(value, node) if node and use_count(value) == 1 else None
+        return cls(value, node) if node and is_read_once(value) else None
 
 
 @rule(any_of(*RESHAPING), numerics=EXACT)

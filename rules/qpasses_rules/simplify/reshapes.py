@@ -4,13 +4,13 @@ from onnx_ir import Node, Value
 
 from qpasses.graph.constants import is_constant
 from qpasses.graph.contents import contents
+from qpasses.graph.layout import RESHAPING, Reshaped, moves_only_ones
 from qpasses.graph.operators import attribute, operand, producer
-from qpasses.graph.sizes import Dim, Dims, dims
+from qpasses.graph.sizes import dims
 from qpasses.inference.shapes import requested_shape
 from qpasses.inference.symbols import at_least
 from qpasses.rewrite import EXACT, Builder, Const, any_of, known, require, rule
-
-RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+from qpasses_rules.common.shapes import constant_target, reshape_to, spell_size
 
 
 class Computed:
@@ -19,75 +19,6 @@ class Computed:
     @staticmethod
     def of(value: Value) -> Value | None:
         return None if is_constant(value) else value
-
-
-class Reshaped:
-    """A value that holds the elements of `source` in their order."""
-
-    def __init__(self, value: Value, source: Value) -> None:
-        self.value, self.source = value, source
-
-    @classmethod
-    def of(cls, value: Value) -> "Reshaped | None":
-        node = producer(value, *RESHAPING, "Transpose")
-        if node is None or (node.op_type == "Transpose" and not moves_only_ones(node)):
-            return None
-        return cls(value, operand(node))
-
-
-def moves_only_ones(transpose: Node) -> bool:
-    """Whether a Transpose leaves the elements in their order."""
-    if (before := dims(operand(transpose))) is None:
-        return False
-    perm = attribute(transpose, "perm") or range(len(before))[::-1]
-    moved = [axis for axis in perm if before[axis] != 1]
-    return moved == sorted(moved)
-
-
-def constant_target(before: Dims | None, after: Dims) -> list[int] | None:
-    """A Reshape target in numbers: 0 copies the size at that place, and -1 takes what is left.
-
-    A -1 beside a size that may be 0 could not be worked out for an empty tensor.
-    """
-    target = [_spelled(size, before[axis:] if before else ()) for axis, size in enumerate(after)]
-    others = [size for size, number in zip(after, target, strict=True) if number != -1]
-    if len(others) == len(after):
-        return target
-    solvable = len(others) == len(after) - 1 and all(at_least(size, 1) for size in others)
-    return target if solvable else None
-
-
-def _spelled(size: Dim, from_here: Dims) -> int:
-    if isinstance(size, int) and size > 0:
-        return size
-    return 0 if from_here[:1] == (size,) else -1
-
-
-def reshape_to(b: Builder, x: Value, after: Dims) -> Value | None:
-    """`x` in the given shape, in one node at most, which reads no other computed value."""
-    before = dims(x)
-    if before == after:
-        return x
-    if before is not None:
-        if axes := _added_ones(before, after):
-            return b.Unsqueeze(x, axes=axes)
-        if axes := _added_ones(after, before):
-            return b.Squeeze(x, axes=axes)
-    target = constant_target(before, after)
-    return None if target is None else b.Reshape(x, target)
-
-
-def _added_ones(short: Dims, long: Dims) -> list[int] | None:
-    """The axes of `long` to leave out, if leaving out ones gives `short`."""
-    rest, axes = list(short), []
-    for axis, size in enumerate(long):
-        if rest and rest[0] == size:
-            del rest[0]
-        elif size == 1:
-            axes.append(axis)
-        else:
-            return None
-    return None if rest else axes
 
 
 @rule(lambda op, x, target: op.Reshape(x, target), numerics=EXACT)
@@ -106,7 +37,7 @@ def _around_minus_one(reshape: Node) -> list[int] | None:
         return None
     copies = not attribute(reshape, "allowzero")
     target = [
-        0 if size == 0 and copies else _spelled(size, before[axis:])
+        0 if size == 0 and copies else spell_size(size, before[axis:])
         for axis, size in enumerate(sizes)
     ]
     return target if target.count(-1) == 1 else None

@@ -9,7 +9,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.contents import TRACKED_TYPES, contents
 from qpasses.graph.sizes import Dim, Dims, dims, static_dims
-from qpasses.graph.structure import use_count
+from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import EXACT, Builder, Editor, graph_pass
 
 
@@ -84,4 +84,4 @@ def _rebuilt(editor: Editor, node: Node, elements: Dims, at_hand: dict[Hashable,
 
 
 def _serves_one_reader(value: Value | None) -> bool:
-    return value is not None and value.producer() is not None and use_count(value) == 1
+    return value is not None and value.producer() is not None and is_read_once(value)

@@ -10,7 +10,7 @@ from qpasses.graph.elementwise import BROADCASTING
 from qpasses.graph.operators import attribute, operand, operator, producer
 from qpasses.graph.sizes import dims, rank
 from qpasses.graph.slices import TO_THE_END, Window, windows
-from qpasses.graph.structure import use_count
+from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import (
     EXACT,
     Builder,
@@ -38,7 +38,7 @@ def _constant_windows(node: Node) -> list[Window] | None:
 )
 def merge_slices(b: Builder, x: Value, first: Node) -> Value:
     """Slice once where two nodes did."""
-    require(use_count(first.outputs[0]) == 1, "the first Slice has other readers")
+    require(is_read_once(first.outputs[0]), "the first Slice has other readers")
     inner, outer = (known(_constant_windows(one), "a bound is dynamic") for one in (first, b.root))
     merged = {window.axis: window for window in inner}
     for window in outer:
@@ -114,7 +114,7 @@ def _split(axis: int, parts: Sequence[tuple[range, Node]], b: Builder) -> Value:
 )
 def gather_keeping_axis(b: Builder, x: Value, index: Const, gather: Node) -> Value:
     """Gather with a one-element index instead of putting the axis back afterwards."""
-    require(use_count(gather.outputs[0]) == 1, "the Gather has other readers")
+    require(is_read_once(gather.outputs[0]), "the Gather has other readers")
     require(index.shape == () and dims(x), "the index is not a scalar")
     result = b.like(gather, x, index.array.reshape(1))
     require(dims(result) == dims(b.root.outputs[0]), "another axis is added")
@@ -143,7 +143,7 @@ def flatten_concat(b: Builder) -> Value:
     parts: list[Value | None] = []
     for part in b.root.inputs:
         inner, shape = producer(part, "Concat"), dims(part)
-        if inner and use_count(inner.outputs[0]) == 1 and _concat_axis(inner) == axis:
+        if inner and is_read_once(inner.outputs[0]) and _concat_axis(inner) == axis:
             parts += inner.inputs
         elif not shape or shape[axis] != 0:
             parts.append(part)

@@ -9,23 +9,15 @@ from onnx_ir import Node, Value
 
 from qpasses.graph.contents import contents
 from qpasses.graph.elementwise import BROADCASTING, UNARY
-from qpasses.graph.operators import attribute, operand, producer
-from qpasses.graph.sizes import Dims, dims, product, rank, static_dims
-from qpasses.graph.structure import use_count
+from qpasses.graph.layout import RESHAPING, Reshaped, permutation
+from qpasses.graph.operators import operand, producer
+from qpasses.graph.sizes import Dims, dims, product, static_dims
+from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, any_of, known, require, rule
-from qpasses_rules.simplify.folding import is_cheap_to_replace
-from qpasses_rules.simplify.reshapes import RESHAPING, Reshaped
+from qpasses_rules.simplify.growth import is_cheap_to_replace
 
 _ELEMENTWISE = frozenset({*UNARY, *BROADCASTING, "Cast", "Clip"})
 _MAX_DEPTH = 8
-
-
-def permutation(transpose: Node) -> list[int] | None:
-    """None if it is the default, which reverses the axes, and the rank is unknown."""
-    if stated := attribute(transpose, "perm"):
-        return list(stated)
-    count = rank(operand(transpose))
-    return None if count is None else list(range(count))[::-1]
 
 
 @rule(lambda op, x: op.Transpose(x), numerics=EXACT)
@@ -71,7 +63,7 @@ def transpose_without_folding(b: Builder, x: Value, fold: Node, transpose: Node)
 )
 def matmul_without_folding(b: Builder, x: Value, weight: Const, fold: Node) -> Value:
     """Multiply a batch by a matrix as it is, instead of folding it into rows and back."""
-    require(use_count(operand(b.root)) == 1, "the product has other readers")
+    require(is_read_once(operand(b.root)), "the product has other readers")
     *leading, depth = dims(x) or (0,)
     folds = len(weight.shape) == 2 and _asks_for(fold, (product(leading), depth))
     unfolds = _asks_for(b.root, (*leading, *weight.shape[1:]))
@@ -99,7 +91,7 @@ class Elementwise:
         node = value.producer()
         if node is None or node.op_type not in _ELEMENTWISE or node.domain:
             return None
-        return cls(value, node) if use_count(value) == 1 and dims(value) is not None else None
+        return cls(value, node) if is_read_once(value) and dims(value) is not None else None
 
 
 def _recomputed(

@@ -8,13 +8,8 @@ from functools import partial
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.analysis.units import (
-    EIGHT_BIT,
-    borders_float_layer,
-    clamp_bounds,
-    code_bounds,
-    is_idle,
-)
+from qpasses.analysis.units import EIGHT_BIT, borders_float_layer, code_bounds, is_idle
+from qpasses.graph.clamps import clamp_bounds
 from qpasses.graph.operators import input_at, operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, Quantized
 from qpasses.graph.structure import sole_user

@@ -12,6 +12,7 @@ from onnx_ir import Node, Value
 
 from qpasses.analysis.layers import weight_position
 from qpasses.analysis.units import EIGHT_BIT, borders_float_layer
+from qpasses.graph.layout import permutation
 from qpasses.graph.operators import named_input, operand, operator, producer
 from qpasses.graph.quantization import QUANTIZE, code_type
 from qpasses.graph.structure import use_count
@@ -26,11 +27,10 @@ from qpasses.rewrite import (
     require,
     rule,
 )
-from qpasses_rules.lowering.operands import optional, scalar
 from qpasses_rules.quantization.pairs import dequantize_like, keeps_order, same_params
+from qpasses_rules.quantization.parameters import optional, scalar
 from qpasses_rules.quantization.regions import picks_nearest
 from qpasses_rules.quantization.zero_points import is_zero
-from qpasses_rules.simplify.transposes import permutation
 from qpasses_rules.speed.units.operands import feeds_float_matmul
 
 REARRANGING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")

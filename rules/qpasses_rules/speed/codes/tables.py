@@ -19,8 +19,8 @@ from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import EXACT, Array, Builder, Const, Editor, graph_pass
 from qpasses.runtime.client import RunFailure
-from qpasses_rules.simplify.batch import run_nodes
-from qpasses_rules.simplify.reshapes import reshape_to
+from qpasses_rules.common.running import run_nodes
+from qpasses_rules.common.shapes import reshape_to
 
 # What an operator costs on onnxruntime for each element, in passes over a float tensor.
 _LOOKUP_COST = 8

@@ -6,7 +6,7 @@ from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import MICROSOFT, operator
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, Dequantized, require, rule
-from qpasses_rules.simplify.activations import GELU_PATTERNS, Gate, require_gelu
+from qpasses_rules.common.gelu import GELU_PATTERNS, Gate, require_gelu
 from qpasses_rules.speed.kernels.projections import Projection
 
 

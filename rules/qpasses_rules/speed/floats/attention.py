@@ -9,7 +9,7 @@ from qpasses.graph.operators import MICROSOFT, attribute, operand, producer
 from qpasses.graph.sizes import Dims, dims
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import ROUNDING, Builder, known, require, rule
-from qpasses_rules.simplify.numbers import number, number_and_other
+from qpasses_rules.common.numbers import number, number_and_other
 
 _HEADS_FIRST = (0, 2, 1, 3)
 _KEYS_LAST = (0, 2, 3, 1)

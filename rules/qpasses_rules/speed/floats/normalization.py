@@ -8,9 +8,9 @@ from onnx_ir import DataType, Node, Value
 from qpasses.graph.operators import MICROSOFT, input_at, operand
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import ROUNDING, Builder, Const, any_of, known, require, rule
+from qpasses_rules.common.biases import plus
+from qpasses_rules.common.numbers import is_number
 from qpasses_rules.lowering.normalization import normalize
-from qpasses_rules.lowering.operands import plus
-from qpasses_rules.simplify.numbers import is_number
 from qpasses_rules.speed.channels import Channels
 
 

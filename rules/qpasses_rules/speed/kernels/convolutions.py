@@ -13,8 +13,8 @@ from onnx_ir import DataType, Node, Value
 from qpasses.graph.operators import attribute
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import EXACT, ROUNDING, Array, Builder, Const, known, require, rule
+from qpasses_rules.common.borders import Padded, total_pads
 from qpasses_rules.quantization.signedness import flipped
-from qpasses_rules.simplify.padding import Padded, total_pads
 from qpasses_rules.speed.channels import Channels, ScaleProduct
 from qpasses_rules.speed.kernels.layout import quantize_instead
 from qpasses_rules.speed.kernels.projections import MATMUL_TO_FLOAT

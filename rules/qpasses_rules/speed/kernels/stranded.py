@@ -9,7 +9,8 @@ from onnx_ir import Value
 from qpasses.analysis.units import fuses
 from qpasses.graph.operators import attribute, input_at
 from qpasses.rewrite import ROUNDING, Builder, Const, Dequantized, known, require, rule
-from qpasses_rules.lowering.operands import optional, plus, scalar, times
+from qpasses_rules.common.biases import plus
+from qpasses_rules.quantization.parameters import optional, scalar, times
 from qpasses_rules.quantization.signedness import UINT8
 from qpasses_rules.speed.channels import ScaleProduct
 from qpasses_rules.speed.kernels.convolutions import conv_as_matmul

@@ -14,8 +14,8 @@ from qpasses.analysis.units import (
 from qpasses.graph.operators import operand, operator
 from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Dequantized, any_of, known, require, rule
+from qpasses_rules.common.borders import Padded, total_pads
 from qpasses_rules.quantization.zero_points import default_zero_point
-from qpasses_rules.simplify.padding import Padded, total_pads
 from qpasses_rules.speed.units.operands import (
     LAYERS,
     any_layer,

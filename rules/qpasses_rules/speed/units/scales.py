@@ -23,7 +23,7 @@ from qpasses.rewrite import (
     require,
     rule,
 )
-from qpasses_rules.simplify.layers import batch_norm_terms
+from qpasses_rules.common.batch_norm import batch_norm_terms
 from qpasses_rules.speed.channels import Channels
 from qpasses_rules.speed.units.operands import constant_bias, fits_accumulator, suits_a_kernel
 

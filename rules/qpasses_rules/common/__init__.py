@@ -1,0 +1,1 @@
+"""What the rules of several themes recognise or build. There is no rule here."""
