@@ -58,7 +58,7 @@ def possible_twins(origin: str, expected: Sequence[Any], actual: Sequence[Any]) 
         return
     if any(np.size(one) != np.size(other) for one, other in zip(expected, actual, strict=True)):
         return
-    dtype, offsets = None, [0]
+    dtype, offset = None, 0
     if wanted.dtype != got.dtype:
         codes = [one for one in (wanted, got) if tensors.is_code(one)]
         if not codes or not all(one.dtype.kind in "iuf" for one in (wanted, got)):
@@ -66,9 +66,12 @@ def possible_twins(origin: str, expected: Sequence[Any], actual: Sequence[Any]) 
         if not all(map(_holds_whole_numbers, (*expected, *actual))):
             return
         shift = _SIGN_SHIFT[codes[0].itemsize]
-        dtype, offsets = got.dtype, [0, shift, -shift]
+        apart = (got.sum(dtype=np.float64) - wanted.sum(dtype=np.float64)) / max(got.size, 1)
+        dtype, offset = got.dtype, min((0, shift, -shift), key=lambda one: abs(apart - one))
+        if abs(apart - offset) > 1:
+            return
     for order, shapes in _layouts(expected, actual):
-        yield from (Twin(origin, dtype, offset, order, shapes) for offset in offsets)
+        yield Twin(origin, dtype, offset, order, shapes)
 
 
 def _holds_whole_numbers(array: Array) -> bool:
