@@ -47,14 +47,18 @@ def pin_seeds(program: Program, original: dict[str, int] | None = None) -> dict[
 
     A candidate's node takes the seed of its namesake in the original, else the next one left.
     """
-    nodes = list(_unseeded(program))
+    nodes: dict[str, Node] = {}
+    for node in _unseeded(program):
+        name = node.writes[0]
+        while name in nodes:  # Two branches may use one name.
+            name += "'"
+        nodes[name] = node
     given = original or {}
-    names = {node.writes[0] for node in nodes}
-    spare = [seed for name, seed in given.items() if name not in names]
+    spare = [seed for name, seed in given.items() if name not in nodes]
     spare += range(len(given) + 1, len(given) + len(nodes) + 1)
     seeds = {}
-    for node in nodes:
-        seed = seeds[node.writes[0]] = given.get(node.writes[0]) or spare.pop(0)
+    for name, node in nodes.items():
+        seed = seeds[name] = given.get(name) or spare.pop(0)
         stated = seed if node.op.endswith("Dropout") else float(seed)
         node.proto.attribute.append(helper.make_attribute("seed", stated))
     return seeds

@@ -39,7 +39,7 @@ class Bodies:
                 )
                 if node.op == "If":
                     visits = _if_visits(node, other, ours, theirs, outer.original)
-                elif bench.inputs_agree(node, other, ours):
+                elif not _scans_batches(other) and bench.inputs_agree(node, other, ours):
                     visits = [loop_visit(other, outer.reference.executor, theirs)]
                 else:
                     continue
@@ -70,6 +70,11 @@ class Bodies:
         runner = replace(outer.reference.executor, program=original, count=count)
         executor = replace(outer.executor, program=candidate, count=count)
         return Alignment(Reference(runner, feeds), executor, outer.numbering, twins, given)
+
+
+def _scans_batches(node: Node) -> bool:
+    """Opset 8's Scan, which takes lengths first and a batch axis, is compared whole."""
+    return node.op == "Scan" and len(node.inputs) > len(node.bodies["body"].input)
 
 
 def _paired_outputs(node: Node, other: Node) -> dict[str, str]:
