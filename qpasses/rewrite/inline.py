@@ -10,6 +10,7 @@ import onnx_ir as ir
 from qpasses.graph.operators import signature
 from qpasses.graph.structure import walk
 from qpasses.model.interface import declare_like
+from qpasses.rewrite import provenance
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.refusal import require
@@ -88,6 +89,7 @@ class _Copier:
             version=self.opsets.get(node.domain, node.version),
             name=self.b.fresh_name(node.op_type),
         )
+        provenance.record(copy, provenance.rules_behind([node]))
         if (node.domain, node.op_type) != ("", "Constant") or "sparse_value" in node.attributes:
             return copy
         self.values[node.outputs[0]] = self.b.constant(

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from qpasses import progress
 from qpasses.errors import QpassesError
 from qpasses.graph.quantizer_check import check_quantizers
+from qpasses.graph.structure import subgraphs
 from qpasses.history import History
 from qpasses.model.interface import inferred_view
 from qpasses.opsets.upgrade import raise_as_asked, raise_for_lowerings
@@ -80,6 +81,7 @@ def rewrite(
 class _Manager:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
+        self._may_nest = bool(editor.model.functions) or any(map(subgraphs, editor.model.graph))
         self._surveys = {
             step: step.survey(editor.model)
             for step in editor.target.steps
@@ -102,7 +104,11 @@ class _Manager:
             applied_before = editor.history.applied.copy()
             for job in jobs:
                 progress.doing(f"rewriting: {editor.edits:,} changes so far")
+                edits = editor.edits
                 job()
+                if self._may_nest and editor.edits != edits:
+                    # An edit may change what a subgraph gives, which no edge passes to its owner.
+                    editor.stale.update(filter(subgraphs, editor.nodes()))
                 _tidy(editor)
             raise_for_lowerings(editor)
             _tidy(editor)

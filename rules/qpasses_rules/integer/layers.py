@@ -11,7 +11,19 @@ from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import attribute
 from qpasses.graph.sizes import Dim, dims
-from qpasses.rewrite import ROUNDING, Array, Builder, Const, Dequantized, known, lowering, require
+from qpasses.rewrite import (
+    EXACT,
+    ROUNDING,
+    Array,
+    Builder,
+    Const,
+    Dequantized,
+    any_of,
+    known,
+    lowering,
+    require,
+    rule,
+)
 from qpasses_rules.integer.grids import Grid, centered, dequantize_sums
 
 INT32 = DataType.INT32
@@ -74,6 +86,17 @@ def integer_mul(b: Builder, x: Dequantized, y: Dequantized) -> Value:
     _headroom(left, right, depth=1)
     products = b.Mul(centered(b, x.codes, left, INT32), centered(b, y.codes, right, INT32))
     return dequantize_sums(b, products, left.scale * right.scale)
+
+
+@rule(any_of("Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"), numerics=EXACT)
+def move_sums_before_dequantize(b: Builder, x: Dequantized) -> Value:
+    """Rearrange the int32 sums of a last layer, and dequantize afterwards.
+
+    From opset 21 onnxruntime's optimizer would put a QuantizeLinear to int32 after the operator,
+    and then fail to load the model.
+    """
+    require(x.codes.dtype == INT32 and x.params.per_tensor, "they are not sums with one scale")
+    return b.like(x.node, b.like_root(x.codes, *b.root.inputs[1:]), *x.node.inputs[1:])
 
 
 def _multiply(
