@@ -25,6 +25,8 @@ Stuck: TypeAlias = Callable[[Node, Values, RunFailure], Values]
 
 LOOP_SECONDS = 10.0
 """How long one run of a model with a Loop may take, plus a second for each million weights."""
+THREAD_DEPENDENT = "DynamicQuantizeLSTM"
+"""This kernel quantizes each thread's share of the batch apart, so a piece gets one thread."""
 _SLOW_UNPACKED = "MatMulNBits"
 
 
@@ -104,8 +106,7 @@ class Executor:
         operators = {node.op_type for node in model.graph.node}
         if pack := _SLOW_UNPACKED in operators:
             _keep_floats_unpacked(model.graph)
-        # This kernel quantizes each thread's share of the batch apart.
-        serial = "DynamicQuantizeLSTM" in operators
+        serial = THREAD_DEPENDENT in operators
         data = model.SerializeToString()
         return self.runtime.run(data, samples, folder, pack=pack, serial=serial, seconds=seconds)
 

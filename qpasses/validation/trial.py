@@ -17,7 +17,7 @@ from qpasses.runtime.extras import refusal
 from qpasses.runtime.messages import Cause, RunFailure, Sample
 from qpasses.validation import bounds, tensors, wording
 from qpasses.validation.baseline import Run
-from qpasses.validation.execution import Values, run_whole, try_whole
+from qpasses.validation.execution import THREAD_DEPENDENT, Values, run_whole, try_whole
 from qpasses.validation.inputs.generator import Generator
 from qpasses.validation.interface import misdeclared_outputs
 from qpasses.validation.pieces.findings import Layer, Mismatch, Uncheckable
@@ -51,6 +51,8 @@ class Trial:
             status, summary = self._conclude()
         except Uncheckable as problem:
             status, summary = "unverified", wording.uncheckable(problem)
+            if (failure := self.run.failure) and failure.cause == Cause.INPUTS:
+                summary = f"no generated input suits the original, so pass --inputs: {failure}"
         except Mismatch as mismatch:
             region = self._save(mismatch)
             self._layers.append(mismatch.layer)
@@ -138,9 +140,12 @@ class Trial:
     def _unexplained(self, expected: Values, actual: Values) -> str | None:
         """No piece differs, yet outputs do, as when a loop goes wrong only in a late trip.
 
-        Half precision explains that: onnxruntime rounds to it only where a piece ends.
+        Half precision explains that: onnxruntime rounds to it only where a piece ends. So does
+        a kernel whose result changes with the threads of a whole run.
         """
-        if any(one.data_type in tensors.HALVES for one in self.run.program.constants.values()):
+        original = self.run.program
+        has_halves = any(one.data_type in tensors.HALVES for one in original.constants.values())
+        if has_halves or THREAD_DEPENDENT in original.operators:
             return None
         for name, wanted in expected.items():
             difference = bounds.compare(wanted, actual[name], bounds.rounding_bound(wanted))

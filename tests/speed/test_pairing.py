@@ -71,6 +71,16 @@ def test_a_mirrored_layer_keeps_its_bias_and_its_kernel():
     assert result.report["validation"]["deployed"][0]["result"] < 0.01
 
 
+def test_a_pooled_activation_is_not_mirrored():
+    """QLinearGlobalAveragePool refuses a negative scale."""
+    pooled = """k = QuantizeLinear(x, s, z)  image = DequantizeLinear(k, s, z)
+        mean = GlobalAveragePool(image)  flat = Flatten(mean)  q = QuantizeLinear(flat, s, z)"""
+    text = TWO_READERS.replace("ZERO", "100").replace("q = QuantizeLinear(x, s, z)", pooled)
+    model = parse_model(text.replace("float[16,64] x", "float[16,64,1,1] x"))
+    result = for_onnxruntime(model, inputs=[{"x": sample(1)[..., None, None]}])
+    assert weight_type(result) == "UINT8"
+
+
 def test_codes_at_both_ends_get_a_uint8_weight():
     result = optimized(zero_point=0, spread=9)
     assert weight_type(result) == "UINT8"

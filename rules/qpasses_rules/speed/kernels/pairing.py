@@ -10,7 +10,7 @@ from qpasses.analysis.layers import weight_position
 from qpasses.analysis.sampling import activations
 from qpasses.analysis.saturation import TOLERANCE, Product, exposed_weights, products
 from qpasses.analysis.units import quantizer
-from qpasses.graph.operators import operand, operator
+from qpasses.graph.operators import operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.rewrite import EXACT, Array, Const, Dequantized, Editor, graph_pass
 from qpasses_rules.quantization.recoding import Conversion, node_order, recode
@@ -21,6 +21,8 @@ from qpasses_rules.speed.units.weights import LARGE
 
 _NOTICEABLE = TOLERANCE / 10
 _DECIDED = "qpasses.decided"
+_TAKE_SCALES_AS_POSITIVE = ("Clip", "GlobalAveragePool", "MaxPool", "Relu", "Softmax")
+"""onnxruntime fuses these with the quantizer that follows, in ways that a negative scale breaks."""
 
 
 @graph_pass(numerics=EXACT, survey=lambda model: exposed_weights(model.graph))
@@ -99,6 +101,7 @@ def _can_mirror(region: Region, readers: Sequence[Product]) -> bool:
         region.dtype == UINT8
         and len(quantizers) + len(region.nodes(*REARRANGING, "Shape")) == len(region.ties)
         and all(Const.of(operand(node, 1)) for node in quantizers)
+        and not any(producer(source, *_TAKE_SCALES_AS_POSITIVE) for source in region.sources())
         and not any(node.outputs[0].is_graph_output() for node in quantizers)
         and all(user in layers or operator(user) == "Add" for user in users)
         and all(quantizer(user.outputs[0]) for user in users)
