@@ -19,17 +19,17 @@ REDUCTIONS = (
 
 
 def permutation(transpose: ir.Node) -> list[int] | None:
-    """None if it is the default, which reverses the axes, and the rank is unknown."""
-    if stated := attribute(transpose, "perm"):
-        return list(stated)
+    """The default reverses the axes. None if that takes an unknown rank, or the rank is another."""
     count = rank(operand(transpose))
+    if stated := attribute(transpose, "perm"):
+        return list(stated) if count in (None, len(stated)) else None
     return None if count is None else list(range(count))[::-1]
 
 
 def moves_only_ones(transpose: ir.Node) -> bool:
     """Whether a Transpose leaves the elements in their order."""
     before, perm = dims(operand(transpose)), permutation(transpose)
-    if before is None or perm is None or len(perm) != len(before):
+    if before is None or perm is None:
         return False
     moved = [axis for axis in perm if before[axis] != 1]
     return moved == sorted(moved)

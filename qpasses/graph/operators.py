@@ -120,3 +120,14 @@ def integers(node: ir.Node, name: str) -> list[int] | None:
         return list(attribute(node, name, ()))
     constant = Const.of(value)
     return None if constant is None else constant.array.reshape(-1).tolist()
+
+
+def identity_takes(value: ir.Value, opset: int) -> bool:
+    """Whether an Identity can copy the value. onnxruntime has none for the narrowest types."""
+    if isinstance(value.type, ir.OptionalType):
+        return opset >= 16
+    if isinstance(value.type, ir.SequenceType):
+        return opset >= 14
+    if value.dtype is None or value.dtype == ir.DataType.STRING:
+        return True
+    return value.dtype.bitwidth >= 8 and value.dtype != ir.DataType.FLOAT8E8M0

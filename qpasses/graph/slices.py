@@ -1,4 +1,4 @@
-"""What a Slice takes from each axis."""
+"""What a Slice takes from each axis, and a Pad adds to it."""
 
 from __future__ import annotations
 
@@ -37,6 +37,11 @@ def listed(node: ir.Node, name: str) -> Dims | None:
     """Like `integers`, but an element may be a symbolic size."""
     value = named_input(node, name)
     return tuple(attribute(node, name, ())) if value is None else contents(value)
+
+
+def pads_nothing(pad: ir.Node) -> bool:
+    """Whether a Pad certainly adds and removes nothing."""
+    return set(listed(pad, "pads") or ()) == {0}
 
 
 def windows(node: ir.Node) -> list[Window] | None:

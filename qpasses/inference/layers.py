@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from qpasses.graph.constants import Const
@@ -29,6 +30,27 @@ def matmul(node: ir.Node, symbols: Symbols) -> Fact:
     left, right = operand(node), operand(node, 1)
     dtype = ir.DataType.INT32 if node.op_type == "MatMulInteger" else left.dtype
     return Fact(dtype, matmul_dims(dims(left), dims(right), symbols))
+
+
+@infers("Einsum")
+def einsum(node: ir.Node, symbols: Symbols) -> Fact:
+    """ONNX's inference takes a letter's first size, though that may be a 1 which broadcasts."""
+    dtype, equation = operand(node).dtype, attribute(node, "equation").replace(" ", "")
+    terms, arrow, result = equation.replace("...", ".").partition("->")
+    sizes: dict[str, Dims] = {".": ()}
+    for term, value in zip(terms.split(","), node.inputs, strict=True):
+        if (shape := dims(value)) is None:
+            return Fact(dtype)
+        ellipsis = len(shape) - len(term) + 1
+        for letter in term:
+            count = ellipsis if letter == "." else 1
+            sizes[letter] = symbols.broadcast(sizes.get(letter, ()), shape[:count])
+            shape = shape[count:]
+    if not arrow:
+        result = "".join(sorted(one for one in sizes if one == "." or terms.count(one) == 1))
+    if not set(result) <= sizes.keys():
+        return Fact(dtype)
+    return Fact(dtype, [size for letter in result for size in sizes[letter]])
 
 
 @infers("Conv", "ConvInteger", "QLinearConv")
@@ -125,21 +147,22 @@ def reduce(node: ir.Node, symbols: Symbols) -> Fact:
     return Fact(x.dtype, after)
 
 
-@infers("Resize")
+@infers("Resize", "Upsample")
 def resize(node: ir.Node, symbols: Symbols) -> Fact:
     x = operand(node)
     if (before := dims(x)) is None:
         return Fact(x.dtype)
     axes = attribute(node, "axes") or range(len(before))
-    sizes, scales = requested_shape(named_input(node, "sizes")), named_input(node, "scales")
-    factors = Const.of(scales)
+    sizes, scales = named_input(node, "sizes"), Const.of(named_input(node, "scales"))
+    asked = requested_shape(sizes)
+    factors = scales.array if scales else np.array(attribute(node, "scales", ()), np.float32)
     after: list[Dim | None] = list(before)
     for position, axis in enumerate(axes):
         after[axis] = None
-        if sizes and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
-            after[axis] = sizes[position]
-        elif factors and factors.size and named_input(node, "sizes") is None:
-            after[axis] = _scaled(before[axis], factors.array[position], node, symbols)
+        if asked and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
+            after[axis] = asked[position]
+        elif factors.size and sizes is None:
+            after[axis] = _scaled(before[axis], factors[position], node, symbols)
     return Fact(x.dtype, after)
 
 

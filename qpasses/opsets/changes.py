@@ -109,9 +109,13 @@ def _resize_states_its_coordinates(b: Builder) -> Replacement:
 
     def resize(image: ir.Value, factors: ir.Value, nearest: str | None) -> ir.Value:
         return b.Resize(
-            image, np.zeros(0, np.float32), factors, mode=mode, nearest_mode=nearest,
+            image,
+            np.zeros(0, np.float32),
+            factors,
+            mode=mode,
+            nearest_mode=nearest,
             coordinate_transformation_mode="asymmetric",
-        )  # fmt: skip
+        )
 
     if mode != "nearest":
         return resize(x, scales, None)

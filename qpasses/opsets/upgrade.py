@@ -19,7 +19,7 @@ from qpasses.opsets.changes import CHANGES, ROUND_DIFFERENTLY, Adapter
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.inline import inline_call
 from qpasses.rewrite.refusal import known
-from qpasses.rewrite.steps import Step
+from qpasses.rewrite.steps import graph_pass
 
 OLDEST, NEWEST = 7, 27
 """onnxruntime runs nothing older, and has no quantizers in anything newer."""
@@ -29,23 +29,18 @@ _FIRST_IMPORT = 13
 
 _UNCHANGED = "it means the same as it stands"
 
-_RAISE_OPSET = Step(
-    name="raise_opset",
-    doc="Restate the operators that a later opset defines differently.",
-    numerics=Numerics.EXACT,
-    lowers=True,
-)
-_RAISE_WITH_ROUNDING = replace(
-    _RAISE_OPSET, name="raise_opset_with_rounding", numerics=Numerics.ROUNDING
-)
-
 
 class _CannotRise(Exception):
     """Some node has no equal in the later opset."""
 
 
-def raise_as_asked(editor: Editor) -> None:
-    """Move to the opset of `--opset`, if one is given."""
+@graph_pass(numerics=Numerics.EXACT, lowers=True)
+def raise_opset(editor: Editor) -> None:
+    """Move to the opset that `--opset` asks for or a lowering needs, keeping every value.
+
+    The operators that a later opset defines differently are restated. onnxruntime's AveragePool
+    sums in another order from opset 19, so crossing 19 with one counts as rounding.
+    """
     wanted, current = editor.options.opset, editor.model.opset_imports.get("", 0)
     if wanted is None or wanted == current:
         return
@@ -79,17 +74,18 @@ def _raise(editor: Editor, wanted: int, reason: str) -> None:
     model, start = editor.model, editor.model.opset_imports.get("", 0)
     if 0 < start < OLDEST:
         raise _CannotRise(f"opset {start} is older than onnxruntime's oldest, {OLDEST}")
-    editor.step = _RAISE_OPSET
+    if raise_opset.name in (name.replace("-", "_") for name in editor.options.disable):
+        raise _CannotRise(f"{raise_opset.name} is disabled")
+    editor.step = raise_opset
     changes = [opset for opset in sorted(CHANGES) if start < opset <= wanted]
     _settle_functions(editor, {op_type for opset in changes for op_type in CHANGES[opset]})
     for opset in changes:
         model.opset_imports[""] = opset
         for node in editor.nodes():
             if not node.domain and (adapter := CHANGES[opset].get(node.op_type)):
-                rounds = (opset, node.op_type) in ROUND_DIFFERENTLY
-                editor.step = _RAISE_WITH_ROUNDING if rounds else _RAISE_OPSET
+                if (opset, node.op_type) in ROUND_DIFFERENTLY:
+                    editor.step = replace(raise_opset, numerics=Numerics.ROUNDING)
                 _adapt(editor, node, adapter)
-    editor.step = _RAISE_OPSET
     _declare(model, wanted)
     editor.stale.update(editor.nodes())
     editor.count_edit()

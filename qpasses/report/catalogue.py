@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TypedDict
 
+from qpasses.opsets.upgrade import raise_opset
 from qpasses.rewrite.library import Library
 from qpasses.rewrite.steps import Pass, Rule, Step
 
@@ -54,7 +55,7 @@ class Entry:
 
 
 def entries(library: Library) -> dict[str, Entry]:
-    listed = {target.name: set(target.steps) for target in library.targets}
+    listed = {target.name: {*target.steps, raise_opset} for target in library.targets}
 
     def targets_of(step: Step) -> str:
         names = [name for name, steps in listed.items() if step in steps]

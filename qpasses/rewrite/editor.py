@@ -10,6 +10,7 @@ import onnx_ir as ir
 from qpasses.graph import surgery
 from qpasses.graph.constants import is_constant
 from qpasses.graph.names import Names
+from qpasses.graph.operators import identity_takes
 from qpasses.graph.structure import graphs, subgraphs, use_count, walk
 from qpasses.history import History
 from qpasses.inference.engine import Inference
@@ -144,6 +145,9 @@ class Editor:
                 for old, new in results.items()
             )
             require(not needed, "a graph output needs a node of its own")
+        copied = [old for old, new in results.items() if _needs_own_node(old, new, b)]
+        can_copy = all(identity_takes(old, b.opset) for old in copied)
+        require(can_copy, "a graph output needs a node of its own")
         if self.target.objections and not self.step.is_required:
             for node in b.nodes:
                 if objection := self.target.objection_to(node):

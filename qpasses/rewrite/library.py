@@ -15,6 +15,7 @@ from types import ModuleType
 
 from qpasses.errors import RuleError
 from qpasses.numerics import Numerics
+from qpasses.opsets.upgrade import raise_opset
 from qpasses.options import Options
 from qpasses.rewrite.onnxscript_rules import from_onnxscript
 from qpasses.rewrite.steps import Step
@@ -26,7 +27,8 @@ ENTRY_POINT = "qpasses.rules"
 
 @dataclass
 class Library:
-    steps: dict[str, Step] = field(default_factory=dict)
+    steps: dict[str, Step] = field(default_factory=lambda: {raise_opset.name: raise_opset})
+    """No target lists `raise_opset`: the manager runs it when it is needed."""
     _targets: dict[str, Target] = field(default_factory=dict)
     _everywhere: list[Step] = field(default_factory=list)
 

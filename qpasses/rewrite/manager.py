@@ -14,7 +14,7 @@ from qpasses.graph.quantizer_check import check_quantizers
 from qpasses.graph.structure import subgraphs
 from qpasses.history import History
 from qpasses.model.interface import inferred_view
-from qpasses.opsets.upgrade import raise_as_asked, raise_for_lowerings
+from qpasses.opsets.upgrade import raise_for_lowerings, raise_opset
 from qpasses.options import Options
 from qpasses.rewrite.driver import Driver, crashed, never_settles
 from qpasses.rewrite.editor import Editor
@@ -92,7 +92,7 @@ class _Manager:
         self._matchers = cache(lambda rule: list(Matcher.all_for(rule)))
 
     def run(self) -> None:
-        raise_as_asked(self._editor)
+        raise_opset.function(self._editor)
         _tidy(self._editor)
         stages = self._editor.target.stages
         self._settle([partial(self._settle, self._jobs(stage)) for stage in stages])

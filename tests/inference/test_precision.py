@@ -1,18 +1,19 @@
 """What inference must see, and what it must not believe."""
 
+import numpy as np
 import pytest
 
 from qpasses.graph.contents import contents
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import dims, static_size
 from qpasses.inference.engine import Inference
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
 from qpasses.testing import parse_model
 
 
-def inferred(inputs, constants, body):
+def inferred(inputs, constants, body, opset=21):
     text = f"g ({inputs}) => (float[] y) <{constants}> {{ {body} }}"
-    model = to_ir(read(parse_model(text)))
+    model = to_ir(read(parse_model(text, opset)))
     Inference().infer_model(model)
     values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
     return {value.name: value for value in values}
@@ -77,3 +78,25 @@ def test_the_type_is_known_where_onnx_gives_up_on_the_shape():
     body = "y = STFT(x, step, , step)"
     values = inferred("float[1,n] x", "int64 step = {4}", body)
     assert values["y"].dtype == values["x"].dtype
+
+
+@pytest.mark.parametrize(
+    ("equation", "left", "right"),
+    [
+        ("ij,ij->ij", (1, 3), (4, 3)),
+        ("...ij, ...jk -> ...ik", (1, 2, 3), (6, 5, 3, 4)),
+        ("kj,ja", (2, 3), (3, 4)),
+        ("i...,...", (2, 3), (5, 1)),
+        ("ii,j->", (2, 2), (3,)),
+    ],
+)
+def test_einsum_broadcasts(equation, left, right):
+    inputs = f"float{list(left)} a, float{list(right)} b"
+    values = inferred(inputs, "float k = {1}", f'y = Einsum<equation="{equation}">(a, b)')
+    assert dims(values["y"]) == np.einsum(equation, np.ones(left), np.ones(right)).shape
+
+
+@pytest.mark.parametrize(("opset", "call"), [(7, "<scales=[2.0, 1.3]>(x)"), (9, "(x, s)")])
+def test_a_size_that_float32_and_float64_scale_differently_is_unknown(opset, call):
+    values = inferred("float[3,10] x", "float[2] s = {2, 1.3}", f"y = Upsample{call}", opset)
+    assert [static_size(values["y"], axis) for axis in (0, 1)] == [6, None]

@@ -177,3 +177,8 @@ def test_a_node_with_no_later_form_is_named():
         qpasses.optimize(model, opset=17, verify=False)
     with pytest.raises(IllegalNodesError, match=r"needs opset 13, but node 'old'"):
         qpasses.optimize(model, target="standard", verify=False)
+
+
+def test_the_rise_can_be_disabled_like_any_rule():
+    with pytest.raises(IllegalNodesError, match="needs opset 13, but raise_opset is disabled"):
+        qpasses.optimize(parse_model(PER_COLUMN, 11), target="qdq", disable="raise_opset")

@@ -6,7 +6,6 @@ import pytest
 from qpasses.inference.engine import Inference
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
-from qpasses.rewrite import Const
 from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
 from qpasses_rules.common.running import compute
@@ -45,7 +44,7 @@ def node_and_result(text):
     model = to_ir(read(proto))
     Inference().infer_model(model)
     node = model.graph[0]
-    return node, evaluate(node, [Const.of(value) for value in node.inputs])
+    return node, evaluate(node)
 
 
 @pytest.mark.parametrize("text", NODES)

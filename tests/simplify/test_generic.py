@@ -120,3 +120,35 @@ def test_a_fusion_does_not_undo_a_lowering():
     model = parse_model("g (float[4] x) => (float[4] y) { y = Gelu(x) }")
     with pytest.raises(qpasses.errors.IllegalNodesError):
         qpasses.optimize(model, target="integer")
+
+
+def test_many_small_folds_together_stay_within_the_allowance():
+    fills = [f"ConstantOfShape<value = float[1] {{{n + 2}}}>(shape)" for n in range(40)]
+    body = " ".join(f"c{n} = {fill}  x{n + 1} = Mul(x{n}, c{n})" for n, fill in enumerate(fills))
+    model, result = simplified(
+        f"g (float[1] x0) => (float[3000] x40) <int64[1] shape = {{3000}}> {{ {body} }}"
+    )
+    assert 0 < operators(result)["ConstantOfShape"] < 40
+    assert result.ByteSize() <= model.ByteSize() + 64 * 1024
+
+
+def test_calls_of_a_function_that_draws_are_not_merged_in_any_domain():
+    model = parse_model("""
+        g (float[8] x) => (float[8] y) {
+          a = com.microsoft.Noisy(x)  b = com.microsoft.Noisy(x)  y = Sub(a, b)
+        }
+        <domain: "com.microsoft", opset_import: ["": 21]>
+        Noisy (x) => (y) { noise = RandomNormalLike(x)  y = Add(x, noise) }""")
+    assert operators(qpasses.optimize(model, verify=False).to_proto()) == operators(model)
+
+
+@pytest.mark.parametrize(
+    "misfit",
+    ["Gather<axis=1>(r, zero)", "Transpose<perm=[1,0]>(r)", "Concat<axis=1>(r, r)"],
+)
+def test_a_branch_that_cannot_run_on_these_shapes_is_left_alone(misfit):
+    model = parse_model(f"""g (float[3] x, bool c) => (float[] y) <int64 zero = {{0}}> {{
+          y = If(c) <then_branch = t () => (float[] a) {{ a = Neg(x) }},
+                     else_branch = e () => (float[] b) {{ r = Abs(x)  b = {misfit} }}>
+        }}""")
+    assert set(qpasses.optimize(model, verify=False).report["rules"]) <= {"remove_dead_code"}

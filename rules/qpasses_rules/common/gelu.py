@@ -8,9 +8,9 @@ from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import operand, producer
 from qpasses.graph.sizes import dims
-from qpasses.graph.structure import use_count
+from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import Builder, Const, require
-from qpasses_rules.common.numbers import is_number, without
+from qpasses_rules.common.numbers import either_order, is_number, without
 from qpasses_rules.common.shapes import keeps_shape
 
 _CUBIC = 0.044715
@@ -28,7 +28,7 @@ class Gate:
     @classmethod
     def of(cls, value: Value) -> Self | None:
         sum_ = producer(value, "Add")
-        if sum_ is None or use_count(value) > 1:
+        if sum_ is None or not is_read_once(value):
             return None
         if not any(producer(term, "Erf", "Tanh") for term in sum_.inputs):
             return None
@@ -43,8 +43,7 @@ class Gate:
 
 def _cubic_base(value: Value | None) -> Value | None:
     """`x`, if the value is `x + 0.044715 * x ** 3`."""
-    sum_ = producer(value, "Add")
-    for x, term in (sum_.inputs, sum_.inputs[::-1]) if sum_ else ():
+    for x, term in either_order(value, "Add"):
         if _factors(without(term, "Mul", _CUBIC), x) == 3:
             return x
     return None

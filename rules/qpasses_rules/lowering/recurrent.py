@@ -55,9 +55,15 @@ class _Direction:
             body = b.subgraph(self._step, *states, b.Gather(projected, 0))
             order = [int(self.backward)]
             hidden, cell, history = b.multi(
-                "Scan", 3, *states, projected, body=body, num_scan_inputs=1,
-                scan_input_directions=order, scan_output_directions=order,
-            )  # fmt: skip
+                "Scan",
+                3,
+                *states,
+                projected,
+                body=body,
+                num_scan_inputs=1,
+                scan_input_directions=order,
+                scan_output_directions=order,
+            )
             return history, hidden, cell
         steps = b.Range(0, b.Gather(b.Shape(x), 0), 1)
         lengths = b.Cast(self.lengths, to=DataType.INT64)

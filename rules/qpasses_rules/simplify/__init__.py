@@ -4,9 +4,13 @@ from qpasses.rewrite import steps_in
 from qpasses_rules.simplify import (
     activations,
     arithmetic,
+    batches,
     casts,
+    clamps,
     control_flow,
+    elementwise,
     folding,
+    gemm,
     layers,
     no_ops,
     normalization,
@@ -20,7 +24,8 @@ from qpasses_rules.simplify import (
     transposes,
 )
 
-SIMPLIFY = steps_in(
-    shape_arithmetic, folding, redundancy, no_ops, casts, arithmetic, transposes, reshapes, slicing,
-    reductions, sequences, control_flow, padding, layers, normalization, activations,
-)  # fmt: skip
+SIMPLIFY = (
+    *steps_in(shape_arithmetic, folding, redundancy, no_ops, casts, arithmetic, clamps),
+    *steps_in(transposes, batches, elementwise, reshapes, slicing, reductions),
+    *steps_in(sequences, control_flow, padding, layers, gemm, normalization, activations),
+)

@@ -1,6 +1,6 @@
 """The operators that numpy computes bit for bit as onnxruntime does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,7 +8,7 @@ from onnx_ir import DataType, Node
 
 from qpasses.graph.layout import RESHAPING
 from qpasses.graph.operators import attribute
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import dims, static_size
 from qpasses.graph.slices import sliced, windows
 from qpasses.rewrite import Array, Const
 
@@ -31,7 +31,7 @@ def _slice(node: Node, x: Array, *_: Array) -> Array | None:
 
 def _split(node: Node, x: Array, *_: Array) -> list[Array]:
     axis = attribute(node, "axis")
-    lengths: list[Any] = [(dims(value) or ())[axis] for value in node.outputs]
+    lengths: list[Any] = [static_size(value, axis) for value in node.outputs]
     return np.split(x, np.cumsum(lengths)[:-1], axis)
 
 
@@ -105,10 +105,11 @@ _EVALUATORS: dict[str, Evaluator] = {
 }
 
 
-def evaluate(node: Node, operands: Sequence[Const]) -> list[Array] | None:
-    """The results of a node whose output shapes are known, or None if numpy cannot be trusted."""
+def evaluate(node: Node) -> list[Array] | None:
+    """The results of a node on constants, of known shapes; None if numpy cannot be trusted."""
     if (evaluator := _EVALUATORS.get(node.op_type)) is None or "broadcast" in node.attributes:
         return None
+    operands = filter(None, map(Const.of, node.inputs))
     try:
         with np.errstate(all="ignore"):
             found = evaluator(node, *(constant.array for constant in operands))

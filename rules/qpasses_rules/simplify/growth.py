@@ -1,20 +1,70 @@
-"""How much a rewrite may add to the file."""
+"""How much a rewrite may add to the file. Sizes come from shapes, before anything is read."""
 
-from onnx_ir import DataType, Value
+from collections.abc import Callable
+from functools import cached_property
+from math import ceil, inf, prod
 
-from qpasses.graph.structure import use_count
+from onnx_ir import DataType, Model, Node, Value
+
+from qpasses.graph.operators import operand
+from qpasses.graph.sizes import static_dims
+from qpasses.graph.structure import graphs, use_count
 from qpasses.rewrite import Const
+from qpasses_rules.simplify.codes import may_hold_codes
 
-GROWTH_ALLOWANCE = 16 * 1024
-"""The bytes that one fold may add to the file, beyond those that it frees."""
+SMALL_BYTES = 16 * 1024
+"""What one rewrite may add, beyond the constants that it frees."""
+
+_STEP_BYTES = 64 * 1024
+_NODE_BYTES = 64
+"""About what a node and the names of its values take in a file."""
 
 
-def holds_codes(value: Value) -> bool:
-    """Whether a constant could be a quantized weight or bias rather than a single number."""
-    constant = Const.of(value)
-    if constant is None or constant.size <= 1 or constant.dtype in (DataType.BOOL, DataType.STRING):
-        return False
-    return constant.dtype.bitwidth <= (32 if constant.dtype.is_integer() else 8)
+class Allowance:
+    """What all folds together may add: the room up to the next multiple of 64 KiB.
+
+    A sum that each run could spend afresh would let a second run fold what the first declined.
+    The room follows from the model's size alone, so a second run finds as little as the first left.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def grants(self, added: float) -> bool:
+        """Whether a fold may add this much constant data. If so, the room shrinks."""
+        growth = added - _NODE_BYTES
+        if growth <= 0:
+            return True
+        if added > SMALL_BYTES or growth >= self._room:
+            return False
+        self._room -= growth
+        return True
+
+    @cached_property
+    def _room(self) -> float:
+        size = 0
+        for graph in graphs(self._model.graph):
+            tensors = filter(None, (value.const_value for value in graph.initializers.values()))
+            size += sum(tensor.nbytes for tensor in tensors) + _NODE_BYTES * len(graph)
+        return _STEP_BYTES - size % _STEP_BYTES
+
+
+def result_bytes(node: Node) -> float:
+    """The most that the node's results can take; infinite if that is unknown."""
+    return sum(_most_bytes(node, value) for value in node.outputs)
+
+
+def freed_bytes(node: Node, will_fold: Callable[[Node], bool]) -> float:
+    """What folding the node frees of its inputs, once their other readers have had their part."""
+    freed = 0.0
+    for constant in filter(None, map(Const.of, set(node.inputs))):
+        value, size = constant.value, constant.tensor.nbytes
+        if value.is_graph_output() or (size <= _NODE_BYTES and use_count(value) > 1):
+            continue
+        others = [reader for reader in value.consumers() if reader is not node]
+        if all(map(will_fold, others)):
+            freed += max(0, size - sum(map(result_bytes, others)))
+    return freed
 
 
 def is_cheap_to_replace(constant: Const) -> bool:
@@ -24,5 +74,16 @@ def is_cheap_to_replace(constant: Const) -> bool:
     """
     if constant.dtype == DataType.STRING:
         return False
-    small = constant.tensor.nbytes <= GROWTH_ALLOWANCE and not holds_codes(constant.value)
+    small = constant.tensor.nbytes <= SMALL_BYTES and not may_hold_codes(constant)
     return small or use_count(constant.value) == 1
+
+
+def _most_bytes(node: Node, value: Value) -> float:
+    if not value.name or value.dtype is None or value.dtype == DataType.STRING:
+        return inf
+    shape = static_dims(value)
+    if node.op_type in ("Compress", "NonZero") and (source := static_dims(operand(node))):
+        shape = source if node.op_type == "Compress" else (len(source), *source)
+    if shape is None or min(shape, default=0) < 0:
+        return inf
+    return ceil(prod(shape) * value.dtype.itemsize)

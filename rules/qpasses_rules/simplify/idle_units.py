@@ -7,8 +7,8 @@ from onnx_ir import Node
 from qpasses.graph.layout import RESHAPING
 from qpasses.graph.operators import operand, operator, producer
 from qpasses.graph.quantization import QUANTIZE
-from qpasses.graph.sizes import dims
-from qpasses.graph.slices import listed
+from qpasses.graph.sizes import same_dims
+from qpasses.graph.slices import pads_nothing
 from qpasses.rewrite import EXACT, Dequantized, Editor, graph_pass
 from qpasses_rules.quantization.pairs import cancel_dequantize_quantize
 
@@ -28,6 +28,4 @@ def drop_idle_units(editor: Editor) -> None:
 
 
 def _does_nothing(node: Node) -> bool:
-    if node.op_type == "Pad":
-        return set(listed(node, "pads") or ()) == {0}
-    return dims(operand(node)) is not None and dims(operand(node)) == dims(node.outputs[0])
+    return pads_nothing(node) if node.op_type == "Pad" else same_dims(operand(node), *node.outputs)

@@ -6,15 +6,14 @@ from typing import Self
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.layout import permutation
 from qpasses.graph.operators import attribute, input_at, operand, producer
-from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import ROUNDING, Array, Builder, Const, Dequantized, known, require, rule
 from qpasses_rules.common.batch_norm import batch_norm_terms
 from qpasses_rules.simplify.growth import is_cheap_to_replace
+from qpasses_rules.simplify.weights import stored
 
-_GEMM_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)
+_FLOATS = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Layer:
         if (node := producer(value, "Conv", "ConvTranspose", "Gemm")) is None:
             return None
         weight, bias = Const.of(node.inputs[1]), Const.of(input_at(node, 2))
-        if weight is None or weight.dtype not in _GEMM_TYPES or (input_at(node, 2) and not bias):
+        if weight is None or weight.dtype not in _FLOATS or (input_at(node, 2) and not bias):
             return None
         return cls(value, node, weight, bias)
 
@@ -73,14 +72,9 @@ def _rescaled(b: Builder, layer: Layer, factor: Array | None, shift: Array | Non
         bias = bias * (1 if factor is None else factor) + (0 if shift is None else shift)
     if factor is not None:
         require(is_cheap_to_replace(layer.weight), "the weight is shared")
-        weight = _finite(b, layer.scaled_weight(factor), dtype)
-    new_bias = None if bias is None else _finite(b, bias, dtype)
+        weight = stored(b, layer.scaled_weight(factor), dtype)
+    new_bias = None if bias is None else stored(b, bias, dtype)
     return b.like(node, operand(node), weight, new_bias, beta=None)
-
-
-def _finite(b: Builder, array: Array, dtype: DataType) -> Value:
-    require((np.abs(array) <= dtype.max).all(), "a new weight or bias would not be finite")
-    return b.constant(array, dtype)
 
 
 @rule(
@@ -134,36 +128,5 @@ def scaling_into_conv(
     require(is_cheap_to_replace(weight), "the weight is shared")
     kernels = weight.array.astype(np.float64)
     shift = kernels.reshape(len(kernels), -1).sum(1) * term.array + (bias.array if bias else 0)
-    parameters = (_finite(b, array, weight.dtype) for array in (kernels * factor.array, shift))
+    parameters = (stored(b, array, weight.dtype) for array in (kernels * factor.array, shift))
     return b.like_root(x, *parameters)
-
-
-def _is_quantized(value: Value | None) -> bool:
-    while moved := producer(value, "Flatten", "Reshape", "Transpose"):
-        value = operand(moved)
-    return Dequantized.of(value) is not None
-
-
-@rule(lambda op, x, y, bias: op.Add(op.MatMul(x, y, _outputs=["product"]), bias), numerics=ROUNDING)
-def matmul_add_to_gemm(b: Builder, x: Value, y: Value, bias: Value, product: Value) -> Value:
-    """Add the bias of a float matrix product in a Gemm."""
-    require(rank(x) == rank(y) == 2, "an operand is not known to be a matrix")
-    require(x.dtype in _GEMM_TYPES, "runtimes have no Gemm for the type")
-    require(not any(map(_is_quantized, (x, y, bias))), "the product is quantized")
-    require(is_read_once(product), "the product has other readers")
-    require(dims(product) == dims(b.root.outputs[0]), "the bias may broadcast the product")
-    return b.Gemm(x, y, bias)
-
-
-@rule(
-    lambda op, x, y: op.Gemm(op.Transpose(x), y, _allow_other_inputs=True),
-    lambda op, x, y: op.Gemm(x, op.Transpose(y), _allow_other_inputs=True),
-    numerics=ROUNDING,
-)
-def transpose_into_gemm(b: Builder, x: Value, y: Value) -> Value:
-    """Let a float Gemm transpose its own operand."""
-    position = 0 if x is not b.root.inputs[0] else 1
-    transpose, flag = producer(b.root.inputs[position], "Transpose"), ("transA", "transB")[position]
-    require(not _is_quantized(x) and not _is_quantized(y), "the product is quantized")
-    require(transpose and permutation(transpose) == [1, 0], "it does not swap two axes")
-    return b.like_root(x, y, input_at(b.root, 2), **{flag: 1 - attribute(b.root, flag)})

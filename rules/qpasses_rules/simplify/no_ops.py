@@ -4,9 +4,9 @@ from onnx_ir import Value
 
 from qpasses.graph.contents import contents
 from qpasses.graph.layout import RESHAPING
-from qpasses.graph.operators import attribute, input_at, integers, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.sizes import dims
-from qpasses.graph.slices import listed, windows
+from qpasses.graph.slices import pads_nothing, windows
 from qpasses.rewrite import EXACT, Builder, Const, any_of, known, require, rule
 from qpasses_rules.common.shapes import keeps_shape
 
@@ -62,7 +62,7 @@ def drop_scatter(b: Builder, indices: Const, updates: Value) -> Value:
 @rule(any_of("Pad"), numerics=EXACT)
 def drop_pad(b: Builder, x: Value) -> Value:
     """Remove a Pad that adds and removes nothing."""
-    require(set(listed(b.root, "pads") or ()) == {0}, "some pad may not be 0")
+    require(pads_nothing(b.root), "some pad may not be 0")
     return x
 
 
@@ -90,7 +90,7 @@ def drop_split(b: Builder, x: Value) -> Value:
 def drop_pool(b: Builder, x: Value) -> Value:
     """Remove a pool whose window is one element and visits each once."""
     steps = {*attribute(b.root, "kernel_shape"), *attribute(b.root, "strides", ())}
-    require(steps == {1} and not any(integers(b.root, "pads") or ()), "the window does some work")
+    require(steps == {1} and not any(attribute(b.root, "pads", ())), "the window does some work")
     return x
 
 
@@ -143,6 +143,7 @@ def drop_double_negation(b: Builder, x: Value) -> Value:
     lambda op, x: op.Floor(op.Floor(x)),
     lambda op, x: op.Relu(op.Relu(x)),
     lambda op, x: op.Round(op.Round(x)),
+    lambda op, x: op.Sign(op.Sign(x)),
     numerics=EXACT,
 )
 def drop_repetition(b: Builder) -> Value:

@@ -7,12 +7,13 @@ from typing import Self
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute, input_at, integers, operand, producer
+from qpasses.graph.operators import attribute, input_at, integers, operand, producer, signature_of
 from qpasses.graph.sizes import Dims, dims, rank
 from qpasses.graph.structure import is_read_once, sole_user
 from qpasses.rewrite import ROUNDING, Builder, Const, known, require, rule
 from qpasses_rules.common.numbers import is_number, number_and_other
-from qpasses_rules.simplify.growth import GROWTH_ALLOWANCE
+from qpasses_rules.simplify.growth import SMALL_BYTES
+from qpasses_rules.simplify.weights import stored
 
 _FIRST_OPSET_WITH_LAYER_NORM = 17
 
@@ -86,7 +87,7 @@ def fuse_layer_norm(b: Builder) -> Value:
     found = _standardized(b)
     sizes = [size for size in found.sizes if isinstance(size, int) and size]
     require(len(sizes) == -found.axis, "the normalized sizes are dynamic")
-    require(_has_gain(found) or prod(sizes) * 4 <= GROWTH_ALLOWANCE, "the gain would be large")
+    require(_has_gain(found) or prod(sizes) * 4 <= SMALL_BYTES, "the gain would be large")
     gain = b.constant(np.ones(sizes), found.x.dtype)
     return b.LayerNormalization(found.x, gain, axis=found.axis, epsilon=found.epsilon)
 
@@ -117,11 +118,7 @@ class Normalized:
     @classmethod
     def of(cls, value: Value) -> Self | None:
         node = producer(value, "LayerNormalization")
-        if (
-            node is None
-            or len(node.outputs) > 1
-            or (node.version or 0) < _FIRST_OPSET_WITH_LAYER_NORM
-        ):
+        if node is None or len(node.outputs) > 1 or signature_of(node) is None:
             return None
         gain, bias = Const.of(node.inputs[1]), Const.of(input_at(node, 2))
         return cls(value, node, gain, bias) if gain and (bias or not input_at(node, 2)) else None
@@ -136,12 +133,12 @@ def arithmetic_into_layer_norm(b: Builder, norm: Normalized, constant: Const) ->
     """Fold a constant factor or term per element into a LayerNormalization."""
     require(is_read_once(norm.value), "the normalization has other readers")
     require(constant.shape in ((), norm.gain.shape), "the constant has another shape than the gain")
-    gain, bias = norm.gain.array, norm.bias.array if norm.bias else None
+    gain, numbers = norm.gain.array.astype(np.float64), constant.array.astype(np.float64)
+    bias = norm.bias.array.astype(np.float64) if norm.bias else None
     with np.errstate(all="ignore"):
         if b.root.op_type == "Mul":
-            gain, bias = gain * constant.array, None if bias is None else bias * constant.array
+            gain, bias = gain * numbers, None if bias is None else bias * numbers
         else:
-            bias = (np.zeros_like(gain) if bias is None else bias) + constant.array
-    finite = np.isfinite(gain).all() and (bias is None or np.isfinite(bias).all())
-    require(finite, "a new weight or bias would not be finite")
-    return b.like(norm.node, operand(norm.node), gain, bias)
+            bias = (np.zeros_like(gain) if bias is None else bias) + numbers
+    parameters = (stored(b, one, norm.gain.dtype) for one in (gain, bias) if one is not None)
+    return b.like(norm.node, operand(norm.node), *parameters)

@@ -1,4 +1,4 @@
-"""Reductions followed by a change of shape that they can make themselves."""
+"""Reductions of single elements, and changes of shape that a reduction can make itself."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,9 +7,9 @@ from onnx_ir import Node, Value
 
 from qpasses.graph.layout import REDUCTIONS, RESHAPING
 from qpasses.graph.operators import attribute, producer
-from qpasses.graph.sizes import dims
 from qpasses.graph.structure import is_read_once
-from qpasses.rewrite import EXACT, Builder, any_of, require, rule
+from qpasses.rewrite import EXACT, ROUNDING, Builder, any_of, require, rule
+from qpasses_rules.common.shapes import keeps_shape
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,12 @@ class Reduced:
 def reshape_into_reduction(b: Builder, x: Reduced) -> Value:
     """Let a reduction keep or drop its axes, instead of an Unsqueeze or Squeeze after it."""
     result = b.like(x.node, *x.node.inputs, keepdims=1 - attribute(x.node, "keepdims"))
-    wanted = dims(b.root.outputs[0])
-    require(wanted is not None and dims(result) == wanted, "other axes are added or dropped")
+    require(keeps_shape(b, result), "other axes are added or dropped")
     return result
+
+
+@rule(any_of("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"), numerics=ROUNDING)
+def drop_reduction(b: Builder, x: Value) -> Value:
+    """Remove a sum, mean, product or extreme of single elements, but for the sign of a zero."""
+    require(keeps_shape(b, x), "the shape may change")
+    return x

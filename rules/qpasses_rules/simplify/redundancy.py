@@ -1,15 +1,16 @@
 """What is never used, and what is there twice."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from operator import eq
 
-from onnx_ir import Attr, AttributeType, DataType, Node
+from onnx_ir import Attr, AttributeType, DataType, Node, Value
 
 from qpasses.graph.operators import COMMUTATIVE, MICROSOFT, RANDOM
 from qpasses.graph.structure import graphs, subgraphs
 from qpasses.model.tensors import FileTensor
-from qpasses.rewrite import EXACT, Const, Editor, graph_pass
+from qpasses.rewrite import EXACT, Builder, Const, Editor, graph_pass
 
 _FINGERPRINT = "qpasses.fingerprint"
 _PREFIX_BYTES = 256
@@ -47,15 +48,20 @@ def merge_duplicate_constants(editor: Editor) -> None:
 def merge_common_subexpressions(editor: Editor) -> None:
     """Compute once what two nodes compute from the same inputs.
 
-    Random operators draw afresh and unknown ones might, so neither is merged.
+    Random operators draw afresh, and unknown ones and local functions might, so none is merged.
     """
     first_seen: dict[Hashable, Node] = {}
+    functions = editor.model.functions
     for node in editor.nodes():
-        if node.graph is None or not _is_pure(node):
+        if node.graph is None or not _is_pure(node) or node.op_identifier() in functions:
             continue
         first = first_seen.setdefault(_computation(node), node)
         if first is not node and first.graph is not None:
-            editor.rewrite(node, lambda b, first=first: first.outputs)  # type: ignore[misc]
+            editor.rewrite(node, partial(_results_of, first))
+
+
+def _results_of(node: Node, _: Builder) -> Sequence[Value]:
+    return node.outputs
 
 
 def _chunks(constant: Const, length: int) -> Iterator[bytes]:

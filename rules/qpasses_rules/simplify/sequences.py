@@ -8,7 +8,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from qpasses.graph.operators import attribute, input_at, producer
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import rank, static_size
 from qpasses.rewrite import EXACT, Builder, Const, any_of, known, require, rule
 
 _MAX_PARTS = 64
@@ -85,10 +85,13 @@ def split_instead_of_sequence(b: Builder, x: Value) -> Value:
     result, axis = b.root.outputs[0], attribute(b.root, "axis")
     plain = not result.is_graph_output() and all(map(_takes_apart, result.consumers()))
     require(plain, "the sequence is needed as a whole")
-    lengths = known(_lengths(x, axis, input_at(b.root, 1)), "the number of parts is unknown")
+    split, drops_axis = input_at(b.root, 1), not attribute(b.root, "keepdims")
+    # ONNX ignores keepdims beside a length. onnxruntime does not, if that is a scalar.
+    require(not drops_axis or rank(split) != 0, "runtimes disagree on whether the axis stays")
+    lengths = known(_lengths(x, axis, split), "the number of parts is unknown")
     require(0 < len(lengths) <= _MAX_PARTS, "there are no parts, or very many")
     parts = b.multi("Split", len(lengths), x, split=lengths, axis=axis)
-    if input_at(b.root, 1) is None and not attribute(b.root, "keepdims"):
+    if drops_axis and split is None:
         parts = [b.Squeeze(part, axes=[axis]) for part in parts]
     return b.SequenceConstruct(*parts)
 
@@ -100,11 +103,10 @@ def _takes_apart(reader: Node) -> bool:
 
 
 def _lengths(x: Value, axis: int, split: Value | None) -> list[int] | None:
-    stated, shape = Const.of(split), dims(x)
+    stated, size = Const.of(split), static_size(x, axis)
     if stated and stated.shape:
         return list(map(int, stated.array))
     each = int(stated.array) if stated else 1
-    size = shape[axis] if shape else None
-    if not isinstance(size, int) or each < 1 or (split is not None and stated is None):
+    if size is None or each < 1 or (split is not None and stated is None):
         return None
     return [min(each, size - start) for start in range(0, size, each)[: _MAX_PARTS + 1]]

@@ -1,14 +1,14 @@
-"""Slice, Gather, Split, Concat and Expand: fewer copies of the same elements."""
+"""Slice, Gather, Split and Concat: fewer copies of the same elements."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
-from onnx_ir import Node, Value
+from onnx_ir import Graph, Node, Value
 
-from qpasses.graph.elementwise import BROADCASTING
 from qpasses.graph.operators import attribute, operand, operator, producer
-from qpasses.graph.sizes import dims, rank
+from qpasses.graph.sizes import dims, rank, static_size
 from qpasses.graph.slices import TO_THE_END, Window, windows
 from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import (
@@ -23,6 +23,7 @@ from qpasses.rewrite import (
     require,
     rule,
 )
+from qpasses_rules.common.shapes import keeps_shape
 
 
 def _constant_windows(node: Node) -> list[Window] | None:
@@ -70,30 +71,31 @@ def _composed(first: Window, second: Window) -> Window | None:
     return Window(first.axis, offset + start, end, step)
 
 
+class _Part(NamedTuple):
+    picks: range
+    node: Node
+
+
 @graph_pass(numerics=EXACT)
 def slices_to_split(editor: Editor) -> None:
     """Replace the Slices that share out one axis of a tensor by one Split."""
-    families: dict[tuple[object, Value, int], list[tuple[range, Node]]] = defaultdict(list)
+    families: dict[tuple[Graph | None, Value, int], list[_Part]] = defaultdict(list)
     for node in editor.nodes():
-        if node.op_type != "Slice" or node.domain or Dequantized.of(x := operand(node)):
+        if operator(node) != "Slice" or Dequantized.of(x := operand(node)):
             continue
         match _constant_windows(node):
             case [window] if window.step == 1:
-                size = (dims(x) or ())[window.axis]
-                if isinstance(size, int) and (picks := window.picks(size)):
-                    families[node.graph, x, window.axis].append((picks, node))
+                if picks := window.picks(static_size(x, window.axis) or 0):
+                    families[node.graph, x, window.axis].append(_Part(picks, node))
     for (_, x, axis), family in families.items():
-        parts = sorted(family, key=lambda part: part[0].start)
-        edges = [0, *(picks.stop for picks, _ in parts)]
-        if len(parts) > 1 and edges == [
-            *(picks.start for picks, _ in parts),
-            (dims(x) or ())[axis],
-        ]:
-            nodes = [node for _, node in parts]
-            editor.rewrite(family[0][1], partial(_split, axis, parts), nodes)
+        parts = sorted(family, key=lambda part: part.picks.start)
+        starts, stops = [part.picks.start for part in parts], [part.picks.stop for part in parts]
+        if len(parts) > 1 and [0, *stops] == [*starts, static_size(x, axis)]:
+            slices = [part.node for part in parts]
+            editor.rewrite(family[0].node, partial(_split, axis, parts), slices)
 
 
-def _split(axis: int, parts: Sequence[tuple[range, Node]], b: Builder) -> Value:
+def _split(axis: int, parts: Sequence[_Part], b: Builder) -> Value:
     lengths = [len(picks) for picks, _ in parts]
     results = b.multi("Split", len(parts), operand(b.root), split=lengths, axis=axis)
     by_node = {node: result for (_, node), result in zip(parts, results, strict=True)}
@@ -117,35 +119,35 @@ def gather_keeping_axis(b: Builder, x: Value, index: Const, gather: Node) -> Val
     require(is_read_once(gather.outputs[0]), "the Gather has other readers")
     require(index.shape == () and dims(x), "the index is not a scalar")
     result = b.like(gather, x, index.array.reshape(1))
-    require(dims(result) == dims(b.root.outputs[0]), "another axis is added")
+    require(keeps_shape(b, result), "another axis is added")
     return result
 
 
 @rule(lambda op, x, index: op.Gather(x, index), numerics=EXACT)
 def gather_to_squeeze(b: Builder, x: Value, index: Const) -> Value:
     """Drop an axis of size 1 with a Squeeze, which copies nothing and merges with reshapes."""
-    axis, shape = attribute(b.root, "axis"), dims(x)
-    require(not index.shape and shape and shape[axis] == 1, "it picks among several")
+    axis = _axis(b.root, x)
+    require(not index.shape and static_size(x, axis) == 1, "it picks among several")
     require(index.array.item() in (0, -1), "the index is out of range")
-    return b.Squeeze(x, axes=[axis % len(shape or ())])
+    return b.Squeeze(x, axes=[axis])
 
 
-def _concat_axis(concat: Node) -> int:
-    axis: int = attribute(concat, "axis")
-    count = rank(concat.outputs[0])
-    return axis % count if count else axis
+def _axis(node: Node, of: Value | None = None) -> int:
+    """Counted from the front, if the rank is known: that of the node's result, by default."""
+    axis: int = attribute(node, "axis")
+    return axis + (rank(of or node.outputs[0]) or 0) if axis < 0 else axis
 
 
 @rule(any_of("Concat"), numerics=EXACT)
 def flatten_concat(b: Builder) -> Value:
     """Join in one Concat what nested ones joined, leaving out parts of length 0."""
-    axis = _concat_axis(b.root)
+    axis = _axis(b.root)
     parts: list[Value | None] = []
     for part in b.root.inputs:
-        inner, shape = producer(part, "Concat"), dims(part)
-        if inner and is_read_once(inner.outputs[0]) and _concat_axis(inner) == axis:
+        inner = producer(part, "Concat")
+        if inner and is_read_once(inner.outputs[0]) and _axis(inner) == axis:
             parts += inner.inputs
-        elif not shape or shape[axis] != 0:
+        elif static_size(part, axis) != 0:
             parts.append(part)
     require(parts and tuple(parts) != tuple(b.root.inputs), "no part is a Concat or empty")
     return b.like_root(*parts)
@@ -155,27 +157,7 @@ def flatten_concat(b: Builder) -> Value:
 def cancel_split(b: Builder, x: Value) -> Value:
     """Remove a Concat that puts back together what a Split took apart."""
     split = producer(x, "Split")
-    require(split and tuple(split.outputs) == tuple(b.root.inputs), "these are not a Split's parts")
-    assert split is not None
-    axis, count = attribute(split, "axis"), rank(x)
-    require((axis % count if count else axis) == _concat_axis(b.root), "the axes differ")
+    is_whole = split is not None and tuple(split.outputs) == tuple(b.root.inputs)
+    split = known(split if is_whole else None, "these are not a Split's parts")
+    require(_axis(split) == _axis(b.root), "the axes differ")
     return operand(split)
-
-
-@graph_pass(numerics=EXACT)
-def drop_implied_expand(editor: Editor) -> None:
-    """Remove an Expand ahead of an operator that would broadcast to the same shape anyway."""
-    expanded = [node.outputs[0] for node in editor.nodes() if operator(node) == "Expand"]
-    for value in expanded:
-        for reader in value.consumers():
-            if reader.graph is not None and operator(reader) in BROADCASTING:
-                editor.rewrite(reader, partial(_unexpanded, value))
-
-
-def _unexpanded(expanded: Value, b: Builder) -> Value:
-    expand = expanded.producer()
-    assert expand is not None
-    result = b.like_root(*(operand(expand) if one is expanded else one for one in b.root.inputs))
-    same = dims(result) is not None and dims(result) == dims(b.root.outputs[0])
-    require(same, "the Expand may shape the result")
-    return result
