@@ -113,11 +113,11 @@ class EmbeddedTensor(ir.serde.TensorProtoTensor):
     """A tensor in a message, decoded once rather than at each of the rules' many looks."""
 
     @cached_property
-    def shape(self) -> ir.Shape:
+    def shape(self) -> ir.Shape:  # type: ignore[override]
         return super().shape
 
     @cached_property
-    def dtype(self) -> ir.DataType:
+    def dtype(self) -> ir.DataType:  # type: ignore[override]
         return super().dtype
 
     @cached_property

@@ -55,7 +55,7 @@ class Driver:
         """The matchers for this operator that suit the operators before it."""
         if not (matchers := self._by_operator.get(operator := (node.domain, node.op_type))):
             return []
-        producers = [value and value.producer() for value in node.inputs[:_INDEXED_INPUTS]]
+        producers = [one.producer() if one else None for one in node.inputs[:_INDEXED_INPUTS]]
         sources = [None if producer is None else producer.op_type for producer in producers]
         if (key := (operator, *sources)) not in self._by_sources:
             self._by_sources[key] = [matcher for matcher in matchers if matcher.suits(sources)]

@@ -139,7 +139,7 @@ class Matcher:
     def _flat_names(self) -> list[str] | None:
         """The variables of a pattern that is one node of distinct inputs, and needs no matcher."""
         root = self._root
-        names = [one.name for one in root.inputs if type(one) is Var]
+        names = [one.name for one in root.inputs if type(one) is Var and one.name]
         plain = not root.attributes and root.allow_other_attributes and root.check_method is None
         unnamed = len(root.outputs) == 1 and root.outputs[0].name is None
         return names if plain and unnamed and len(set(names)) == len(root.inputs) else None
