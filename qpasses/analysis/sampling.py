@@ -43,5 +43,5 @@ def _candidates(model: StoredModel, options: Options, runtime: Runtime) -> Itera
     if baseline.given:
         yield baseline.given
     else:
-        yield next(baseline.generator.attempts())
+        yield baseline.generator.brief()
         yield baseline.run().samples

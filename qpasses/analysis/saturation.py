@@ -7,7 +7,7 @@ out in numpy, so that the answer does not depend on the processor that we run on
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil, prod
@@ -17,10 +17,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx_ir import DataType, Graph, Value
 
 from qpasses.analysis.layers import Layer, layers
-from qpasses.analysis.units import reads_signed
+from qpasses.analysis.units import is_widened, reads_signed
 from qpasses.graph.constants import Array, Const
 from qpasses.graph.operators import attribute, operand, producer
-from qpasses.graph.quantization import Dequantized
+from qpasses.graph.quantization import Dequantized, flipped
+from qpasses.graph.sizes import dims
 
 TOLERANCE = 0.5
 """The error that matters, as a multiple of the layer's own rounding noise: it adds 12% to that."""
@@ -44,17 +45,13 @@ class Product:
 
     @classmethod
     def of(cls, layer: Layer) -> Product | None:
-        """None for a layer that cannot saturate whatever the type of its weight."""
-        node = layer.node
-        if not _is_mixed_kernel(layer):
-            return None
-        activation, codes = (_codes_of(one) for one in (operand(node), layer.weight))
+        """For one of `mixed_layers`. None unless its weight is a stored matrix or filter."""
+        activation, codes = (codes_of(one) for one in (operand(layer.node), layer.weight))
         transpose = producer(codes, "Transpose")
         stored = Const.of(operand(transpose) if transpose else codes)
         if stored is None or len(stored.shape) < 2 or (transpose and len(stored.shape) > 2):
             return None
-        is_depthwise = attribute(node, "group", 1) == stored.shape[0] and stored.shape[1] == 1
-        return None if is_depthwise else cls(layer, activation, codes, stored)
+        return cls(layer, activation, codes, stored)
 
     @cached_property
     def worst_case(self) -> float:
@@ -78,7 +75,7 @@ class Product:
     @cached_property
     def _pairs(self) -> _Pairs:
         weight = self.stored.array
-        weight = weight if weight.dtype == np.int8 else (weight ^ np.uint8(128)).view(np.int8)
+        weight = weight if weight.dtype == np.int8 else flipped(weight)
         if self._is_convolution:
             # The kernel unfolds its input with the channels innermost.
             matrix = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T
@@ -152,29 +149,38 @@ class _Pairs:
         )
 
 
+def mixed_layers(graph: Graph) -> list[Layer]:
+    """The layers that can saturate if their weight is int8."""
+    return [layer for layer in layers(graph) if _is_mixed_kernel(layer)]
+
+
 def products(graph: Graph) -> list[Product]:
-    return [product for layer in layers(graph) if (product := Product.of(layer))]
+    return [product for layer in mixed_layers(graph) if (product := Product.of(layer))]
 
 
-def exposed_weights(graph: Graph) -> Counter[str | None]:
-    """By name, how many layers can saturate on each int8 weight as the graph stands."""
-    weights = (_codes_of(layer.weight) for layer in layers(graph) if _is_mixed_kernel(layer))
+def exposed_weights(mixed: Iterable[Layer]) -> Counter[str | None]:
+    """By name, how many of these layers read each int8 weight."""
+    weights = (codes_of(layer.weight) for layer in mixed)
     return Counter(one.name for one in weights if one.dtype == DataType.INT8)
 
 
 def _is_mixed_kernel(layer: Layer) -> bool:
-    """ConvInteger swaps its operands, so that an int8 weight is safe there."""
-    return layer.integer and layer.node.op_type != "ConvInteger" and not reads_signed(layer.node)
+    """ConvInteger swaps its operands, a depthwise kernel adds no pairs, and 4 bits are too few."""
+    node, codes = layer.node, codes_of(layer.weight)
+    if not layer.integer or node.op_type == "ConvInteger" or reads_signed(node):
+        return False
+    is_depthwise = (dims(codes) or ())[:2] == (attribute(node, "group"), 1)
+    return not is_depthwise and not is_widened(codes)
 
 
-def _codes_of(value: Value) -> Value:
+def codes_of(value: Value) -> Value:
     return dequantized.codes if (dequantized := Dequantized.of(value)) else value
 
 
 def _unsigned(activation: Array) -> Array:
     """As the kernel sees it. Floats are spread over the codes as DynamicQuantizeLinear does."""
     if activation.dtype.kind in "iu":
-        return activation if activation.dtype == np.uint8 else activation.view(np.uint8) ^ 128
+        return activation if activation.dtype == np.uint8 else flipped(activation)
     real = np.nan_to_num(activation, posinf=0, neginf=0)
     low, high = real.min(initial=0), real.max(initial=0)
     return np.asarray(np.rint((real - low) / ((high - low) or 1) * 255), np.uint8)

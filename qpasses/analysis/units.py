@@ -10,37 +10,61 @@ import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.clamps import clamp_bounds
-from qpasses.graph.constants import Const
+from qpasses.graph.constants import Array, Const
 from qpasses.graph.operators import attribute, input_at, operand, operator, producer
-from qpasses.graph.quantization import QUANTIZE, Dequantized, Quantized, QuantParams
+from qpasses.graph.quantization import (
+    QUANTIZE,
+    Dequantized,
+    Quantized,
+    QuantParams,
+    has_own_precision,
+)
 from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import sole_user, use_count
 
 EIGHT_BIT = (DataType.INT8, DataType.UINT8)
+CLAMPS = ("Clip", "Relu")
+REQUANTIZED = ("Conv", "ConvTranspose", "Gemm")
+"""Between two quantizers, onnxruntime quantizes the float weight and bias of these."""
 
 # onnxruntime copies a per-tensor quantizer across these, in both directions.
 _PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-_REQUANTIZED = ("Conv", "ConvTranspose", "Gemm")
-_CLAMPS = ("Clip", "Relu")
+_MAX_BIAS = 2**30
 _SCALE_TOLERANCE = 2.0**-22
 """Quantizers multiply the two scales in float32 or in double."""
 
 
-def dequantizer(value: Value | None) -> Dequantized | None:
-    """The DequantizeLinear that the value comes from, directly or through data movement."""
+def before_movement(value: Value) -> Value:
+    """The value that this one is moved from, by operators that a quantizer is copied across."""
     while mover := producer(value, *_PROPAGATED):
         value = operand(mover)
-    return Dequantized.of(value)
+    return value
+
+
+def after_movement(value: Value) -> Value:
+    """What such operators make of the value, for as long as nothing else reads it."""
+    while (mover := sole_user(value)) and operator(mover) in _PROPAGATED:
+        value = mover.outputs[0]
+    return value
+
+
+def dequantizer(value: Value | None) -> Dequantized | None:
+    """The DequantizeLinear that the value comes from, directly or through data movement."""
+    return Dequantized.of(value and before_movement(value))
 
 
 def quantizer(result: Value) -> Quantized | None:
     """The QuantizeLinear that alone reads the result, perhaps through movement or an idle clamp."""
-    user = sole_user(result)
-    while user and operator(user) in _PROPAGATED:
+    quantized = eventual_quantizer(result)
+    clamp = producer(quantized.source, *CLAMPS) if quantized else None
+    return quantized if not quantized or not clamp or is_idle(clamp, quantized.node) else None
+
+
+def eventual_quantizer(result: Value) -> Quantized | None:
+    """The same through any clamp, which is enough for onnxruntime to quantize a float weight."""
+    user = sole_user(after_movement(result))
+    if user and operator(user) in CLAMPS:
         user = sole_user(user.outputs[0])
-    if user and operator(user) in _CLAMPS and (after := sole_user(user.outputs[0])):
-        quantized = Quantized.of(after.outputs[0])
-        return quantized if quantized and is_idle(user, quantized.node) else None
     return Quantized.of(user.outputs[0]) if user else None
 
 
@@ -77,15 +101,35 @@ def borders_float_layer(value: Value) -> bool:
 
     onnxruntime quantizes such a weight if it finds a quantizer on both sides.
     """
-    source = value
-    while mover := producer(source, *_PROPAGATED):
-        source = operand(mover)
-    while (mover := sole_user(value)) and operator(mover) in _PROPAGATED:
-        value = mover.outputs[0]
+    around = before_movement(value).producer(), *after_movement(value).consumers()
     return any(
-        node and operator(node) in _REQUANTIZED and operand(node, 1).is_initializer()
-        for node in (source.producer(), *value.consumers())
+        node and operator(node) in REQUANTIZED and operand(node, 1).is_initializer()
+        for node in around
     )
+
+
+def feeds_float_matmul(weight: Value) -> bool:
+    """Whether a MatMul multiplies a float tensor by the value.
+
+    Straight after a DequantizeLinear, onnxruntime makes that a MatMulNBits, which is quick but
+    rounds the float operand to 8 bits.
+    """
+    return any(
+        operator(user) == "MatMul" and position == 1 and not dequantizer(operand(user))
+        for user, position in weight.uses()
+    )
+
+
+def is_packed(codes: Value) -> bool:
+    """Whether it is a constant of 2-bit or 4-bit integers."""
+    constant = Const.of(codes)
+    return constant is not None and constant.dtype.is_integer() and constant.dtype.bitwidth < 8
+
+
+def is_widened(codes: Value) -> bool:
+    """Whether it is a Cast of such a constant, which onnxruntime folds at load."""
+    cast = producer(codes, "Cast")
+    return cast is not None and is_packed(operand(cast))
 
 
 def output_axis(layer: Node) -> int:
@@ -125,6 +169,11 @@ def has_kernel_bias(layer: Node) -> bool:
     return comparable and np.allclose(stated, sx * sw, rtol=_SCALE_TOLERANCE, atol=0)
 
 
+def fits_accumulator(bias: Array, step: Array) -> bool:
+    """Whether onnxruntime can turn a float bias into int32 steps of the layer's sums."""
+    return bool((np.abs(bias) < _MAX_BIAS * np.abs(step)).all())
+
+
 def bias_of(layer: Node) -> Value | None:
     """The third input; for a MatMul, the int32 tensor that is dequantized and added to it."""
     if layer.op_type != "MatMul":
@@ -151,7 +200,12 @@ def code_bounds(clamp: Node, quantize: Node) -> tuple[int, int] | None:
     scale, zero, bounds = params.constant_scale, params.constant_zero_point, clamp_bounds(clamp)
     if scale is None or zero is None or bounds is None:
         return None
-    if codes is None or codes not in EIGHT_BIT or not params.per_tensor:
+    if (
+        codes is None
+        or codes not in EIGHT_BIT
+        or not params.per_tensor
+        or has_own_precision(quantize)
+    ):
         return None
     with np.errstate(all="ignore"):
         steps = np.rint(np.array(bounds, scale.dtype) / scale.item()) + zero.item()

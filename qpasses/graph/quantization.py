@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from qpasses.graph.constants import Array, Const
@@ -27,6 +28,17 @@ def code_type(node: ir.Node) -> ir.DataType | None:
     if (zero_point := input_at(node, 2)) is not None:
         return zero_point.dtype
     return ir.DataType(attribute(node, "output_dtype", 0) or ir.DataType.UINT8)
+
+
+def has_own_precision(quantize: ir.Node) -> bool:
+    """Whether a QuantizeLinear divides in another type than that of its scale."""
+    return attribute(quantize, "precision", 0) not in (0, operand(quantize, 1).dtype)
+
+
+def flipped(codes: Array) -> Array:
+    """int8 plus 128 as uint8, or uint8 less 128 as int8: either way the top bit changes."""
+    other = np.uint8 if codes.dtype == np.int8 else np.int8
+    return np.asarray(codes.view(np.uint8) ^ np.uint8(128)).view(other)
 
 
 @dataclass(frozen=True, slots=True)

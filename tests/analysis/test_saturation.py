@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qpasses.analysis.saturation import TOLERANCE, exposed_weights, products
+from qpasses.analysis.saturation import TOLERANCE, exposed_weights, mixed_layers, products
 from qpasses.testing import parse_model
 from tests.support.qdq_networks import inferred, with_constants
 
@@ -79,5 +79,5 @@ def test_what_cannot_saturate():
     assert not products(graph_of(depthwise, image, drawn(np.int8, 2, 1, 2)))
     assert not products(graph_of("ConvInteger(x, w)", image, drawn(np.int8, 2, 2, 2)))
     weight = drawn(np.int8, 4, 4)
-    assert not exposed_weights(graph_of("MatMulInteger(x, w)", weight, weight))
-    assert exposed_weights(graph_of("MatMulInteger(x, w)", image, weight)) == {"w": 1}
+    assert not exposed_weights(mixed_layers(graph_of("MatMulInteger(x, w)", weight, weight)))
+    assert exposed_weights(mixed_layers(graph_of("MatMulInteger(x, w)", image, weight))) == {"w": 1}

@@ -36,6 +36,11 @@ def optimized(model):
     return qpasses.optimize(model, **options).to_proto()
 
 
+def then_channels_last(source, axes):
+    """A Transpose that cancels the layer's own, which makes the matmul worth it at any size."""
+    return f"y = Transpose<perm = {[0, *range(2, axes + 2), 1]}>({source})"
+
+
 def assert_same_results(original, result, shape):
     feeds = {"x": np.random.default_rng(0).standard_normal(shape, dtype=np.float32)}
     expected, actual = (session(model).run(None, feeds)[0] for model in (original, result))
@@ -56,7 +61,8 @@ def test_any_window_gives_the_same_result_as_a_matmul(axes, batch, opset):
     each = {key: [axis[key] for axis in axes] for key in axes[0]}
     pads = each["before"] + each["after"]
     attributes = f"<strides = {each['stride']}, dilations = {each['dilation']}, pads = {pads}>"
-    nodes, constants = layer("y", "x", [CHANNELS + 1, CHANNELS, *each["taps"]], attributes)
+    nodes, constants = layer("c", "x", [CHANNELS + 1, CHANNELS, *each["taps"]], attributes)
+    nodes += f"\n{then_channels_last('c', len(axes))}"
     sizes = ", ".join("?" if axis["dynamic"] else str(axis["size"]) for axis in axes)
     model = parse_model(
         f"g (float[n, {CHANNELS}, {sizes}] x) => (float[?, ?{', ?' * len(axes)}] y)"
@@ -72,9 +78,10 @@ def test_any_window_gives_the_same_result_as_a_matmul(axes, batch, opset):
 @pytest.mark.parametrize(("taps", "stride"), [(1, 1), (1, 2), (1, 3), (2, 1), (3, 1), (4, 1)])
 def test_automatic_padding_that_is_the_same_for_every_size(mode, taps, stride):
     attributes = f'<auto_pad = "{mode}", strides = [{stride}]>'
-    nodes, constants = layer("y", "x", [CHANNELS, CHANNELS, taps], attributes)
+    nodes, constants = layer("c", "x", [CHANNELS, CHANNELS, taps], attributes)
+    nodes += f"\n{then_channels_last('c', 1)}"
     model = parse_model(
-        f"g (float[1, {CHANNELS}, t] x) => (float[1, {CHANNELS}, u] y) <{constants}> {{ {nodes} }}"
+        f"g (float[1, {CHANNELS}, t] x) => (float[1, u, {CHANNELS}] y) <{constants}> {{ {nodes} }}"
     )
     result = optimized(model)
     assert "ConvInteger" not in operators(result)

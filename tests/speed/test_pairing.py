@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from qpasses.analysis.saturation import products
+from qpasses.analysis.saturation import codes_of, mixed_layers, products
 from qpasses.testing import parse_model
 from tests.support.qdq_networks import inferred
 from tests.support.running import outputs_of
@@ -79,6 +79,25 @@ def test_a_pooled_activation_is_not_mirrored():
     model = parse_model(text.replace("float[16,64] x", "float[16,64,1,1] x"))
     result = for_onnxruntime(model, inputs=[{"x": sample(1)[..., None, None]}])
     assert weight_type(result) == "UINT8"
+
+
+def test_codes_after_a_clamp_are_not_mirrored():
+    """onnxruntime would drop the Clip. The float layer keeps it from moving onto the codes."""
+    clamped = "h = Gemm(x, real)  c = Clip(h, low, high)  q = QuantizeLinear(c,"
+    text = TWO_READERS.replace("ZERO", "100").replace("q = QuantizeLinear(x,", clamped)
+    constants = "<float[64,64] real = {...}, float low = {-0.5}, float high = {2}, "
+    result = for_onnxruntime(
+        parse_model(text.replace("<", constants, 1)), inputs=[{"x": sample(1)}]
+    )
+    assert weight_type(result) == "UINT8"
+    assert "part_new_hazards" not in result.report["rules"]
+
+
+def test_a_weight_that_callers_may_replace_becomes_uint8():
+    text = TWO_READERS.replace("ZERO", "0").replace(" x)", " x, int8[64,32] w)", 1)
+    model = parse_model(text.replace("float ws = {0.01}", "float[32] ws = {...}"))
+    (layer,) = mixed_layers(inferred(for_onnxruntime(model).to_proto()))
+    assert codes_of(layer.weight).dtype.name == "UINT8"
 
 
 def test_codes_at_both_ends_get_a_uint8_weight():

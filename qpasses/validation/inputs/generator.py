@@ -25,6 +25,7 @@ MAX_ELEMENTS = 1 << 25
 
 _SMALL_WEIGHTS = 100_000
 """A model with fewer elements in its constants and inputs is cheap enough for more samples."""
+_AMPLE = 100_000
 _MAX_SETTING = 4
 """A factor with no more elements than this, beside a larger input, is a rate or a temperature."""
 
@@ -56,6 +57,13 @@ class Generator:
         others = list(pairs)
         for tame in (False, True):
             yield from (self._samples(pair, tame) for pair in others)
+
+    def brief(self) -> list[Sample]:
+        """For statistics: the first attempt, or one sample where that is as large as an image."""
+        samples = next(self.attempts())
+        shapes = min(next(self._dimensions.attempts()), key=_elements)
+        is_ample = _AMPLE <= _elements(shapes) <= MAX_ELEMENTS
+        return [self._sample(shapes, 0, tame=False)] if is_ample else samples
 
     def long(self, length: int) -> Sample | None:
         """A sample whose sequences have this length."""

@@ -4,8 +4,8 @@ import numpy as np
 from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import input_at, operand
+from qpasses.graph.quantization import flipped
 from qpasses.rewrite import EXACT, Builder, Const, any_of, lowering, require
-from qpasses_rules.quantization.signedness import flipped
 
 INT8, UINT8, INT32 = DataType.INT8, DataType.UINT8, DataType.INT32
 

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx_ir import DataType, Value
 
-from qpasses.graph.quantization import QUANTIZE, code_type
+from qpasses.graph.quantization import QUANTIZE, code_type, has_own_precision
 from qpasses.rewrite import EXACT, Array, Builder, Dequantized, QuantParams, any_of, require, rule
 
 # The widest codes whose dequantized values each float type tells apart with room to spare.
@@ -38,7 +38,8 @@ def cancel_dequantize_quantize(b: Builder, x: Dequantized) -> Value:
     """
     require(code_type(b.root) == x.codes.dtype, "the codes change type")
     require(same_params(x.params, QuantParams.of(b.root)), "the scale or zero point changes")
-    require(_survives_rounding(x), "the round trip may lose a code")
+    is_safe = _survives_rounding(x) and not has_own_precision(b.root)
+    require(is_safe, "the round trip may lose a code")
     return x.codes
 
 

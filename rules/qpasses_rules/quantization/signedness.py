@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.analysis.layers import Layer, weight_position
-from qpasses.analysis.units import quantizer
-from qpasses.graph.operators import input_at, operand, operator, producer
-from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
-from qpasses.rewrite import EXACT, Array, Builder, Const, Editor, QuantParams, graph_pass
+from qpasses.analysis.units import is_widened, quantizer
+from qpasses.graph.operators import input_at, operand, operator
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, flipped
+from qpasses.rewrite import EXACT, Builder, Const, Editor, QuantParams, graph_pass
 from qpasses_rules.quantization.recoding import Conversion, node_order, recode
 from qpasses_rules.quantization.regions import Region, regions
 
@@ -23,12 +22,6 @@ INT8, UINT8 = DataType.INT8, DataType.UINT8
 
 _NEED_ONE_TYPE = frozenset({"Add", "Concat", "Mul", "Where"})
 _LARGE_TABLE = 2**22
-
-
-def flipped(codes: Array) -> Array:
-    """int8 plus 128 as uint8, or uint8 less 128 as int8: either way the top bit changes."""
-    other = np.uint8 if codes.dtype == np.int8 else np.int8
-    return np.asarray(codes.view(np.uint8) ^ np.uint8(128)).view(other)
 
 
 def _flipped_at_run_time(b: Builder, codes: Value) -> Value:
@@ -93,14 +86,8 @@ def _gains_by_uint8(region: Region) -> bool:
     )
 
 
-def is_packed(codes: Value) -> bool:
-    constant = Const.of(codes)
-    return constant is not None and constant.dtype.is_integer() and constant.dtype.bitwidth < 8
-
-
 def _is_constant(source: Value) -> bool:
-    cast = producer(source, "Cast")
-    return is_packed(operand(cast)) if cast else Const.of(source) is not None
+    return is_widened(source) or Const.of(source) is not None
 
 
 def _is_quantized_layer(node: Node | None) -> bool:

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.analysis.units import EIGHT_BIT, borders_float_layer, code_bounds, is_idle
+from qpasses.analysis.units import CLAMPS, EIGHT_BIT, borders_float_layer, code_bounds, is_idle
 from qpasses.graph.clamps import clamp_bounds
 from qpasses.graph.operators import input_at, operand, operator, producer
-from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, Quantized
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, Quantized, has_own_precision
 from qpasses.graph.structure import sole_user
 from qpasses.rewrite import (
     EXACT,
@@ -41,7 +41,7 @@ class Clamped:
 
     @classmethod
     def of(cls, value: Value) -> Clamped | None:
-        node = producer(value, "Clip", "Relu")
+        node = producer(value, *CLAMPS)
         return None if node is None else cls(node, operand(node))
 
 
@@ -57,6 +57,7 @@ def clamp_into_quantize(b: Builder, x: Clamped) -> Value:
     require(keeps_order(params), "the scale is not a positive constant")
     require(params.per_tensor, "the scale is not per tensor")
     require(x.source.dtype == params.scale.dtype == DataType.FLOAT, "the type is not float32")
+    require(not has_own_precision(b.root), "the quantizer divides in another type")
     low, high = known(code_bounds(x.node, b.root), "a bound is not constant")
     idle = is_idle(x.node, b.root)
     # Given the chance, onnxruntime merges two different pairs and quantizes a float weight.

@@ -11,9 +11,9 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from qpasses.analysis.layers import weight_position
-from qpasses.analysis.units import EIGHT_BIT, borders_float_layer
+from qpasses.analysis.units import EIGHT_BIT, borders_float_layer, feeds_float_matmul
 from qpasses.graph.layout import permutation
-from qpasses.graph.operators import named_input, operand, operator, producer
+from qpasses.graph.operators import attribute, named_input, operand, operator, producer
 from qpasses.graph.quantization import QUANTIZE, code_type
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import (
@@ -31,7 +31,6 @@ from qpasses_rules.quantization.pairs import dequantize_like, keeps_order, same_
 from qpasses_rules.quantization.parameters import optional, scalar
 from qpasses_rules.quantization.regions import picks_nearest
 from qpasses_rules.quantization.zero_points import is_zero
-from qpasses_rules.speed.units.operands import feeds_float_matmul
 
 REARRANGING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SELECTING = ("Slice", "Split")
@@ -124,6 +123,8 @@ def _move_codes(b: Builder, mover: Node, codes: Value, params: QuantParams) -> S
     if mover.op_type in ("MaxPool", "Pad"):
         require(keeps_order(params), "the scale is not a positive constant")
     if mover.op_type == "MaxPool":
+        is_dense = set(attribute(mover, "dilations", ())) <= {1}
+        require(is_dense, "a window could hold nothing but padding")
         return [b.MaxPool(codes, **mover.attributes)]
     if mover.op_type == "Resize":
         require(picks_nearest(mover), "it interpolates")

@@ -10,18 +10,33 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute
+from qpasses.graph.operators import attribute, operand, producer
+from qpasses.graph.quantization import QUANTIZE, flipped
+from qpasses.graph.sizes import dims, product, static_dims
 from qpasses.graph.structure import use_count
-from qpasses.rewrite import EXACT, ROUNDING, Array, Builder, Const, known, require, rule
+from qpasses.rewrite import (
+    EXACT,
+    ROUNDING,
+    Array,
+    Builder,
+    Const,
+    QuantParams,
+    known,
+    require,
+    rule,
+)
 from qpasses_rules.common.borders import Padded, total_pads
-from qpasses_rules.quantization.signedness import flipped
+from qpasses_rules.lowering.quantizers import dequantize_by_arithmetic
 from qpasses_rules.speed.channels import Channels, ScaleProduct
-from qpasses_rules.speed.kernels.layout import quantize_instead
+from qpasses_rules.speed.kernels.layout import nearby, quantize_instead
 from qpasses_rules.speed.kernels.projections import MATMUL_TO_FLOAT
 from qpasses_rules.speed.kernels.windows import Windows
 
 # With fewer channels than this, moving the data costs more than the matmul saves.
 _WIDE = 32
+
+# On its own a layer gains only up to this many outputs a channel, or from this many products each.
+_FEW_POSITIONS, _DEEP = 144, 1024
 
 # The most products for each output at which the float kernel is the faster, by the number of
 # spatial axes. It has direct code for images alone.
@@ -76,7 +91,36 @@ def integer_conv_as_matmul(
     cancels the Transposes between one such layer and the next.
     """
     _require_one_layer(conv, real, w, scale)
-    return conv_as_matmul(b, conv, x, w, zx, zw, scale)
+    y = conv_as_matmul(b, conv, x, w, zx, zw, scale)
+    require(_gains_alone(conv, w) or _has_neighbour(x, b.root), "its Transposes would cost more")
+    return y
+
+
+def _gains_alone(conv: Node, w: Const) -> bool:
+    """Whether packing the weight once, or gathering strided windows, pays for two Transposes."""
+    positions = product(shape[2:]) if (shape := dims(conv.outputs[0])) else None
+    if isinstance(positions, int) and positions <= _FEW_POSITIONS:
+        return True
+    is_strided = max(attribute(conv, "strides", [1])) > 1
+    return prod(w.shape[2:]) > 1 and (is_strided or prod(w.shape[1:]) >= _DEEP)
+
+
+def _has_neighbour(codes: Value, last: Node) -> bool:
+    """Whether a layer next to this one is channels last, or will be."""
+    quantize = producer(codes, "DynamicQuantizeLinear", *QUANTIZE)
+    before = nearby([(operand(quantize) if quantize else codes).producer()], upward=True)
+    after = nearby(last.successors(), upward=False)
+    before += [one for node in before if node.op_type == "Cast" for one in node.predecessors()]
+    after += [one for node in after if "Quantize" in node.op_type for one in node.successors()]
+    return any(
+        node.op_type == "Transpose" or (node.op_type == "ConvInteger" and _is_dense(node))
+        for node in before + after
+    )
+
+
+def _is_dense(conv: Node) -> bool:
+    shape = static_dims(operand(conv, 1))
+    return attribute(conv, "group") == 1 and shape is not None and min(shape[:2]) >= _WIDE
 
 
 def conv_as_matmul(
@@ -85,8 +129,7 @@ def conv_as_matmul(
 ) -> Value:  # fmt: skip
     """The scaled sums of a convolution with the attributes of `conv`, without its bias."""
     filters, channels, *kernel = w.shape
-    require(attribute(conv, "group") == 1, "the convolution has groups")
-    require(min(filters, channels) >= _WIDE, "the convolution has few channels")
+    require(_is_dense(conv), "the convolution has groups or few channels")
     require(x.dtype == DataType.UINT8, "the input is not uint8")
     windows = known(Windows.of(conv, tuple(kernel)), "the padding depends on the input's size")
     spatial = range(2, len(w.shape))
@@ -113,9 +156,6 @@ def narrow_integer_conv_in_float(
     require(narrow, "a filter reads many channels")
     require(channels * prod(kernel) <= _SHALLOW.get(len(kernel), 0), "the filters are large")
     _require_one_layer(conv, real, w, scale)
-    per_filter = [-1] + [1] * (len(w.shape) - 1)
-    weight = b.Cast(w, to=DataType.FLOAT)
-    if zw is not None:
-        weight = b.Sub(weight, zw.array.astype(np.float32).reshape(per_filter))
-    weight = b.Mul(weight, scale.weight.array.reshape(per_filter))
+    params = QuantParams(scale.weight_operand(b), zw.value if zw else None, axis=0)
+    weight = dequantize_by_arithmetic(b, w.value, params)
     return b.Conv(b.DequantizeLinear(x, scale.activation, zx), weight, **conv.attributes)

@@ -66,17 +66,17 @@ def residual_to_channels_last(b: Builder, branch: Projection, shortcut: Value) -
 
 
 def _comes_transposed(value: Value) -> bool:
-    return any(operator(node) == "Transpose" for node in _nearby([value.producer()], upward=True))
+    return any(operator(node) == "Transpose" for node in nearby([value.producer()], upward=True))
 
 
 def _goes_transposed(value: Value, perm: tuple[int, ...]) -> bool:
     return any(
         operator(node) == "Transpose" and tuple(attribute(node, "perm", ())) == perm
-        for node in _nearby(value.consumers(), upward=False)
+        for node in nearby(value.consumers(), upward=False)
     )
 
 
-def _nearby(start: Iterable[Node | None], upward: bool) -> list[Node]:
+def nearby(start: Iterable[Node | None], upward: bool) -> list[Node]:
     """These nodes, and the nearest others that a Transpose could reach from them."""
     found = list(filter(None, start))
     for node in islice(found, _REACH):

@@ -6,6 +6,7 @@ from typing import Self
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, operator, producer
+from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import sole_user, use_count
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, known, require, rule
@@ -23,6 +24,13 @@ def _columns(matmul: Node) -> Channels | None:
         case (_, int(count)), int(axes):
             return Channels(count, axes, axes - 1)
     return None
+
+
+def _scales_before_bias(node: Node) -> bool:
+    """The kernel applies any other scales than these to its result, bias and all."""
+    weight_scale = operand(node, _POSITIONS[operator(node)][0])
+    has_one_input_scale = operator(node) != MATMUL_TO_FLOAT or is_single(operand(node, 2))
+    return has_one_input_scale and rank(weight_scale) in (0, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +52,7 @@ class Projection:
         node = producer(product, *_POSITIONS)
         if node is None or node.graph is not reader.graph or use_count(product) != 1:
             return None
-        if (columns := _columns(node)) is None:
+        if (columns := _columns(node)) is None or not _scales_before_bias(node):
             return None
         axis = perm.index(columns.axis) if perm else columns.axis
         return cls(value, node, perm, Channels(columns.count, columns.rank, axis))
@@ -135,7 +143,6 @@ def factor_into_projection(b: Builder, projection: Projection, factor: Const) ->
     of the weight do not change.
     """
     require(projection.channels.fit(factor.value), "the factor is not per column")
-    require(rank(projection.scale) in (0, 1), "the weight scale is not a vector")
     magnitude = abs(factor.array)
     require(((magnitude > 2**-20) & (magnitude < 2**20)).all(), "the scale could leave its range")
     flat = factor.array.reshape(-1 if factor.size > 1 else ())

@@ -8,6 +8,7 @@ from onnx_ir import Value
 
 from qpasses.analysis.units import fuses
 from qpasses.graph.operators import attribute, input_at
+from qpasses.graph.sizes import static_dims
 from qpasses.rewrite import ROUNDING, Builder, Const, Dequantized, known, require, rule
 from qpasses_rules.common.biases import plus
 from qpasses_rules.quantization.parameters import optional, scalar, times
@@ -28,6 +29,8 @@ def _require_stranded(b: Builder, x: Dequantized) -> None:
 def stranded_matmul_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Value:
     """Turn a MatMul or Gemm of dequantized operands into MatMulIntegerToFloat."""
     _require_stranded(b, x)
+    shape = static_dims(w.codes)
+    require(shape and all(shape), "the sums may be empty")
     is_plain = all(attribute(b.root, factor, 1) == 1 for factor in ("alpha", "beta"))
     require(is_plain and not attribute(b.root, "transA"), "the Gemm scales or transposes its input")
     weight = b.Transpose(w.codes, perm=[1, 0]) if attribute(b.root, "transB") else w.codes

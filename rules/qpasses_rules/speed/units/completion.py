@@ -1,15 +1,14 @@
-"""Complete the units that onnxruntime should fuse, and break up those that it should not."""
+"""Complete the units that onnxruntime should fuse."""
 
-from onnx_ir import DataType, Node, Value
+from onnx_ir import Node, Value
 
 from qpasses.analysis.units import (
     EIGHT_BIT,
     bias_after,
     bias_of,
     dequantizer,
+    fits_accumulator,
     has_kernel_bias,
-    has_kernel_layout,
-    quantizer,
 )
 from qpasses.graph.operators import operand, operator
 from qpasses.graph.quantization import DEQUANTIZE
@@ -17,10 +16,7 @@ from qpasses.rewrite import EXACT, ROUNDING, Builder, Dequantized, any_of, known
 from qpasses_rules.common.borders import Padded, total_pads
 from qpasses_rules.quantization.zero_points import default_zero_point
 from qpasses_rules.speed.units.operands import (
-    LAYERS,
-    any_layer,
     constant_bias,
-    fits_accumulator,
     in_arithmetic,
     suits_a_kernel,
 )
@@ -64,29 +60,6 @@ def odd_bias_to_float(
     require(fits_accumulator(numbers, sx * sw), "the bias would overflow the sums")
     real = in_arithmetic(b, bias)
     return b.like_root(*(real if one is bias.value else one for one in b.root.inputs))
-
-
-@rule(any_layer(*LAYERS), numerics=EXACT)
-def part_unsound_unit(b: Builder, x: Dequantized, w: Dequantized) -> Value:
-    """Keep onnxruntime from fusing a layer that its integer kernels would get wrong.
-
-    Without always checking, it takes activations to have one scale, a vector of weight scales to
-    run along the output channels, and a Gemm's bias to be in steps of the sums. Dequantized by
-    arithmetic, the operands form no unit.
-    """
-    require({x.codes.dtype, w.codes.dtype} <= {*EIGHT_BIT}, "the codes are not 8-bit integers")
-    result = quantizer(b.root.outputs[0]) if b.root.op_type == "Conv" else None
-    is_laid_out = has_kernel_layout(b.root) and (result is None or result.params.per_tensor)
-    require(not is_laid_out or _has_misscaled_bias(b.root), "the unit is sound")
-    return b.like_root(in_arithmetic(b, x), in_arithmetic(b, w), *b.root.inputs[2:])
-
-
-def _has_misscaled_bias(node: Node) -> bool:
-    """Only Conv checks the scale. Scales that callers give cannot be judged."""
-    operands = list(map(Dequantized.of, (*node.inputs[:2], bias_of(node))))
-    is_known = all(one and one.params.constant_scale is not None for one in operands)
-    is_int32 = operands[2] is not None and operands[2].codes.dtype == DataType.INT32
-    return node.op_type != "Conv" and is_known and is_int32 and not has_kernel_bias(node)
 
 
 @rule(any_of("Conv"), numerics=ROUNDING)

@@ -4,13 +4,12 @@ import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.analysis.units import EIGHT_BIT, dequantizer, has_kernel_layout
-from qpasses.graph.operators import operand, operator
+from qpasses.graph.operators import operand
 from qpasses.rewrite import Array, Builder, Const, Dequantized
 from qpasses.rewrite.steps import PatternFunction
 from qpasses_rules.lowering.quantizers import dequantize_by_arithmetic
 
 LAYERS = ("Conv", "Gemm", "MatMul")
-_MAX_BIAS = 2**30
 
 
 def any_layer(*op_types: str) -> list[PatternFunction]:
@@ -37,11 +36,6 @@ def in_arithmetic(b: Builder, real: Dequantized) -> Value:
     return b.cast(computed, real.value.dtype or DataType.FLOAT)
 
 
-def fits_accumulator(bias: Array, step: Array) -> bool:
-    """Whether onnxruntime can turn a float bias into int32 steps of the layer's sums."""
-    return bool((np.abs(bias) < _MAX_BIAS * np.abs(step)).all())
-
-
 def constant_bias(bias: Value | None) -> Array | None:
     """In float64, be it absent, stored in float or quantized."""
     if bias is None:
@@ -56,15 +50,3 @@ def constant_bias(bias: Value | None) -> Array | None:
     if scale is None or zero_point is None or real.params.block_size:
         return None
     return np.asarray((numbers - zero_point) * scale)
-
-
-def feeds_float_matmul(weight: Value) -> bool:
-    """Whether a MatMul multiplies a float tensor by the value.
-
-    Straight after a DequantizeLinear, onnxruntime makes that a MatMulNBits, which is quick but
-    rounds the float operand to 8 bits.
-    """
-    return any(
-        operator(user) == "MatMul" and position == 1 and not dequantizer(operand(user))
-        for user, position in weight.uses()
-    )

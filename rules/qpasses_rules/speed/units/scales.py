@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.analysis.units import output_axis
+from qpasses.analysis.units import fits_accumulator, output_axis
 from qpasses.graph.operators import attribute, input_at, operand, producer
 from qpasses.graph.quantization import Quantized
 from qpasses.graph.sizes import rank, static_dims
@@ -25,7 +25,7 @@ from qpasses.rewrite import (
 )
 from qpasses_rules.common.batch_norm import batch_norm_terms
 from qpasses_rules.speed.channels import Channels
-from qpasses_rules.speed.units.operands import constant_bias, fits_accumulator, suits_a_kernel
+from qpasses_rules.speed.units.operands import constant_bias, suits_a_kernel
 
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-60, 2.0**60
 
@@ -46,7 +46,8 @@ def factor_into_dequantize(b: Builder, x: Dequantized, factor: Const) -> Value:
     for the sake of one pass over the tensor.
     """
     result = b.root.outputs[0]
-    require(factor.size == 1 and rank(result) == rank(x.value), "the factor is not one number")
+    adds_no_axis = len(factor.shape) <= (rank(x.value) or 0)
+    require(factor.size == 1 and adds_no_axis, "the factor is not one number")
     require(use_count(x.value) == 1, "the dequantized value has other readers")
     # onnxruntime would merge the two pairs into one, and that moves codes.
     requantized = any(Quantized.of(user.outputs[0]) for user in result.consumers())
@@ -54,7 +55,7 @@ def factor_into_dequantize(b: Builder, x: Dequantized, factor: Const) -> Value:
     scale = known(x.params.constant_scale, "the scale is not a float32 constant")
     require(scale.dtype == factor.array.dtype == np.float32, "the scale is not a float32 constant")
     number = factor.array.reshape(())
-    require(abs(np.frexp(number)[0]) == 0.5, "the factor is not a power of two")
+    require(np.frexp(number)[0] == 0.5, "the factor is not a power of two")
     with np.errstate(all="ignore"):
         folded = np.asarray(scale * number if b.root.op_type == "Mul" else scale / number)
     require(_is_usable(scale) and _is_usable(folded), "a scale would leave its range")

@@ -2,7 +2,14 @@
 
 from onnx_ir import DataType, Node, Value
 
-from qpasses.analysis.units import EIGHT_BIT, dequantizer, has_kernel_layout, quantizer
+from qpasses.analysis.units import (
+    EIGHT_BIT,
+    dequantizer,
+    eventual_quantizer,
+    feeds_float_matmul,
+    has_kernel_layout,
+    is_packed,
+)
 from qpasses.graph.operators import operand, operator
 from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.rewrite import (
@@ -14,8 +21,7 @@ from qpasses.rewrite import (
     require,
     rule,
 )
-from qpasses_rules.quantization.signedness import is_packed
-from qpasses_rules.speed.units.operands import any_layer, feeds_float_matmul, in_arithmetic
+from qpasses_rules.speed.units.operands import any_layer, in_arithmetic
 
 LARGE = 1024
 """Below this many elements the form of a weight makes no difference to the time."""
@@ -57,4 +63,4 @@ def _stays_in_float(layer: Node) -> bool:
     if operator(layer) not in _FLOAT_LAYERS:
         return False
     x, is_gemm = dequantizer(operand(layer)), layer.op_type == "Gemm"
-    return not x or not (is_gemm or quantizer(layer.outputs[0]))
+    return not x or not (is_gemm or eventual_quantizer(layer.outputs[0]))
