@@ -162,7 +162,7 @@ def resize(node: ir.Node, symbols: Symbols) -> Fact:
         if asked and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
             after[axis] = asked[position]
         elif factors.size and sizes is None:
-            after[axis] = _scaled(before[axis], factors[position], node, symbols)
+            after[axis] = _scaled(before[axis], factors.flat[position], node, symbols)
     return Fact(x.dtype, after)
 
 
