@@ -155,11 +155,12 @@ class Editor:
 
     def _may_become(self, root: ir.Node, illegal: ir.Node) -> bool:
         """An illegal node may turn into another, unless that could be undoing a lowering."""
-        if not self.target.objection_to(root):
+        if not (objection := self.target.objection_to(root)):
             return False
         made_by = provenance.provenance(root).rules
         lowered = any(step.lowers and step.name in made_by for step in self.target.steps)
-        return not lowered or illegal.op_type == root.op_type
+        is_alike = illegal.op_type == root.op_type
+        return not lowered or (is_alike and self.target.objection_to(illegal) == objection)
 
     def _declined(self, root: ir.Node, refusal: Refusal) -> None:
         if self.step.is_required:
@@ -189,13 +190,14 @@ class Editor:
             b.nodes[-1].doc_string = root.doc_string
             b.nodes[-1].metadata_props.update(root.metadata_props)
         self._keep_notes(b)
-        built = {*b.constants, *(value for node in b.nodes for value in node.outputs)}
+        # Ordered, since the order of release decides which nodes the driver visits next.
+        built = dict.fromkeys([*b.constants, *(one for node in b.nodes for one in node.outputs)])
         touched = list(b.nodes)
         for old, new in results.items():
             readers = self._substitute(old, new, inherit_name=new in built)
             if new not in built or new.producer() is None:
                 touched += readers  # With no new node to carry the record, the readers do.
-            built.discard(new)
+            built.pop(new, None)
         erased = self._release([*results, *root.outputs, *built])
         self._credit(touched, [*matched, *erased], provenance.provenance(root).generation + 1)
         self.unsorted |= bool(b.other_replacements)
