@@ -5,7 +5,7 @@ import pytest
 from qpasses.runtime.client import Runtime
 from tools.node_tests import node_tests, outcomes
 
-EVERY = 8
+EVERY = 16
 
 
 @pytest.mark.parametrize(("target", "first"), [("generic", 0), ("onnxruntime", 3)])

@@ -19,7 +19,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from qpasses import optimizer
-from qpasses.errors import IllegalNodesError, QpassesError
+from qpasses.errors import IllegalNodesError
 from qpasses.options import Options
 from qpasses.runtime.client import RunFailure, Runtime
 
@@ -48,8 +48,8 @@ def outcomes(test: TestCase, target: str, runtime: Runtime) -> Iterator[tuple[st
         except IllegalNodesError:
             yield "refused", form.name
             continue
-        except QpassesError as error:
-            fault = f"exit {error.exit_code}: {error}"
+        except Exception as error:
+            fault = repr(error)
         yield ("failed", f"{form.name}: {fault}") if fault else ("passed", form.name)
 
 

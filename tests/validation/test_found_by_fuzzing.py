@@ -26,3 +26,7 @@ def test_a_batched_scan_of_opset_8():
       }>
     }"""
     assert status(text, opset=8) == "exact"
+
+
+def test_an_empty_boolean_input():
+    assert status("g (bool[3,0,5] x) => (bool[3,0,5] y) { y = Not(x) }") == "exact"

@@ -49,7 +49,7 @@ class Draw:
             return self._mask()
         if self.dtype == ir.DataType.BOOL:
             return (
-                rng.random(self._size) < 0.5 if self._size > 1 else np.array(self.sample % 2 == 0)
+                rng.random(self._size) < 0.5 if self._size != 1 else np.array(self.sample % 2 == 0)
             )
         if kind == Kind.INDEX:
             return _spanning(self.role.rows or (1 if self.tame else 2), self._size, rng)
@@ -71,7 +71,7 @@ class Draw:
         if self.role.kind == Kind.POSITIVE:
             return rng.integers(1, min(high, 7), self._size, endpoint=True)
         if self.tame:
-            return rng.integers(0, 2, self._size) if self._size > 1 else np.array(self.sample % 2)
+            return rng.integers(0, 2, self._size) if self._size != 1 else np.array(self.sample % 2)
         if self.dtype.bitwidth <= 8:
             return self._cycling(np.arange(low, high + 1))
         if self.dtype.bitwidth > 16:

@@ -67,13 +67,14 @@ MIGRAPHX = runtime_target(
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
         where.lacks_types(types("int2 uint2 string")),
+        # Before any other objection to it, so that no clean-up drops a zero point once stated.
+        refuses("ConvInteger", _leaves_out_a_zero_point, "leaves out a zero point"),
         refuses(
             ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"),
             _has_dynamic_shape,
             "has a free size",
         ),
         refuses("MatMulInteger", _is_not_plain_int8, "is not int8 with zero point 0"),
-        refuses("ConvInteger", _leaves_out_a_zero_point, "leaves out a zero point"),
         refuses("QLinearMatMul", where.has_vector(1, 2, 4, 5), "is per channel"),
         refuses((*QUANTIZERS, "Cast"), _has_odd_size, "has an odd number of 4-bit codes"),
         refuses(
