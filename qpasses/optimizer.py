@@ -12,7 +12,6 @@ import onnx
 from qpasses import progress
 from qpasses.benchmark import compare_speed
 from qpasses.errors import QpassesError
-from qpasses.model.diagnosis import suspecting
 from qpasses.model.normalize import to_ir
 from qpasses.model.specialize import declare_outputs, specialize
 from qpasses.model.staging import Staging
@@ -24,6 +23,7 @@ from qpasses.rewrite.library import Library
 from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.observer import Observer
 from qpasses.runtime.client import Runtime
+from qpasses.validation.diagnosis import suspecting
 from qpasses.validation.validator import Validator
 from qpasses.validation.verdict import Verdict
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from qpasses.report.plain import printable
+from qpasses.plain import printable
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
 

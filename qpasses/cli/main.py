@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from qpasses.cli.parser import build_parser
 from qpasses.cli.process import run_to_exit
 from qpasses.errors import QpassesError
-from qpasses.report.plain import printable
+from qpasses.plain import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import TypedDict
 
-from qpasses.opsets.upgrade import raise_opset
 from qpasses.rewrite.library import Library
+from qpasses.rewrite.opsets.upgrade import raise_opset
 from qpasses.rewrite.steps import Pass, Rule, Step
 
 EXAMPLES_FILE = "examples.json"

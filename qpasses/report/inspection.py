@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 
+from qpasses.plain import printable
 from qpasses.report.data import Report
-from qpasses.report.plain import printable
 
 
 def render(report: Report) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import textwrap
 
+from qpasses.plain import printable
 from qpasses.report import summary
 from qpasses.report.data import Report
-from qpasses.report.plain import printable
 
 _WIDTH = 80
 _MAX_OPERATORS = 6

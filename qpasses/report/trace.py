@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from qpasses.graph.operators import describe
 from qpasses.graph.text import node_lines, operand_text
-from qpasses.report.plain import printable
+from qpasses.plain import printable
 from qpasses.rewrite.observer import Change, Observer
 from qpasses.rewrite.steps import Step
 

@@ -15,9 +15,9 @@ from types import ModuleType
 
 from qpasses.errors import RuleError
 from qpasses.numerics import Numerics
-from qpasses.opsets.upgrade import raise_opset
 from qpasses.options import Options
 from qpasses.rewrite.onnxscript_rules import from_onnxscript
+from qpasses.rewrite.opsets.upgrade import raise_opset
 from qpasses.rewrite.steps import Step
 from qpasses.rewrite.target import Target
 from qpasses.spelling import spelled_right

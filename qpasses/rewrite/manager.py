@@ -14,11 +14,11 @@ from qpasses.graph.quantizer_check import check_quantizers
 from qpasses.graph.structure import subgraphs
 from qpasses.history import History
 from qpasses.model.interface import inferred_view
-from qpasses.opsets.upgrade import raise_for_lowerings, raise_opset
 from qpasses.options import Options
 from qpasses.rewrite.driver import Driver, crashed, never_settles
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.observer import Observer
+from qpasses.rewrite.opsets.upgrade import raise_for_lowerings, raise_opset
 from qpasses.rewrite.pattern import Matcher
 from qpasses.rewrite.provenance import provenance
 from qpasses.rewrite.steps import Pass, Rule, Step

@@ -6,8 +6,8 @@ import pytest
 
 import qpasses
 from qpasses.errors import IllegalNodesError, UsageError
-from qpasses.opsets.changes import CHANGES
-from qpasses.opsets.upgrade import NEWEST, OLDEST
+from qpasses.rewrite.opsets.changes import CHANGES
+from qpasses.rewrite.opsets.upgrade import NEWEST, OLDEST
 from qpasses.testing import parse_model
 from tests.support.lowering import Fed, assert_within, declare_outputs, lower, one_node, reals, run
 

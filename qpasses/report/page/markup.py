@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from qpasses.report.plain import printable
+from qpasses.plain import printable
 
 _MAX_LISTED = 4
 

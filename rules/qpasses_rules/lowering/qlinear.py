@@ -6,8 +6,8 @@ from onnx_ir import Value
 
 from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
 from qpasses.graph.sizes import dims, rank
-from qpasses.opsets.softmax import softmax_along, softmax_from
 from qpasses.rewrite import EXACT, ONE_STEP, Builder, any_of, known, lowering, require
+from qpasses.rewrite.opsets.softmax import softmax_along, softmax_from
 from qpasses_rules.lowering.operands import Coded, attributes_except, dequantize, quantize
 
 

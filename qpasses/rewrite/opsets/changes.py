@@ -17,8 +17,8 @@ from qpasses.graph.constants import Const
 from qpasses.graph.layout import REDUCTIONS
 from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.sizes import dims, static_size
-from qpasses.opsets.softmax import softmax_from
 from qpasses.rewrite.builder import Builder
+from qpasses.rewrite.opsets.softmax import softmax_from
 from qpasses.rewrite.refusal import Refusal, known, require
 from qpasses.rewrite.steps import Replacement
 

@@ -15,9 +15,9 @@ from qpasses.errors import IllegalNodesError, UsageError
 from qpasses.graph.operators import describe
 from qpasses.graph.structure import walk
 from qpasses.numerics import Numerics
-from qpasses.opsets.changes import CHANGES, ROUND_DIFFERENTLY, Adapter
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.inline import inline_call
+from qpasses.rewrite.opsets.changes import CHANGES, ROUND_DIFFERENTLY, Adapter
 from qpasses.rewrite.refusal import known
 from qpasses.rewrite.steps import graph_pass
 
