@@ -85,12 +85,13 @@ def windowed_dims(
     strides = attribute(node, "strides") or [1] * count
     dilations = attribute(node, "dilations") or [1] * count
     pads = (padding == "NOTSET" and attribute(node, "pads")) or [0] * 2 * count
+    is_same = padding.startswith("SAME")
     found: list[Dim | None] = []
     for axis, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations, strict=True)):
         slack = size + pads[axis] + pads[axis + count] - dilation * (kernel[axis] - 1) - 1
-        if stride < 1 or (padding.startswith("SAME") and dilation > 1):
+        if stride < 1 or (is_same and (dilation > 1 or attribute(node, "ceil_mode"))):
             found.append(None)
-        elif padding.startswith("SAME"):
+        elif is_same:
             found.append(symbols.floor_quotient(size + (stride - 1), stride))
         elif node.op_type.endswith("Pool") and stride > 1:
             found.append(_pooled(node, slack, stride, size + pads[axis], symbols))

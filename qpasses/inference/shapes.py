@@ -7,8 +7,16 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from qpasses.graph.contents import MAX_ELEMENTS, contents
-from qpasses.graph.operators import attribute, integers, operand, producer
-from qpasses.graph.sizes import Dim, Dims, dims, exact_quotient, is_nonnegative, product
+from qpasses.graph.operators import attribute, input_at, integers, operand, producer
+from qpasses.graph.sizes import (
+    Dim,
+    Dims,
+    dims,
+    exact_quotient,
+    is_nonnegative,
+    product,
+    static_dims,
+)
 from qpasses.inference.facts import Fact, infers
 from qpasses.inference.symbols import Symbols, at_least
 
@@ -57,7 +65,8 @@ def squeeze(node: ir.Node, symbols: Symbols) -> Fact:
     x, axes = operand(node), integers(node, "axes")
     if (before := dims(x)) is None or axes is None:
         return Fact(x.dtype)
-    if not axes and not all(isinstance(size, int) for size in before):
+    # An empty list of axes means every 1 to onnxruntime, and none to ONNX.
+    if not axes and (input_at(node, 1) is not None or static_dims(x) is None):
         return Fact(x.dtype)
     dropped = {range(len(before))[axis] for axis in axes} or {
         axis for axis, size in enumerate(before) if size == 1

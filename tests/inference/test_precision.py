@@ -100,3 +100,15 @@ def test_einsum_broadcasts(equation, left, right):
 def test_a_size_that_float32_and_float64_scale_differently_is_unknown(opset, call):
     values = inferred("float[3,10] x", "float[2] s = {2, 1.3}", f"y = Upsample{call}", opset)
     assert [static_size(values["y"], axis) for axis in (0, 1)] == [6, None]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "Squeeze(x, none)",
+        'MaxPool<kernel_shape=[1], strides=[3], ceil_mode=1, auto_pad="SAME_UPPER">(x)',
+    ],
+)
+def test_a_shape_that_onnx_and_onnxruntime_dispute_is_unknown(call):
+    values = inferred("float[1,1,5] x", "int64[0] none = {}", f"y = {call}")
+    assert static_size(values["y"], -1) is None

@@ -37,7 +37,9 @@ def reshape_to(b: Builder, x: Value, after: Dims) -> Value | None:
     before = dims(x)
     if before == after:
         return x
-    if before is not None:
+    # onnxruntime has a Reshape of float8, but no Squeeze or Unsqueeze.
+    is_float8 = x.dtype is not None and x.dtype.is_floating_point() and x.dtype.bitwidth == 8
+    if before is not None and not is_float8:
         if axes := _added_ones(before, after):
             return b.Unsqueeze(x, axes=axes)
         if axes := _added_ones(after, before):
