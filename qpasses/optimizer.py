@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 
 from qpasses import progress
 from qpasses.benchmark import compare_speed
 from qpasses.errors import QpassesError
+from qpasses.history import History
 from qpasses.model.normalize import to_ir
 from qpasses.model.specialize import declare_outputs, specialize
 from qpasses.model.staging import Staging
@@ -22,6 +26,7 @@ from qpasses.report.data import Report, Surveyor
 from qpasses.rewrite.library import Library
 from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.observer import Observer
+from qpasses.rewrite.target import Target
 from qpasses.runtime.client import Runtime
 from qpasses.validation.diagnosis import suspecting
 from qpasses.validation.validator import Validator
@@ -54,54 +59,94 @@ class Result:
 
 def optimize(model: ModelSource, **options: Any) -> Result:
     """Rewrite a model for a target and validate it. The keywords are those of `Options`."""
-    with Runtime() as runtime:
-        return run(model, None, Options(**options), runtime)
+    with Runtime() as runtime, optimized(model, None, Options(**options), runtime) as result:
+        return result
 
 
-def run(
+@contextmanager
+def optimized(
     source: ModelSource,
     output: Path | None,
     options: Options,
     runtime: Runtime,
     observers: Sequence[Observer] = (),
-) -> Result:
+) -> Iterator[Result]:
+    """The validated result. It moves to `output` only if the block ends without an error."""
     target = Library.installed(options.rules).select(options)
     progress.doing("reading")
     original = specialize(read(source), options)
     staging = Staging(output, original, options.external_data)
-    report: Report = {"model": original.label, "target": target.name}
+    run = _Run(original, output, target, options, runtime)
     try:
         model = to_ir(original)
-        validator = None
-        if options.verify:
-            deployed = target.check_deployed
-            validator = Validator(original, options, runtime, deployed=deployed, beside=output)
-        observers = [Surveyor(report), *observers]
-        with suspecting(original, runtime):
-            history, illegal = rewrite(model, target, options, runtime, observers)
-        report["before"]["bytes"] = original.size
-        report |= {"rules": dict(history.applied.most_common()), **history.notes}
-        if illegal:
-            report["blockers"] = blockers.entries(illegal)
-            raise blockers.error(illegal, target)
-        declare_outputs(model, options)
-        progress.doing("writing")
-        staging.write(model)
-        original.check_unchanged()
-        candidate = read(staging.path)
-        report["after"]["bytes"] = candidate.size
-        progress.doing("validating")
-        verdict = validator.judge(candidate, history) if validator else _SKIPPED
-        report["validation"] = verdict.to_report()
-        if failure := verdict.error():
-            raise failure
-        if options.benchmark:
-            progress.doing("timing")
-            report["benchmark"] = compare_speed(original, candidate, options, runtime)
+        validator = run.start_validation()
+        history = run.rewrite(model, observers)
+        candidate = run.write(model, staging)
+        run.validate(validator, candidate, history)
+        run.benchmark(candidate)
+        yield Result(run.report, staging, original)
         staging.commit()
     except BaseException as error:
         staging.discard()
         if isinstance(error, QpassesError):
-            error.report = report
+            error.report = run.report
         raise
-    return Result(report, staging, original)
+
+
+@dataclass
+class _Run:
+    """The phases of a run, each of which adds to the report."""
+
+    original: StoredModel
+    output: Path | None
+    target: Target
+    options: Options
+    runtime: Runtime
+
+    @cached_property
+    def report(self) -> Report:
+        return {"model": self.original.label, "target": self.target.name}
+
+    def start_validation(self) -> Validator | None:
+        """The original runs in the background while the rules work."""
+        if not self.options.verify:
+            return None
+        deployed = self.target.check_deployed
+        return Validator(
+            self.original, self.options, self.runtime, deployed=deployed, beside=self.output
+        )
+
+    def rewrite(self, model: ir.Model, observers: Sequence[Observer]) -> History:
+        observers = [Surveyor(self.report), *observers]
+        with suspecting(self.original, self.runtime):
+            history, illegal = rewrite(model, self.target, self.options, self.runtime, observers)
+        self.report["before"]["bytes"] = self.original.size
+        self.report.update(history.notes, rules=dict(history.applied.most_common()))
+        if illegal:
+            self.report["blockers"] = blockers.entries(illegal)
+            raise blockers.error(illegal, self.target)
+        declare_outputs(model, self.options)
+        return history
+
+    def write(self, model: ir.Model, staging: Staging) -> StoredModel:
+        progress.doing("writing")
+        staging.write(model)
+        self.original.check_unchanged()
+        candidate = read(staging.path)
+        self.report["after"]["bytes"] = candidate.size
+        return candidate
+
+    def validate(
+        self, validator: Validator | None, candidate: StoredModel, history: History
+    ) -> None:
+        progress.doing("validating")
+        verdict = validator.judge(candidate, history) if validator else _SKIPPED
+        self.report["validation"] = verdict.to_report()
+        if failure := verdict.error():
+            raise failure
+
+    def benchmark(self, candidate: StoredModel) -> None:
+        if self.options.benchmark:
+            progress.doing("timing")
+            timing = compare_speed(self.original, candidate, self.options, self.runtime)
+            self.report["benchmark"] = timing

@@ -115,7 +115,7 @@ def main() -> None:
     arguments = parser.parse_args()
     is_peers = arguments.suite == "peers"
     repeats = 3 * is_peers if arguments.repeats is None else arguments.repeats
-    targets = arguments.target or list(Library.installed().targets)
+    targets = arguments.target or [one.name for one in Library.installed().targets]
     compile_sources()
     results = {}
     for model in corpus.models(arguments.names or DEFAULT_MODELS, arguments.corpus):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -17,6 +17,7 @@ from qpasses.report import files
 from qpasses.runtime.client import Runtime
 
 if TYPE_CHECKING:
+    from qpasses.report.data import Report
     from qpasses.rewrite.library import Library
 
 Arguments: TypeAlias = dict[str, Any]
@@ -32,9 +33,11 @@ def optimize(arguments: Arguments) -> None:
         options = Options(**_keywords(arguments))
         trace = Trace(sys.stderr, "trace" in arguments, _explained(arguments))
         paths = arguments["model"], arguments["output"]
-        _reporting(
-            arguments, lambda: optimizer.run(*paths, options, runtime, [trace]).report, _summary
-        )
+        with (
+            _reporting(arguments, _summary) as publish,
+            optimizer.optimized(*paths, options, runtime, [trace]) as result,
+        ):
+            publish(result.report)
 
 
 def verify(arguments: Arguments) -> None:
@@ -45,7 +48,8 @@ def verify(arguments: Arguments) -> None:
 
         models = arguments["model"], arguments["candidate"]
         options = Options(**_keywords(arguments))
-        _reporting(arguments, lambda: verifier.run(*models, options, runtime).report, _summary)
+        with _reporting(arguments, _summary) as publish:
+            publish(verifier.run(*models, options, runtime).report)
 
 
 def inspect(arguments: Arguments) -> None:
@@ -53,9 +57,8 @@ def inspect(arguments: Arguments) -> None:
     from qpasses import inspector
     from qpasses.report.inspection import render
 
-    _reporting(
-        arguments, lambda: inspector.inspect(arguments["model"], **_keywords(arguments)), render
-    )
+    with _reporting(arguments, render) as publish:
+        publish(inspector.inspect(arguments["model"], **_keywords(arguments)))
 
 
 def rules(arguments: Arguments) -> None:
@@ -94,33 +97,42 @@ def _explained(arguments: Arguments) -> list[str]:
     return [library.step(name).name for name in arguments["why"]]
 
 
+@contextmanager
 def _reporting(
-    arguments: Arguments, job: Callable[[], dict[str, Any]], render: Callable[[dict[str, Any]], str]
-) -> None:
-    """Run the job, then print and write its report, whether it succeeds or fails."""
+    arguments: Arguments, render: Callable[[Report], str]
+) -> Iterator[Callable[[Report], None]]:
+    """Give the function that writes the report files. A failure's report is written too.
+
+    The terminal hears of it last, when all else is done.
+    """
     paths = arguments.get("report", ())
     models = [arguments[key] for key in ("model", "output", "candidate") if key in arguments]
     for path in paths:
         files.check_writable(path, models)
+    published: list[Report] = []
 
-    def publish(report: dict[str, Any]) -> None:
+    def publish(report: Report) -> None:
+        published.append(report)
         for path in paths:
             files.write(path, report)
-        if "quiet" not in arguments and (text := render(report)):
+
+    def show() -> None:
+        if "quiet" not in arguments and (text := render(published[-1])):
             print(text)
 
     is_silent = arguments.keys() & {"quiet", "trace", "why"}  # A trace shares the stream.
     try:
         with nullcontext() if is_silent else progress.shown_on(sys.stderr):
-            report = job()
+            yield publish
     except QpassesError as error:
         if error.report is not None:
             publish(error.report | {"error": str(error)})
+            show()
         raise
-    publish(report)
+    show()
 
 
-def _summary(report: dict[str, Any]) -> str:
+def _summary(report: Report) -> str:
     from qpasses.report.terminal import render
 
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"

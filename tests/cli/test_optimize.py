@@ -127,6 +127,12 @@ def test_a_bad_report_path_is_found_before_the_work(optimize, path, code):
     assert operators("in.onnx") == ["Identity", "Relu"]
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_report_that_cannot_be_written_keeps_the_output_back(optimize):
+    assert optimize("--report", "/dev/full").code == 6
+    assert not Path("out.onnx").exists()
+
+
 def test_names_cannot_drive_the_terminal(optimize):
     model = onnx.load("in.onnx")
     model.graph.node[0].name = model.graph.node[0].output[0] = "\x1b[2J\nx"
