@@ -59,7 +59,13 @@ class Result:
 
 def optimize(model: ModelSource, **options: Any) -> Result:
     """Rewrite a model for a target and validate it. The keywords are those of `Options`."""
-    with Runtime() as runtime, optimized(model, None, Options(**options), runtime) as result:
+    with Runtime() as runtime:
+        return run(model, None, Options(**options), runtime)
+
+
+def run(source: ModelSource, output: Path | None, options: Options, runtime: Runtime) -> Result:
+    """`optimize` on a runtime that the caller keeps for many models."""
+    with optimized(source, output, options, runtime) as result:
         return result
 
 
@@ -76,25 +82,25 @@ def optimized(
     progress.doing("reading")
     original = specialize(read(source), options)
     staging = Staging(output, original, options.external_data)
-    run = _Run(original, output, target, options, runtime)
+    phases = _Phases(original, output, target, options, runtime)
     try:
         model = to_ir(original)
-        validator = run.start_validation()
-        history = run.rewrite(model, observers)
-        candidate = run.write(model, staging)
-        run.validate(validator, candidate, history)
-        run.benchmark(candidate)
-        yield Result(run.report, staging, original)
+        validator = phases.start_validation()
+        history = phases.rewrite(model, observers)
+        candidate = phases.write(model, staging)
+        phases.validate(validator, candidate, history)
+        phases.benchmark(candidate)
+        yield Result(phases.report, staging, original)
         staging.commit()
     except BaseException as error:
         staging.discard()
         if isinstance(error, QpassesError):
-            error.report = run.report
+            error.report = phases.report
         raise
 
 
 @dataclass
-class _Run:
+class _Phases:
     """The phases of a run, each of which adds to the report."""
 
     original: StoredModel

@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from typing import Any
 
 import onnx_ir as ir
-from onnxscript.rewriter.pattern import Constant, OpsetPatternBuilder, Pattern, Var
+from onnxscript.rewriter.pattern import OpsetPatternBuilder, Pattern, Var
 
 from qpasses.errors import RuleError
 from qpasses.graph.operators import COMMUTATIVE, input_at
@@ -59,9 +59,11 @@ class _Commuting:
     def __init__(self, op: Any, swaps: tuple[bool, ...]) -> None:
         self._op, self._swaps = op, swaps
         self.choices = 0
+        self.has_literal = False
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         def build(*inputs: Any, **attributes: Any) -> Any:
+            self.has_literal |= any(isinstance(one, int | float | Sequence) for one in inputs)
             if op_type in COMMUTATIVE and len(inputs) == 2:
                 self.choices += 1
                 if self._swaps and self._swaps[self.choices - 1]:
@@ -130,6 +132,11 @@ class Matcher:
         commuting = _Commuting(op, self._swaps)
         outputs = self._pattern(commuting, *variables)
         self._choices = commuting.choices
+        if commuting.has_literal:
+            raise RuleError(
+                f"rule {self.rule.name}: a literal in a pattern matches approximately; "
+                "bind a Const and test it"
+            )
         return outputs[0] if isinstance(outputs, list | tuple) else outputs
 
     def _may_be_absent(self, name: str) -> bool:
@@ -158,11 +165,6 @@ class Matcher:
         return [(position, test) for position, test in tests if test is not None]
 
     def _test(self, expected: Any) -> Callable[[ir.Value | None], bool] | None:
-        if isinstance(expected, Constant):
-            raise RuleError(
-                f"rule {self.rule.name}: a literal in a pattern matches approximately; "
-                "bind a Const and test it"
-            )
         if expected is None:
             return None
         if (source := expected.producer()) is None:
