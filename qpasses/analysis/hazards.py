@@ -20,6 +20,7 @@ from qpasses.analysis.units import (
     dequantizer,
     eventual_quantizer,
     fits_accumulator,
+    is_weight_only,
     quantizer,
 )
 from qpasses.graph.constants import Const
@@ -85,7 +86,7 @@ def _dropped_clamp(quantize: Node) -> Hazard | None:
 def _quantized_input(matmul: Node) -> Hazard | None:
     """A float tensor times a dequantized weight is a MatMulNBits, which quantizes the tensor."""
     w = dequantizer(weight := operand(matmul, 1))
-    if w is None or dequantizer(operand(matmul)) or not _is_folded(w.codes):
+    if w is None or not is_weight_only(matmul) or not _is_folded(w.codes):
         return None
     is_reached = w.value is weight or w.params.per_tensor
     return Hazard(w.node, _identity("input", w)) if is_reached else None

@@ -108,14 +108,19 @@ def borders_float_layer(value: Value) -> bool:
     )
 
 
-def feeds_float_matmul(weight: Value) -> bool:
-    """Whether a MatMul multiplies a float tensor by the value.
+def is_weight_only(matmul: Node) -> bool:
+    """Whether no integer kernel could take the first operand of a MatMul.
 
-    Straight after a DequantizeLinear, onnxruntime makes that a MatMulNBits, which is quick but
-    rounds the float operand to 8 bits.
+    If the second is a dequantized weight, onnxruntime makes that a MatMulNBits, which is quick but
+    rounds the first to 8 bits.
     """
+    x = dequantizer(operand(matmul))
+    return x is None or x.codes.dtype not in EIGHT_BIT
+
+
+def feeds_float_matmul(weight: Value) -> bool:
     return any(
-        operator(user) == "MatMul" and position == 1 and not dequantizer(operand(user))
+        operator(user) == "MatMul" and position == 1 and is_weight_only(user)
         for user, position in weight.uses()
     )
 

@@ -8,7 +8,7 @@ from tests.support.running import outputs_of
 from tests.support.speed import for_onnxruntime, on_x86
 
 CONSTANTS = """float s = {0.05}, float t = {0.11}, float minus = {-0.05}, float coarse = {3},
-    float ws = {0.003}, uint8 z = {100}, int8 i = {0},
+    float ws = {0.003}, uint8 z = {100}, int8 i = {0}, float fine = {0.001}, int16 wide = {0},
     int8[32,32] w = {...}, float[32,32] real = {...}, float[32] bias = {...},
     float[32] w_scale = {...}, float two = {2}, float low = {-0.5}, float high = {6},
     int64[1] flat = {-1}, int64[2] rows = {64, 32}"""
@@ -42,6 +42,10 @@ MODELS = {
     ],
     "a float input": [
         "a = DequantizeLinear(w, w_scale)  b = Mul(a, two)  y = MatMul(x, b)",
+    ],
+    "a 16-bit input": [
+        pair("a", "x", "fine, wide"),
+        "b = DequantizeLinear(w, w_scale)  c = Mul(b, two)  y = MatMul(a, c)",
     ],
     "a bias that is finer than the sums": [
         pair("a", "x", "coarse, z"),

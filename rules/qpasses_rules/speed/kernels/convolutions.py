@@ -35,8 +35,8 @@ from qpasses_rules.speed.kernels.windows import Windows
 # With fewer channels than this, moving the data costs more than the matmul saves.
 _WIDE = 32
 
-# On its own a layer gains only up to this many outputs a channel, or from this many products each.
-_FEW_POSITIONS, _DEEP = 144, 1024
+# On its own a layer gains up to this many outputs a channel, or with windows this many channels.
+_FEW_POSITIONS, _VERY_WIDE = 144, 128
 
 # The most products for each output at which the float kernel is the faster, by the number of
 # spatial axes. It has direct code for images alone.
@@ -97,12 +97,12 @@ def integer_conv_as_matmul(
 
 
 def _gains_alone(conv: Node, w: Const) -> bool:
-    """Whether packing the weight once, or gathering strided windows, pays for two Transposes."""
+    """Whether packing the weight once, or gathering its windows, pays for two Transposes."""
     positions = product(shape[2:]) if (shape := dims(conv.outputs[0])) else None
     if isinstance(positions, int) and positions <= _FEW_POSITIONS:
         return True
     is_strided = max(attribute(conv, "strides", [1])) > 1
-    return prod(w.shape[2:]) > 1 and (is_strided or prod(w.shape[1:]) >= _DEEP)
+    return prod(w.shape[2:]) > 1 and (is_strided or w.shape[1] >= _VERY_WIDE)
 
 
 def _has_neighbour(codes: Value, last: Node) -> bool:
