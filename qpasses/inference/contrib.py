@@ -176,11 +176,8 @@ def attention(node: ir.Node, symbols: Symbols) -> list[Fact]:
 
 @infers(*_microsoft("GroupQueryAttention"))
 def group_query_attention(node: ir.Node, symbols: Symbols) -> list[Fact]:
-    query, heads, shared = (
-        operand(node),
-        attribute(node, "num_heads"),
-        attribute(node, "kv_num_heads"),
-    )
+    query = operand(node)
+    heads, shared = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
     batch, length, width = _sizes(query, 3)
     packed_heads = heads if input_at(node, 1) else heads + 2 * shared
     size = None if width is None else exact_quotient(width, packed_heads)

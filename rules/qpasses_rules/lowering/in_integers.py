@@ -5,24 +5,10 @@ from onnx_ir import DataType, Value
 from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
 from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import rank
-from qpasses.rewrite import (
-    EXACT,
-    Builder,
-    Const,
-    QuantParams,
-    any_of,
-    known,
-    lowering,
-    require,
-)
+from qpasses.rewrite import EXACT, Builder, Const, QuantParams, any_of, known, lowering, require
 from qpasses_rules.common.biases import plus
 from qpasses_rules.lowering.operands import Coded, quantize
-from qpasses_rules.lowering.products import (
-    ScaledProduct,
-    per_column,
-    per_output_column,
-    per_row,
-)
+from qpasses_rules.lowering.products import ScaledProduct, per_column, per_output_column, per_row
 from qpasses_rules.quantization.broadcast import broadcast
 from qpasses_rules.quantization.parameters import optional, over, scalar, times
 from qpasses_rules.quantization.zero_points import unless_zero

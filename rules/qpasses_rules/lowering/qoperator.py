@@ -6,15 +6,7 @@ from qpasses.analysis.units import has_kernel_bias, has_kernel_layout
 from qpasses.graph.operators import input_at
 from qpasses.graph.structure import sole_user
 from qpasses.options import Options
-from qpasses.rewrite import (
-    ONE_STEP,
-    Builder,
-    Dequantized,
-    QuantParams,
-    known,
-    require,
-    rule,
-)
+from qpasses.rewrite import ONE_STEP, Builder, Dequantized, QuantParams, known, require, rule
 
 _INT8, _UINT8 = DataType.INT8, DataType.UINT8
 _WITH_KERNELS = {(_UINT8, _UINT8, _UINT8), (_UINT8, _INT8, _UINT8), (_INT8, _INT8, _INT8)}

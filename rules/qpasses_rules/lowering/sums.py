@@ -6,16 +6,7 @@ from onnx_ir import DataType, Node, Value
 from qpasses.graph.operators import input_at, operand
 from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import dims, product
-from qpasses.rewrite import (
-    EXACT,
-    ROUNDING,
-    Builder,
-    Const,
-    QuantParams,
-    any_of,
-    lowering,
-    require,
-)
+from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, QuantParams, any_of, lowering, require
 from qpasses_rules.lowering.operands import centered
 from qpasses_rules.lowering.products import casts_to_float, per_column, per_row
 from qpasses_rules.quantization.broadcast import broadcast

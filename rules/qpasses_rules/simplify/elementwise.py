@@ -13,17 +13,7 @@ from qpasses.graph.layout import RESHAPING, Reshaped, permutation
 from qpasses.graph.operators import operand, operator, producer
 from qpasses.graph.sizes import dims, static_dims
 from qpasses.graph.structure import is_read_once
-from qpasses.rewrite import (
-    EXACT,
-    Builder,
-    Const,
-    Editor,
-    any_of,
-    graph_pass,
-    known,
-    require,
-    rule,
-)
+from qpasses.rewrite import EXACT, Builder, Const, Editor, any_of, graph_pass, known, require, rule
 from qpasses_rules.common.shapes import keeps_shape
 from qpasses_rules.simplify.growth import is_cheap_to_replace
 

@@ -15,6 +15,7 @@ from qpasses_rules.simplify.codes import may_hold_codes
 SMALL_BYTES = 16 * 1024
 """What one rewrite may add, beyond the constants that it frees."""
 
+_MAX_READERS = 256
 _STEP_BYTES = 64 * 1024
 _NODE_BYTES = 64
 """About what a node and the names of its values take in a file."""
@@ -59,7 +60,9 @@ def freed_bytes(node: Node, will_fold: Callable[[Node], bool]) -> float:
     freed = 0.0
     for constant in filter(None, map(Const.of, set(node.inputs))):
         value, size = constant.value, constant.tensor.nbytes
-        if value.is_graph_output() or (size <= _NODE_BYTES and use_count(value) > 1):
+        # Weighing each reader against all the others is quadratic, and idle for a few bytes.
+        most_readers = _MAX_READERS if size > _NODE_BYTES else 1
+        if value.is_graph_output() or use_count(value) > most_readers:
             continue
         others = [reader for reader in value.consumers() if reader is not node]
         if all(map(will_fold, others)):
