@@ -11,10 +11,18 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+_MAX_DENSIFIED_BYTES = 16 * 1024
+
 
 def is_constant(value: ir.Value) -> bool:
-    """An initializer that is also a graph input is only a default, and so not a constant."""
-    return value.const_value is not None and not value.is_graph_input()
+    """An initializer that is also a graph input is only a default, and so not a constant.
+
+    Nor does a large sparse one count: to read it is to fill it in, in memory and then in the file.
+    """
+    tensor = value.const_value
+    if tensor is None or value.is_graph_input():
+        return False
+    return type(tensor) is not ir.LazyTensor or tensor.nbytes <= _MAX_DENSIFIED_BYTES
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from qpasses.graph.constants import Const
 from qpasses.graph.contents import MAX_ELEMENTS, TRACKED_TYPES, contents, set_contents
 from qpasses.graph.operators import operator, signature_of
 from qpasses.graph.sizes import Dim, Dims, dims
@@ -34,10 +33,10 @@ class Inference:
 
     def infer_model(self, model: ir.Model) -> None:
         for graph in graphs(model.graph):
-            for constant in filter(None, map(Const.of, graph.initializers.values())):
-                if constant.value.shape is None:
-                    constant.value.type = ir.TensorType(constant.dtype)
-                    constant.value.shape = ir.Shape(constant.shape)
+            for value in graph.initializers.values():
+                tensor = value.const_value
+                if tensor is not None and value.shape is None and not value.is_graph_input():
+                    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
             for value in graph.inputs:
                 # A loop may feed its body another shape on each trip, whatever the body declares.
                 trusted = graph is model.graph and isinstance(value.type, ir.TensorType)

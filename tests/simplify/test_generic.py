@@ -1,6 +1,7 @@
 """The rules of `generic` together, and what onnxruntime then makes of the result."""
 
 import numpy as np
+import onnx
 import pytest
 
 import qpasses
@@ -152,3 +153,19 @@ def test_a_branch_that_cannot_run_on_these_shapes_is_left_alone(misfit):
                      else_branch = e () => (float[] b) {{ r = Abs(x)  b = {misfit} }}>
         }}""")
     assert set(qpasses.optimize(model, verify=False).report["rules"]) <= {"remove_dead_code"}
+
+
+@pytest.mark.parametrize(
+    "body", ["t = Transpose(w)  y = Add(x, t)", "t = Gemm(x, w)  y = Mul(t, k)"]
+)
+def test_a_large_sparse_weight_is_not_filled_in(body):
+    model = parse_model(
+        f"g (float[200,200] x) => (float[200,200] y) <float k = {{2}}> {{ {body} }}"
+    )
+    values = onnx.numpy_helper.from_array(np.float32([1, 2]), "w")
+    indices = onnx.numpy_helper.from_array(np.int64([0, 5]))
+    model.graph.sparse_initializer.append(
+        onnx.helper.make_sparse_tensor(values, indices, [200, 200])
+    )
+    result = qpasses.optimize(model).to_proto()
+    assert result.graph.sparse_initializer and result.ByteSize() < 1000
