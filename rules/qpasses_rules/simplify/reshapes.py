@@ -74,3 +74,17 @@ def _spreads_attention_mask(root: Node, x: Reshaped) -> bool:
     readers = list(root.successors())
     readers += [after for one in readers if one.op_type == "Cast" for after in one.successors()]
     return any(one.op_type == "Sub" and Const.of(one.inputs[0]) for one in readers)
+
+
+@rule(any_of("Range"), numerics=EXACT)
+def range_of_scalars(b: Builder) -> Value:
+    """Give Range a scalar where it has a constant vector of one element.
+
+    onnxruntime computes with either, but refuses the vector once all three inputs are constant.
+    """
+    vectors = {one.value: one for one in map(Const.of, b.root.inputs) if one and one.shape == (1,)}
+    require(vectors, "no input is a constant vector")
+    scalars: dict[Value | None, Value] = {
+        value: b.constant(constant.array.reshape(())) for value, constant in vectors.items()
+    }
+    return b.like_root(*(scalars.get(value, value) for value in b.root.inputs))
