@@ -30,5 +30,7 @@ class History:
     """By value name in the result: the rules that made its node or rewired that node's inputs."""
     statements: dict[str, Statement] = field(default_factory=dict)
     """By value name in the result."""
+    former_names: dict[str, str] = field(default_factory=dict)
+    """For values that were renamed because a value of another subgraph had the same name."""
     notes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """Entries that rules add to the report, by section."""

@@ -16,7 +16,7 @@ from qpasses import progress
 from qpasses.benchmark import compare_speed
 from qpasses.errors import QpassesError
 from qpasses.history import History
-from qpasses.model.normalize import to_ir
+from qpasses.model.normalize import former_names, to_ir
 from qpasses.model.specialize import declare_outputs, specialize
 from qpasses.model.staging import Staging
 from qpasses.model.stored import ModelSource, StoredModel, read
@@ -126,6 +126,7 @@ class _Phases:
         observers = [Surveyor(self.report), *observers]
         with suspecting(self.original, self.runtime):
             history, illegal = rewrite(model, self.target, self.options, self.runtime, observers)
+        history.former_names = former_names(model)
         self.report["before"]["bytes"] = self.original.size
         self.report.update(history.notes, rules=dict(history.applied.most_common()))
         if illegal:

@@ -82,6 +82,8 @@ def faults(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Iterator[str]:
     form = _form(domain, op_type, opsets.get(domain, 1))
     if attributes := node.attribute:
         yield from _attribute_faults(node, form)
+        if form and not domain:
+            yield from _attributes_of_other_opsets(node, form, opsets.get(domain, 1))
     if form is None:
         return
     yield from _input_faults(node.input[:], form)
@@ -124,6 +126,16 @@ def _attribute_faults(node: onnx.NodeProto, form: Form | None) -> Iterator[str]:
         if form and kind != (expected := form.required.get(name) or form.optional.get(name, kind)):
             spell = AttributeProto.AttributeType.Name
             yield f"gives {name!r} as {spell(kind).lower()}, not {spell(expected).lower()}"
+
+
+def _attributes_of_other_opsets(node: onnx.NodeProto, form: Form, opset: int) -> Iterator[str]:
+    """Quantizers leave these when they raise the opset without converting, or fail to raise it."""
+    for stated in node.attribute:
+        if (name := stated.name) not in form.optional and name not in form.required:
+            versions = range(1, onnx.defs.onnx_opset_version() + 1)
+            others = (_form("", node.op_type, version) for version in versions)
+            if any(one and name in {*one.required, *one.optional} for one in others):
+                yield f"has the attribute {name!r}, which it does not take at opset {opset}"
 
 
 @cache

@@ -25,6 +25,7 @@ from qpasses.model.tensors import EmbeddedTensor, FileTensor
 
 FIRST_IR_WITH_OVERRIDES = 4
 _STORED = "qpasses.stored"
+_FORMER_NAMES = "qpasses.former_names"
 _CONSTANT_TYPES = {
     "value_float": TensorProto.FLOAT,
     "value_floats": TensorProto.FLOAT,
@@ -46,7 +47,7 @@ def to_ir(stored: StoredModel) -> ir.Model:
         model.ir_version = FIRST_IR_WITH_OVERRIDES
         model.graph.inputs[:] = [one for one in model.graph.inputs if not one.is_initializer()]
     every_graph = list(graphs(model.graph))
-    _name_uniquely(every_graph)
+    model.meta[_FORMER_NAMES] = _name_uniquely(every_graph)
     for graph in every_graph:
         swap_tensors(graph, lambda tensor: _readable(tensor, stored))
         for node in graph:
@@ -135,22 +136,31 @@ def _readable(tensor: ir.TensorProtocol, stored: StoredModel) -> ir.TensorProtoc
     return FileTensor(tensor, stored.folder / tensor.location, tensor.offset or 0, stored.owner)
 
 
-def _name_uniquely(every_graph: Sequence[ir.Graph]) -> None:
+def former_names(model: ir.Model) -> dict[str, str]:
+    """What the values that `to_ir` renamed are called in the file."""
+    return dict(model.meta[_FORMER_NAMES])
+
+
+def _name_uniquely(every_graph: Sequence[ir.Graph]) -> dict[str, str]:
     nodes = [node for graph in every_graph for node in graph]
     values: dict[ir.Value, None] = {}
     for graph in every_graph:
         computed = (value for node in graph for value in node.outputs if value.name)
         values |= dict.fromkeys([*graph.inputs, *graph.initializers.values(), *computed])
     _rename_repeats(nodes)
-    _rename_repeats(list(values))
+    return _rename_repeats(list(values))
 
 
-def _rename_repeats(things: Sequence[ir.Node | ir.Value]) -> None:
+def _rename_repeats(things: Sequence[ir.Node | ir.Value]) -> dict[str, str]:
     """The first to bear a name keeps it. The others get names that nothing had."""
     names, seen = Names(thing.name for thing in things), set[str | None]()
+    former = {}
     for thing in things:
         if not thing.name and isinstance(thing, ir.Node):
             thing.name = names.fresh(thing.op_type)
         elif thing.name in seen:
-            thing.name = names.fresh(thing.name or "value")
+            repeated = thing.name or "value"
+            thing.name = fresh = names.fresh(repeated)
+            former[fresh] = repeated
         seen.add(thing.name)
+    return former

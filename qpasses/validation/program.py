@@ -79,6 +79,7 @@ class Program:
     nodes: list[Node] = field(init=False)
     producers: dict[str, Node] = field(init=False)
     constants: Mapping[str, onnx.TensorProto] = field(init=False)
+    _bodies: dict[tuple[Node, str], Program] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         own = {one.name: one for one in self.graph.initializer if one.name not in self.defaults}
@@ -107,7 +108,9 @@ class Program:
         return replace(self, frozen=self.frozen.union(names)) if names else self
 
     def body(self, node: Node, name: str) -> Program:
-        return Program(self.model, self.folder, node.bodies[name], self)
+        if (node, name) not in self._bodies:
+            self._bodies[node, name] = Program(self.model, self.folder, node.bodies[name], self)
+        return self._bodies[node, name]
 
     @cached_property
     def outputs(self) -> list[str]:

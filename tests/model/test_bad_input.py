@@ -109,6 +109,7 @@ def test_a_bad_reference(refused, tmp_path, key, value, cause):
         ('y = Softmax<axis="last">(x)', "gives 'axis' as string, not int"),
         ("a = Cast<to = 11>(x)  y = Cast<to = -1>(a)", "Cast"),
         ("a = Transpose<perm = [7]>(x)  y = Transpose<perm = [7]>(a)", "perm"),
+        ("y = ReduceMean<axes = [0]>(x)", "'axes', which it does not take at opset 21"),
         ("y = Constant()", "has 0 values"),
         ("y = com.microsoft.MatMulNBits(x, x, x)", "lacks the attribute 'K'"),
         ("y = com.microsoft.QLinearAdd(x, x)", "needs 7"),

@@ -164,3 +164,15 @@ def test_a_result_that_the_optimizer_degrades_fails(judge):
     verdict = judge(original, candidate, deployed=True, inputs=[sample])
     assert verdict.status == "failed"
     assert "optimizer on" in verdict.summary
+
+
+def test_a_wrong_rule_is_found_at_its_node_in_a_branch_that_repeats_names():
+    """As the two branches of a merged decoder do."""
+    model = parse_model("""g (float[8] x, bool c) => (float[8] y) {
+      y = If(c) <
+        then_branch = t () => (float[8] b) { a = Neg(x)  b = Exp(a) },
+        else_branch = e () => (float[8] b) { a = Relu(x)  b = Exp(a) }>
+    }""")
+    with pytest.raises(qpasses.MismatchError) as caught:
+        qpasses.optimize(model, rules=[relu_is_abs])
+    assert caught.value.report["validation"]["failure"]["operator"] == "Abs"

@@ -33,8 +33,8 @@ class Lockstep:
         self._bench, self._alignment = bench, bench.alignment
         self._search = Search(bench)
         self._statements = bench.history.statements if bench.history else {}
-        self._claims: list[str] = []
-        """Values that go by the original's names, and are taken on trust until the next batch."""
+        self._claims: dict[str, str] = {}
+        """Values with their namesakes in the original, taken on trust until the next batch."""
         self._batch = 2
 
     def run(self, outputs: Mapping[str, str]) -> None:
@@ -57,9 +57,9 @@ class Lockstep:
             if name in self._statements:
                 self._settle_claims()
                 hold_to_statement(name, self._statements[name], bench, self._search)
-            elif bench.names_bind and name in alignment.reference:
-                alignment.pair(name, Twin(name))
-                self._claims.append(name)
+            elif origin := bench.namesake(name):
+                alignment.pair(name, Twin(origin))
+                self._claims[name] = origin
         if unpaired := self._search.worth_trying(node):
             self._settle_claims()
             self._search.pair(node, bench.compute(unpaired)[0])
@@ -71,8 +71,8 @@ class Lockstep:
         if alignment.executor.is_foreign and node.op not in RANDOM:
             return {}  # It is the other runtime that is on trial, so every node must run there.
         origins = alignment.same_in_structure(node)
-        misnamed = any(a != b and a in alignment.reference for a, b in origins.items())
-        return {} if misnamed and self._bench.names_bind else origins
+        misnamed = any(self._bench.namesake(a) not in (b, None) for a, b in origins.items())
+        return {} if misnamed else origins
 
     def _through_bodies(self, node: Node) -> dict[str, str]:
         if node.op not in OPENED or self._alignment.executor.is_foreign:
@@ -85,9 +85,9 @@ class Lockstep:
         return bodies.origins
 
     def _settle_claims(self) -> None:
-        claims, self._claims = self._claims, []
+        claims, self._claims = self._claims, {}
         if claims:
-            size = self._require({name: name for name in claims}, afresh=True)
+            size = self._require(claims, afresh=True)
             fitting = _BATCH_BYTES * len(claims) // max(size, 1)
             self._batch = max(1, min(fitting, 2 * self._batch, _MAX_BATCH))
 

@@ -42,8 +42,7 @@ def hold_to_statement(name: str, statement: Statement, bench: Workbench, search:
     layer = Layer(name, piece[-1], rules, difference)
     if not difference.within:
         raise bench.mismatch(layer, name, actual)
-    named = bench.names_bind and name in alignment.reference
-    if origin := name if named else search.nearest(name, actual):
+    if origin := bench.namesake(name) or search.nearest(name, actual):
         loss = bounds.distance(alignment.fetch((), [origin])[1][origin], actual)
         layer = replace(layer, loss=loss)
         alignment.pair(name, Twin(origin))

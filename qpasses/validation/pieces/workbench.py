@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from qpasses.history import History
@@ -25,9 +25,22 @@ class Workbench:
         self.layers = layers
         """The pieces that have been found to agree."""
         self.examiner = Examiner(alignment, history)
-        self.names_bind = history is not None and alignment.candidate.outer is None
-        """A value that has kept its name has kept its meaning. Not so in another tool's model,
-        nor in a subgraph, whose names may have been changed to make them unique."""
+        self.names_bind = history is not None
+        """A value that has kept its name has kept its meaning. Not so in another tool's model."""
+
+    def namesake(self, name: str) -> str | None:
+        """The original's value that this one must equal, to judge by its name."""
+        if self.history is None:
+            return None
+        former = self.history.former_names.get(name, name)
+        if former != name and former in self._nested_names:
+            return None  # It may have come out of a subgraph that was inlined.
+        return former if former in self.alignment.reference else None
+
+    @cached_property
+    def _nested_names(self) -> set[str]:
+        owners = (node for node in self.alignment.original.nodes if node.bodies)
+        return {name for node in owners for name in node.all_writes()[len(node.writes) :]}
 
     def compute(
         self, ours: Collection[str], theirs: Collection[str] = (), afresh: bool = False
