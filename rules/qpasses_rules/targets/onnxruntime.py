@@ -7,7 +7,7 @@ from qpasses_rules.quantization.signedness import activations_to_uint8
 from qpasses_rules.speed.codes import clamps, embeddings, movement, tables
 from qpasses_rules.speed.floats import activations, attention, normalization, residuals
 from qpasses_rules.speed.kernels import convolutions, layout, pairing, projections, stranded
-from qpasses_rules.speed.units import completion, parting, scales, softmax, weights
+from qpasses_rules.speed.units import completion, depthwise, parting, scales, softmax, weights
 from qpasses_rules.targets.cpu_kernels import no_cpu_kernel
 from qpasses_rules.targets.generic import CLEAN_UP
 
@@ -27,7 +27,7 @@ ONNXRUNTIME = Target(
             *CLEAN_UP,
         ),
         steps_in(tables),
-        (*steps_in(completion, softmax), parting.part_unsound_unit),
+        (*steps_in(completion, depthwise, softmax), parting.part_unsound_unit),
         (
             *steps_in(stranded),
             scales.factor_into_dequantize,
