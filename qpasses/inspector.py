@@ -14,6 +14,7 @@ from qpasses.errors import IllegalNodesError
 from qpasses.graph.operators import describe, operator
 from qpasses.graph.structure import graphs, walk
 from qpasses.model.normalize import to_ir
+from qpasses.model.specialize import specialize
 from qpasses.model.stored import ModelSource, read
 from qpasses.options import Options
 from qpasses.report import blockers
@@ -34,8 +35,9 @@ def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Re
     `report` lists them all, each with whether `optimize` would lower it under these options.
     """
     chosen = Options(**options) if target is None else Options(target=target, **options)
+    chosen.refuse(["runtime", "benchmark", "min_snr", "external_data"], "inspect")
     goal = _NO_TARGET if target is None else Library.installed(chosen.rules).select(chosen)
-    stored = read(model)
+    stored = specialize(read(model), chosen)
     report: Report = {"model": stored.label, "bytes": stored.size}
     with Runtime() as runtime:
         as_it_stands = replace(goal, stages=[]), replace(chosen, opset=None)

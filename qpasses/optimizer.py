@@ -78,6 +78,7 @@ def optimized(
     observers: Sequence[Observer] = (),
 ) -> Iterator[Result]:
     """The validated result. It moves to `output` only if the block ends without an error."""
+    options.refuse(["runtime"], "optimize")
     target = Library.installed(options.rules).select(options)
     progress.doing("reading")
     original = specialize(read(source), options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, TypeAlias
@@ -63,6 +63,14 @@ class Options:
         self._check_float8()
         if self.min_snr is not None and not self.verify:
             raise UsageError("--min-snr is measured by validation; leave out --no-verify")
+
+    def refuse(self, names: Collection[str], command: str) -> None:
+        """Raise UsageError if any of these, which the command would ignore, is not its default."""
+        defaults = Options()
+        for name in names:
+            given, default = getattr(self, name), getattr(defaults, name)
+            if given != default and (given or default not in ((), {})):
+                raise UsageError(f"{command} cannot honour the option {name!r}; leave it out")
 
     def _check_float8(self) -> None:
         spelled_right("float8 scale", self.float8_scale, FLOAT8_SCALES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from qpasses import progress
@@ -14,6 +14,16 @@ from qpasses.report.data import Report, census
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.extras import extra_runtime
 from qpasses.validation.validator import Validator
+
+_HONOURED = (
+    "inputs",
+    "input_shapes",
+    "dims",
+    "outputs",
+    "freeze_initializers",
+    "min_snr",
+    "runtime",
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Any) -> Ver
 def run(
     original: ModelSource, candidate: ModelSource, options: Options, runtime: Runtime
 ) -> Verification:
+    options.refuse([one.name for one in fields(Options) if one.name not in _HONOURED], "verify")
     if options.runtime == runtime.name:
         return _compare(original, candidate, options, runtime, None)
     with extra_runtime(options.runtime) as other:

@@ -11,14 +11,20 @@ from qpasses.runtime.messages import RunFailure
 HALF_PRECISION = {"tract": ("MatMulNBits",)}
 """By runtime: the operators whose kernels keep their scales in float16."""
 
-_MODULES = {"openvino": "openvino", "tract": "tract", "opencv": "cv2"}
+_DISTRIBUTIONS = {
+    "openvino": ("openvino", "openvino"),
+    "tract": ("tract", "tract"),
+    "opencv": ("cv2", "opencv-python-headless"),
+}
+"""By runtime: its module, and the package that holds it."""
 _SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '[^']*' failed at )?\S+\.[ch]pp:\d+: ")
 _MAX_REASON = 300
 
 
 def extra_runtime(name: str) -> Runtime:
-    if find_spec(_MODULES[name]) is None:
-        raise UnverifiedError(f"{name} is not installed; run: pip install 'qpasses[{name}]'")
+    module, package = _DISTRIBUTIONS[name]
+    if find_spec(module) is None:
+        raise UnverifiedError(f"{name} is not installed; run: pip install {package}")
     return Runtime(name, ["qpasses.runtime.foreign", name])
 
 

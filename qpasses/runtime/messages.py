@@ -10,6 +10,7 @@ Sample: TypeAlias = Mapping[str, Any]
 """Values by name: arrays, or lists of them for sequences."""
 
 SECONDS = "seconds"
+MEMORY_CAP = 1 << 30
 
 
 class Cause(Enum):
@@ -20,7 +21,8 @@ class Cause(Enum):
     INPUTS = auto()
     """It loads the model, but cannot run it on these inputs."""
     ABORT = auto()
-    TIMEOUT = auto()
+    LIMIT = auto()
+    """It would take more time or memory than it was allowed."""
 
 
 class RunFailure(Exception):
@@ -45,6 +47,8 @@ class Load(NamedTuple):
     """Use one thread."""
     seconds: float | None = None
     """How long one run may take."""
+    capped: bool = False
+    """Its tensors may take `MEMORY_CAP` bytes, shared with the other capped models."""
     timed: bool = False
     """Load it with the runtime's defaults, and answer each sample with `SECONDS` alone."""
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnxruntime
 
-from qpasses.runtime.messages import SECONDS, Cause, Load, Packed, RunFailure, Sample
+from qpasses.runtime.messages import MEMORY_CAP, SECONDS, Cause, Load, Packed, RunFailure, Sample
 from qpasses.runtime.server import serve
 
 _MAX_THREADS = 4
@@ -21,6 +21,7 @@ _UNSUPPORTED = re.compile(
     "NOT_IMPLEMENTED|not a registered function/op|No Op registered|No opset import"
     "|Unsupported model IR version|under development|ValidateOpsetForDomain"
 )
+_OVER_CAP = "is smaller than requested bytes"
 # The status code and the C++ source location, neither of which helps a user.
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[^(]*\(.*?\) )?")
 
@@ -33,8 +34,7 @@ class _Session:
                 load.model, _options(load), ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:
-            cause = Cause.UNSUPPORTED if _UNSUPPORTED.search(str(error)) else Cause.INVALID
-            raise _failure(error, cause) from error
+            raise _failure(error, Cause.INVALID) from error
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
         run = onnxruntime.RunOptions()
@@ -46,9 +46,8 @@ class _Session:
         except Exception as error:
             if run.terminate:
                 message = f"a loop was still running after {self._seconds:.0f} s"
-                raise RunFailure(message, Cause.TIMEOUT) from error
-            cause = Cause.UNSUPPORTED if _UNSUPPORTED.search(str(error)) else Cause.INPUTS
-            raise _failure(error, cause) from error
+                raise RunFailure(message, Cause.LIMIT) from error
+            raise _failure(error, Cause.INPUTS) from error
         finally:
             timer.cancel()
 
@@ -87,7 +86,10 @@ def _options(load: Load) -> Any:
     options.intra_op_num_threads = 1 if load.serial else min(os.cpu_count() or 1, _MAX_THREADS)
     # An arena keeps memory for the next run, and reuse plans trust stale declared shapes.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
-    entries = {"session.intra_op.allow_spinning": "0"}
+    entries = {
+        "session.intra_op.allow_spinning": "0",
+        "session.use_env_allocators": "1" if load.capped else "0",
+    }
     if not load.optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Packing copies every weight, and makes results depend on which operands are constant.
@@ -97,8 +99,21 @@ def _options(load: Load) -> Any:
     return options
 
 
-def _failure(error: Exception, cause: Cause) -> RunFailure:
-    return RunFailure(_NOISE.sub("", " ".join(str(error).split())), cause)
+def _register_capped_arena() -> None:
+    """Unlike a limit on the process, this works on every system."""
+    kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    arena = onnxruntime.OrtArenaCfg({"max_mem": MEMORY_CAP})
+    onnxruntime.create_and_register_allocator(
+        onnxruntime.OrtMemoryInfo("Cpu", kind, 0, memory), arena
+    )
+
+
+def _failure(error: Exception, otherwise: Cause) -> RunFailure:
+    text = " ".join(str(error).split())
+    if _OVER_CAP in text:
+        return RunFailure(f"the tensors need more than {MEMORY_CAP >> 30} GiB", Cause.LIMIT)
+    cause = Cause.UNSUPPORTED if _UNSUPPORTED.search(text) else otherwise
+    return RunFailure(_NOISE.sub("", text), cause)
 
 
 def _fed(value: Any) -> Any:
@@ -121,4 +136,5 @@ def _packed(tensor: Any) -> Packed:
 
 
 if __name__ == "__main__":
+    _register_capped_arena()
     serve(_load)

@@ -104,6 +104,11 @@ def compare(expected: Sequence[Any], actual: Sequence[Any], bound: Bound) -> Dif
     return Difference(error, bound.relative, "relative", within, largest, differing / max(size, 1))
 
 
+def agree(expected: Sequence[Any], actual: Sequence[Any]) -> bool:
+    """Whether the two are equal but for the rounding of their own type."""
+    return compare(expected, actual, rounding_bound(expected)).within
+
+
 def incomparable(fault: str) -> Difference:
     return Difference(math.inf, 0, "absolute", False, math.inf, 1, fault)
 

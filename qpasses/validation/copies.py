@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
@@ -34,8 +35,7 @@ _KERNELS: dict[str, tuple[_Operand | None, ...]] = {
 
 def program_of(stored: StoredModel) -> Program:
     """A copy that may be edited."""
-    model = onnx.ModelProto()
-    model.CopyFrom(stored.proto)
+    model = deepcopy(stored.proto)
     inner = (Node.of(node) for function in model.functions for node in function.node)
     if any(node.op in {*RANDOM, *_KERNELS} or quantizes(node) or node.bodies for node in inner):
         model = _inlined(model)
@@ -64,25 +64,22 @@ def pin_seeds(program: Program, original: dict[str, int] | None = None) -> dict[
     return seeds
 
 
-def exact_copy(program: Program, runtime: Runtime) -> Program:
+def exact_copy(program: Program, runtime: Runtime, original: Program | None = None) -> Program:
     """The program without the shortcuts that onnxruntime takes even with its optimizer off.
 
     It saturates products of signed and unsigned codes on some CPUs, and MatMulNBits may be given
-    leave to quantize its activation.
+    leave to quantize its activation. Leave that the `original` does not give stays, as a change.
     """
     shifts = not program.operators.isdisjoint(_KERNELS) and saturates(runtime)
-    if not shifts and "MatMulNBits" not in program.operators:
+    if not shifts and not any(_accuracy_levels(program).values()):
         return program
-    model = onnx.ModelProto()
-    model.CopyFrom(program.model)
-    for nested in Program.of(model, program.folder).nested:
-        for node in nested.nodes:
-            for operand in _signed_among_unsigned(node, nested) if shifts else ():
-                _shift(node.proto, operand, nested.graph)
-            for stated in node.proto.attribute if node.op == "MatMulNBits" else ():
-                if stated.name == "accuracy_level":
-                    stated.i = 0
-    return Program.of(model, program.folder)
+    copy = program.copy()
+    _withdraw_leave(copy, original or program)
+    for part in copy.nested if shifts else ():
+        for node in part.nodes:
+            for operand in _signed_among_unsigned(node, part):
+                _shift(node.proto, operand, part.graph)
+    return Program.of(copy.model, copy.folder)
 
 
 @cache
@@ -120,6 +117,23 @@ def _unseeded(program: Program) -> Iterator[Node]:
             draws = node.op in RANDOM and (node.op != "Dropout" or node.input(2))
             if draws and node.attribute("seed") is None:
                 yield node
+
+
+def _accuracy_levels(program: Program) -> dict[Node, int]:
+    nodes = (node for part in program.nested for node in part.nodes if node.op == "MatMulNBits")
+    return {node: node.attribute("accuracy_level", 0) for node in nodes}
+
+
+def _withdraw_leave(program: Program, original: Program) -> None:
+    """A node is known by the name of its weight; failing that, any of the original's will do."""
+    levels = sorted(_accuracy_levels(original).items(), key=lambda one: one[1])
+    given = {node.input(1): level for node, level in levels}
+    most = max(given.values(), default=0)
+    for node, level in _accuracy_levels(program).items():
+        if level <= given.get(node.input(1), most):
+            for stated in node.proto.attribute:
+                if stated.name == "accuracy_level":
+                    stated.i = 0
 
 
 def _signed_among_unsigned(node: Node, program: Program) -> list[_Operand]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ Stuck: TypeAlias = Callable[[Node, Values, RunFailure], Values]
 
 LOOP_SECONDS = 10.0
 """How long one run of a model with a Loop may take, plus a second for each million weights."""
+_FEW_WEIGHTS = 1 << 18
 THREAD_DEPENDENT = "DynamicQuantizeLSTM"
 """This kernel quantizes each thread's share of the batch apart, so a piece gets one thread."""
 _SLOW_UNPACKED = "MatMulNBits"
@@ -32,8 +32,8 @@ _SLOW_UNPACKED = "MatMulNBits"
 
 def session(program: Program, runtime: Runtime, optimize: bool = False) -> Session:
     model = program.model.SerializeToString()
-    pack, seconds = _SLOW_UNPACKED in program.operators, _seconds(program)
-    return runtime.session(model, program.folder, optimize=optimize, pack=pack, seconds=seconds)
+    pack = _SLOW_UNPACKED in program.operators
+    return runtime.session(model, program.folder, optimize=optimize, pack=pack, **_limits(program))
 
 
 def run_whole(
@@ -89,7 +89,7 @@ class Executor:
         try:
             return self._run_piece(nodes, feeds, wanted, self._run_model)
         except RunFailure as failure:
-            if stuck is None or failure.cause == Cause.TIMEOUT:
+            if stuck is None or failure.cause == Cause.LIMIT:
                 raise
             statics = [name for name in wanted if name in self.program.static]
             nodes = nodes or self.program.ancestry(statics, lambda _: True)
@@ -100,7 +100,7 @@ class Executor:
             return self._run_alone(nodes[0], feeds, wanted, stuck, failure)
 
     def _run_model(self, model: onnx.ModelProto, samples: list[Sample]) -> list[dict[str, Any]]:
-        folder, seconds = self.program.folder, _seconds(self.program)
+        folder, limits = self.program.folder, _limits(self.program)
         if self.is_foreign:
             return [self.runtime.run(_shaped(model, one), [one], folder)[0] for one in samples]
         operators = {node.op_type for node in model.graph.node}
@@ -108,7 +108,7 @@ class Executor:
             _keep_floats_unpacked(model.graph)
         serial = THREAD_DEPENDENT in operators
         data = model.SerializeToString()
-        return self.runtime.run(data, samples, folder, pack=pack, serial=serial, seconds=seconds)
+        return self.runtime.run(data, samples, folder, pack=pack, serial=serial, **limits)
 
     def _run_piece(
         self,
@@ -183,11 +183,10 @@ def self_contained(model: onnx.ModelProto, program: Program) -> onnx.ModelProto:
     return model
 
 
-def _seconds(program: Program) -> float | None:
-    if "Loop" not in program.operators:
-        return None
-    weights = sum(math.prod(one.dims) for part in program.nested for one in part.graph.initializer)
-    return LOOP_SECONDS + weights / 1e6
+def _limits(program: Program) -> dict[str, Any]:
+    """So that a small file can neither loop for ever nor ask for gigabytes."""
+    seconds = LOOP_SECONDS + program.weights / 1e6 if "Loop" in program.operators else None
+    return {"seconds": seconds, "capped": program.outermost.weights < _FEW_WEIGHTS}
 
 
 def _rename_fed_outputs(graph: onnx.GraphProto, fed: Collection[str]) -> dict[str, str]:

@@ -6,8 +6,10 @@ Validation reads the stored protobuf and not the IR, so that it shares no fault 
 from __future__ import annotations
 
 import graphlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -104,6 +106,10 @@ class Program:
     def of(cls, model: onnx.ModelProto, folder: Path) -> Program:
         return cls(model, folder, model.graph)
 
+    def copy(self) -> Program:
+        """One whose protobuf may be edited."""
+        return Program.of(deepcopy(self.model), self.folder)
+
     def freezing(self, names: Collection[str]) -> Program:
         return replace(self, frozen=self.frozen.union(names)) if names else self
 
@@ -111,6 +117,10 @@ class Program:
         if (node, name) not in self._bodies:
             self._bodies[node, name] = Program(self.model, self.folder, node.bodies[name], self)
         return self._bodies[node, name]
+
+    @property
+    def outermost(self) -> Program:
+        return self.outer.outermost if self.outer else self
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -163,6 +173,12 @@ class Program:
     @cached_property
     def operators(self) -> set[str]:
         return {node.op for program in self.nested for node in program.nodes}
+
+    @cached_property
+    def weights(self) -> int:
+        """How many numbers it stores, those of its subgraphs included."""
+        stored = {name: one for part in self.nested for name, one in part.constants.items()}
+        return sum(math.prod(one.dims) for one in (stored | self.defaults).values())
 
     def ancestry(
         self, names: Iterable[str], stop: Callable[[str], bool] = lambda _: False

@@ -6,9 +6,11 @@ import contextlib
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import onnx
 
 from qpasses import progress
 from qpasses.history import History
@@ -17,10 +19,11 @@ from qpasses.runtime.extras import refusal
 from qpasses.runtime.messages import Cause, RunFailure, Sample
 from qpasses.validation import bounds, tensors, wording
 from qpasses.validation.baseline import Run
+from qpasses.validation.drift import Yardstick, excess
 from qpasses.validation.execution import THREAD_DEPENDENT, Values, run_whole, try_whole
 from qpasses.validation.inputs.generator import Generator
 from qpasses.validation.interface import misdeclared_outputs
-from qpasses.validation.pieces.findings import Layer, Mismatch, Uncheckable
+from qpasses.validation.pieces.findings import Layer, Mismatch, Uncheckable, any_differs
 from qpasses.validation.pieces.piecewise import compare_in_pieces
 from qpasses.validation.program import Program
 from qpasses.validation.tables import aimed_samples
@@ -64,7 +67,7 @@ class Trial:
 
     def _conclude(self) -> tuple[Status, str]:
         expected = self.run.outputs
-        if isinstance(expected, RunFailure) and expected.cause == Cause.TIMEOUT:
+        if isinstance(expected, RunFailure) and expected.cause == Cause.LIMIT:
             return "unverified", f"in the original {expected}; pass --inputs or --no-verify"
         actual = self.outputs
         if isinstance(actual, RunFailure) and self.candidate_runtime:
@@ -73,8 +76,8 @@ class Trial:
             return self._without_whole_run("original", expected)
         if not isinstance(actual, RunFailure):
             return self._from_outputs(expected, actual)
-        if actual.cause == Cause.TIMEOUT:
-            return "failed", f"the original ends, but in the candidate {actual}"
+        if actual.cause == Cause.LIMIT:
+            return "failed", f"the original runs, but in the candidate {actual}"
         conclusion = self._without_whole_run("candidate", actual)
         if self.history is None and actual.cause == Cause.UNSUPPORTED:
             return conclusion  # Another tool may well be aiming at another runtime.
@@ -125,7 +128,7 @@ class Trial:
 
     def _some_piece_differs(self) -> bool:
         is_lossy = self.history is not None and bool(self.history.statements)
-        return is_lossy or any(layer.difference.share for layer in self._layers)
+        return is_lossy or any_differs(self._layers)
 
     def _aimed_and_differing(self) -> list[Sample]:
         """Further samples, aimed at table rows that have changed, on which the outputs differ."""
@@ -138,15 +141,19 @@ class Trial:
         return found
 
     def _unexplained(self, expected: Values, actual: Values) -> str | None:
-        """No piece differs, yet outputs do, as when a loop goes wrong only in a late trip.
+        """No piece differs, yet outputs do.
 
-        Half precision explains that: onnxruntime rounds to it only where a piece ends. So does
-        a kernel whose result changes with the threads of a whole run.
+        Half precision explains some of that: onnxruntime rounds to it only where a piece ends. So
+        does a kernel whose result changes with the threads of a whole run.
         """
         original = self.run.program
-        has_halves = any(one.data_type in tensors.HALVES for one in original.constants.values())
-        if has_halves or THREAD_DEPENDENT in original.operators:
-            return None
+        halves = {one.data_type for one in original.constants.values()} & {*tensors.HALVES}
+        if halves or THREAD_DEPENDENT in original.operators:
+            run = partial(try_whole, samples=self.run.samples, runtime=self.runtime)
+            dtypes = map(onnx.helper.tensor_dtype_to_np_dtype, halves)
+            rounding = dict.fromkeys(expected, max(map(tensors.epsilon, dtypes), default=0.0))
+            drift = excess(Yardstick(original, expected, run).measure(actual, [rounding]))
+            return wording.drifted(drift) if drift else None
         for name, wanted in expected.items():
             difference = bounds.compare(wanted, actual[name], bounds.rounding_bound(wanted))
             if not difference.within:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 from qpasses.errors import UnverifiedError
@@ -65,7 +64,9 @@ class Validator:
     def _judge(self, written: Program, history: History | None) -> Verdict:
         if self._deployment and self._stored.size > _SIDE_BY_SIDE_BYTES:
             self._deployment.result()
-        exact = written if self._candidate_runtime else copies.exact_copy(written, self._runtime)
+        exact = written
+        if not self._candidate_runtime:
+            exact = copies.exact_copy(written, self._runtime, self._baseline.written)
         trial = Trial(
             self._run.result(),
             exact,
@@ -96,6 +97,5 @@ def _held_to_snr(verdict: Verdict, decibels: float) -> Verdict:
     for output in verdict.details.get("outputs", ()):
         error = output["relative_error"]
         if error is None or error > 10 ** (-decibels / 20):
-            summary = wording.noisy(output["name"], error, decibels)
-            return replace(verdict, status="failed", summary=summary)
+            return verdict.overturned(wording.noisy(output["name"], error, decibels))
     return verdict

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from qpasses.errors import MismatchError, QpassesError, UnverifiedError
@@ -22,6 +22,10 @@ class Verdict:
     def to_report(self) -> dict[str, Any]:
         empty: dict[str, Any] = {"outputs": [], "layers": []}
         return {"status": self.status, "summary": self.summary, **empty, **self.details}
+
+    def overturned(self, summary: str) -> Verdict:
+        """A failure, with the same figures."""
+        return replace(self, status="failed", summary=summary)
 
     def error(self) -> QpassesError | None:
         kind = {"failed": MismatchError, "unverified": UnverifiedError}.get(self.status)

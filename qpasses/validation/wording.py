@@ -11,6 +11,7 @@ import numpy as np
 
 from qpasses.runtime.messages import RunFailure, Sample
 from qpasses.validation import bounds
+from qpasses.validation.drift import Drift
 from qpasses.validation.pieces.findings import Layer, Uncheckable
 
 
@@ -55,6 +56,11 @@ def noisy(output: str, error: float | None, least: float) -> str:
     )
 
 
+def drifted(drift: Drift) -> str:
+    off = f"output {drift.output!r} is {drift.error:.2%} off"
+    return f"{off}, where rounding explains {drift.bound:.2%}"
+
+
 def sample_entry(sample: Sample) -> dict[str, Any]:
     return {
         name: list(np.shape(one[0] if isinstance(one, list) and one else one))
@@ -66,8 +72,8 @@ def output_entry(name: str, expected: list[Any], actual: list[Any]) -> dict[str,
     difference = bounds.compare(expected, actual, bounds.Bound())
     return {
         "name": name,
-        "max_error": number(difference.largest),
-        "relative_error": number(bounds.distance(expected, actual) if difference.share else 0.0),
+        "max_error": _number(difference.largest),
+        "relative_error": _number(bounds.distance(expected, actual) if difference.share else 0.0),
         "differing": difference.share,
     }
 
@@ -79,18 +85,27 @@ def layer_entry(layer: Layer) -> dict[str, Any]:
         "node": layer.node.proto.name if layer.node else None,
         "operator": layer.node.op if layer.node else None,
         "rules": list(layer.rules),
-        "error": number(difference.error),
-        "bound": number(difference.bound),
+        "error": _number(difference.error),
+        "bound": _number(difference.bound),
         "unit": difference.unit,
         "differing": difference.share,
     }
-    return entry if layer.loss is None else entry | {"loss": number(layer.loss)}
+    return entry if layer.loss is None else entry | {"loss": _number(layer.loss)}
+
+
+def deployed_entry(drift: Drift, original: float) -> dict[str, Any]:
+    return {
+        "name": drift.output,
+        "original": _number(original),
+        "result": _number(drift.error),
+        "bound": _number(drift.bound),
+    }
 
 
 def _disable(rules: Sequence[str]) -> str:
     return f"pass --disable {','.join(rules)}"
 
 
-def number(value: float) -> float | None:
+def _number(value: float) -> float | None:
     """JSON has no infinity."""
     return float(value) if math.isfinite(value) else None

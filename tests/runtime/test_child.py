@@ -45,13 +45,13 @@ def negated(runtime, number):
         (serialized("g (float x) => (bool y) { y = Neg(x) }"), {}, Cause.INVALID),
         (NEGATE, {"x": np.zeros(3, np.float32)}, Cause.INPUTS),
         (ABORTS, {}, Cause.ABORT),
-        (ENDLESS, {}, Cause.TIMEOUT),
+        (ENDLESS, {}, Cause.LIMIT),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_a_failure_has_its_cause_and_the_next_run_works(runtime, model, feeds, cause):
     with pytest.raises(RunFailure) as caught:
-        runtime.run(model, [feeds], seconds=0.05 if cause == Cause.TIMEOUT else None)
+        runtime.run(model, [feeds], seconds=0.05 if cause == Cause.LIMIT else None)
     assert caught.value.cause == cause
     assert negated(runtime, 1) == -1
 

@@ -56,9 +56,9 @@ def test_telemetry_is_off_before_openvino_is_imported_and_only_in_the_child(tmp_
     assert "openvino" not in sys.modules
 
 
-def test_a_runtime_that_is_not_installed_is_named_with_its_extra(monkeypatch):
+def test_a_runtime_that_is_not_installed_is_named_with_its_package(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda module: None)
-    with pytest.raises(qpasses.UnverifiedError, match=r"pip install 'qpasses\[opencv\]'"):
+    with pytest.raises(qpasses.UnverifiedError, match="pip install opencv-python-headless"):
         verify("int8 pair", None, "opencv")
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from qpasses.runtime.messages import RunFailure
+from qpasses.validation import bounds
 from qpasses.validation.execution import Values
 from qpasses.validation.pieces.alignment import Alignment
 from qpasses.validation.pieces.reference import Reference
 from qpasses.validation.pieces.twins import Twin
-from qpasses.validation.pieces.visits import Visit, branch_visits, loop_visit
+from qpasses.validation.pieces.visits import Visit, branch_visits, first_trips, later_trips
 from qpasses.validation.pieces.workbench import Workbench
 from qpasses.validation.program import Node, Program
 
@@ -40,16 +43,28 @@ class Bodies:
                 if node.op == "If":
                     visits = _if_visits(node, other, ours, theirs, outer.original)
                 elif not _scans_batches(other) and bench.inputs_agree(node, other, ours):
-                    visits = [loop_visit(other, outer.reference.executor, theirs)]
+                    visits = [first_trips(other, outer.reference.executor, theirs)]
                 else:
                     continue
                 if visits:
                     return cls(outer, node, other, origins, visits, ours, theirs)
         return None
 
+    @cached_property
+    def drift_apart(self) -> bool:
+        """Whether two loops, given the same inputs, end further apart than rounding."""
+        if self.node.op == "If":
+            return False
+        try:
+            ours = self.outer.executor.run([self.node], self.ours, self.node.writes)
+            theirs = self.outer.reference.executor.run([self.other], self.theirs, self.other.writes)
+        except RunFailure:
+            return False
+        return not all(bounds.agree(theirs[b], ours[a]) for a, b in self.origins.items())
+
     def comparisons(self) -> Iterator[tuple[Alignment, dict[str, str]]]:
         """For each visit, its two bodies and the outputs that must agree."""
-        for visit in self.visits:
+        for visit in self._all_visits():
             alignment = self._alignment(visit)
             ours, theirs = alignment.candidate.outputs, alignment.original.outputs
             if self.node.op == "If":
@@ -57,6 +72,11 @@ class Bodies:
                 kept = self.origins.values()
                 theirs = [theirs[[*self.other.proto.output].index(one)] for one in kept]
             yield alignment, dict(zip(ours, theirs, strict=True))
+
+    def _all_visits(self) -> Iterator[Visit]:
+        yield from self.visits
+        if self.drift_apart:
+            yield from later_trips(self.other, self.outer.reference.executor, self.theirs)
 
     def _alignment(self, visit: Visit) -> Alignment:
         outer, count = self.outer, len(visit.samples)

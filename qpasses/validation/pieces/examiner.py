@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -21,9 +23,21 @@ from qpasses.validation.pieces.findings import Layer
 from qpasses.validation.pieces.twins import Twin
 from qpasses.validation.program import Node
 
-_NOISY_QUANTIZERS = {True: 4, False: 1}
-"""How many quantizers in series noise may cross, with a rule's word for it and without. Past a
+_NOISY_QUANTIZERS = 1
+_VOUCHED_NOISY_QUANTIZERS = 4
+"""How many quantizers in series noise may cross, without a rule's word for it and with. Past a
 few, noise grows large enough to excuse anything."""
+
+
+class Claim(Enum):
+    """Why two values are compared."""
+
+    GUESS = auto()
+    """They might be one value."""
+    MEANT = auto()
+    """They go by one name, or are one output."""
+    LONE = auto()
+    """One operator computes both from the same activations, so no code has a reason to stray."""
 
 
 class Examiner:
@@ -59,15 +73,21 @@ class Examiner:
         return max(bounds.rounding_of(dtypes), bounds.rounding_bound(result).relative)
 
     def examine(
-        self, name: str, twin: Twin, theirs: list[Any], actual: list[Any], vouched: bool
+        self,
+        name: str,
+        twin: Twin,
+        theirs: list[Any],
+        actual: list[Any],
+        claim: Claim = Claim.GUESS,
     ) -> Layer:
-        """`vouched` says that the two are meant to be one value, and not merely might be."""
         alignment = self._alignment
         piece = alignment.piece([name])
         expected, bound = twin.arranged(theirs), self._bound(piece, twin.origin, theirs)
+        if claim == Claim.LONE:
+            bound = replace(bound, flips=0.0)
         difference = bounds.compare(expected, actual, bound)
         if not difference.within and not difference.fault and bound != Bound():
-            vouched = vouched and self._history is not None
+            vouched = claim == Claim.MEANT and self._history is not None
             difference = self._under_noise(difference, piece, twin, expected, actual, vouched)
         return Layer(name, alignment.candidate.producers.get(name), self.rules(piece), difference)
 
@@ -102,7 +122,7 @@ class Examiner:
             return difference
         region = alignment.reference.region(twin.origin, alignment.origins(piece))
         depth = quantizers_in_series(region, alignment.original)
-        if not region or depth > _NOISY_QUANTIZERS[vouched]:
+        if not region or depth > (_VOUCHED_NOISY_QUANTIZERS if vouched else _NOISY_QUANTIZERS):
             return difference
         try:
             trials = noise.region_under_noise(alignment.reference, region, twin.origin)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,10 @@ class Layer:
     difference: Difference
     loss: float | None = None
     """After a lossy rule, the relative L2 error. `difference` is then from its statement."""
+
+
+def any_differs(layers: Iterable[Layer]) -> bool:
+    return any(layer.difference.share or layer.loss is not None for layer in layers)
 
 
 @dataclass

@@ -16,7 +16,8 @@ from qpasses.graph.operators import RANDOM
 from qpasses.numerics import Numerics
 from qpasses.validation import bounds, tensors
 from qpasses.validation.pieces.bodies import OPENED, Bodies
-from qpasses.validation.pieces.findings import Layer, Uncheckable
+from qpasses.validation.pieces.examiner import Claim
+from qpasses.validation.pieces.findings import Layer, Uncheckable, any_differs
 from qpasses.validation.pieces.lossy import hold_to_statement, swallowed
 from qpasses.validation.pieces.search import Search
 from qpasses.validation.pieces.twins import Twin
@@ -80,9 +81,12 @@ class Lockstep:
         self._settle_claims()
         if (bodies := Bodies.of(node, self._bench)) is None:
             return {}
+        layers = self._bench.layers
+        start = len(layers)
         for alignment, outputs in bodies.comparisons():
-            Lockstep(Workbench(alignment, self._bench.history, self._bench.layers)).run(outputs)
-        return bodies.origins
+            Lockstep(Workbench(alignment, self._bench.history, layers)).run(outputs)
+        # A drift that no trip accounts for leaves the loop to be held to its bound as a whole.
+        return {} if bodies.drift_apart and not any_differs(layers[start:]) else bodies.origins
 
     def _settle_claims(self) -> None:
         claims, self._claims = self._claims, {}
@@ -96,12 +100,13 @@ class Lockstep:
         bench = self._bench
         actual, expected = bench.compute(pairs, pairs.values(), afresh)
         for name, origin in pairs.items():
-            layer = bench.examiner.examine(name, Twin(origin), expected[origin], actual[name], True)
+            twin = Twin(origin)
+            layer = bench.examiner.examine(name, twin, expected[origin], actual[name], Claim.MEANT)
             if fault := _type_fault(expected[origin][0], actual[name][0]):
                 layer = replace(layer, difference=bounds.incomparable(fault))
             if not layer.difference.within:
                 raise self._failure(layer, origin, actual[name])
-            bench.layers.append(layer)
+            bench.accept(layer, twin)
         return sum(map(tensors.size_of, actual.values()))
 
     def _all_stated(self) -> bool:

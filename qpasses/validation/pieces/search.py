@@ -138,10 +138,10 @@ class Search:
         if not looks_alike and not _is_distinctive(actual):
             return False
         for twin in possible_twins(origin, theirs, actual):
-            layer = self._bench.examiner.examine(name, twin, theirs, actual, vouched=False)
+            layer = self._bench.examiner.examine(name, twin, theirs, actual)
             if layer.difference.within:
+                self._bench.accept(layer, twin)
                 alignment.pair(name, twin)
-                self._bench.layers.append(layer)
                 self._suspects.pop(name, None)
                 return True
             if looks_alike and twin.is_plain:

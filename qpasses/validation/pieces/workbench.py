@@ -10,9 +10,11 @@ from qpasses.history import History
 from qpasses.runtime.messages import Cause, RunFailure
 from qpasses.validation import bounds
 from qpasses.validation.execution import Values
+from qpasses.validation.operators import quantizers_in_series
 from qpasses.validation.pieces.alignment import Alignment
-from qpasses.validation.pieces.examiner import Examiner
+from qpasses.validation.pieces.examiner import Claim, Examiner
 from qpasses.validation.pieces.findings import Layer, Mismatch, Uncheckable
+from qpasses.validation.pieces.lone_change import lone_change
 from qpasses.validation.pieces.numbering import operation
 from qpasses.validation.pieces.region import save_region
 from qpasses.validation.pieces.twins import Twin
@@ -42,6 +44,13 @@ class Workbench:
         owners = (node for node in self.alignment.original.nodes if node.bodies)
         return {name for node in owners for name in node.all_writes()[len(node.writes) :]}
 
+    @cached_property
+    def _may_hide_changes(self) -> bool:
+        """No rule vouches for a change, and what is left of it can grow through quantizers."""
+        original = self.alignment.original
+        is_unvouched = self.history is None and not self.alignment.executor.is_foreign
+        return is_unvouched and quantizers_in_series(original.nodes, original) > 0
+
     def compute(
         self, ours: Collection[str], theirs: Collection[str] = (), afresh: bool = False
     ) -> tuple[Values, Values]:
@@ -57,6 +66,12 @@ class Workbench:
         if wanted:
             feeds |= alignment.executor.run(nodes, feeds, wanted, self._pass_through)
         return {name: feeds[name] for name in ours}, expected
+
+    def accept(self, layer: Layer, twin: Twin) -> None:
+        """Record a piece that is within its bound, unless that bound hides a lone change."""
+        if layer.difference.share and twin.is_plain and self._may_hide_changes:
+            self._hold_lone_change(layer.value, twin.origin)
+        self.layers.append(layer)
 
     def counterparts(self, node: Node, bodies: bool) -> Iterator[Node]:
         """The original's nodes with this one's operator and attributes, its namesakes first."""
@@ -78,7 +93,7 @@ class Workbench:
             if ours not in feeds or not theirs:
                 return False
             expected = alignment.reference.get([theirs])[theirs]
-            layers.append(self.examiner.examine(ours, Twin(theirs), expected, feeds[ours], False))
+            layers.append(self.examiner.examine(ours, Twin(theirs), expected, feeds[ours]))
             if not layers[-1].difference.within:
                 return False
         self.layers += layers
@@ -100,6 +115,17 @@ class Workbench:
         if origin not in alignment.reference and origin not in alignment.original.static:
             return Mismatch(layer)
         return Mismatch(layer, partial(save_region, alignment, layer.value, origin, actual))
+
+    def _hold_lone_change(self, end: str, origin: str) -> None:
+        if (pair := lone_change(self.alignment, (end, origin))) is None:
+            return
+        name, origin = pair
+        actual, expected = self.compute([name], [origin])
+        layer = self.examiner.examine(
+            name, Twin(origin), expected[origin], actual[name], Claim.LONE
+        )
+        if not layer.difference.within and not layer.difference.fault:
+            raise self.doubt(layer, origin) or self.mismatch(layer, origin, actual[name])
 
     def _pass_through(self, node: Node, feeds: Values, failure: RunFailure) -> Values:
         """A node that nothing can run gives what the original's does, if it reads the same."""

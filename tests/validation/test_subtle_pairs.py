@@ -1,0 +1,134 @@
+"""Small pairs, each right or only just wrong, as another tool might make them."""
+
+import pytest
+
+import qpasses
+from qpasses.testing import parse_model
+from qpasses.validation.pieces import visits
+
+ATTENTION = """g (float[16, 32] x) => (float[16, 16] y)
+  <float[32, 8] wq = {{...}}, float[32, 8] wk = {{...}}, float[8] bias = {{...}},
+   float eighth = {{0.125}}, float step = {{0.004}}, uint8 z = {{0}}> {{
+  q = MatMul(x, wq)
+  k = MatMul(x, wk)
+  {keys}
+  raw = MatMul(q, turned)
+  scores = Mul(raw, eighth)
+  weights = Softmax(scores)
+  codes = QuantizeLinear(weights, step, z)
+  coarse = DequantizeLinear(codes, step, z)
+  y = Add(coarse, weights)
+}}"""
+BIASED = ATTENTION.format(keys="biased = Add(k, bias) turned = Transpose(biased)")
+
+
+def test_a_dropped_bias_that_softmax_hides_is_caught(judge):
+    verdict = judge(BIASED, ATTENTION.format(keys="turned = Transpose(k)"))
+    assert verdict.status == "failed"
+    assert verdict.details["failure"]["value"] == "k"
+
+
+def test_a_bias_that_moves_into_the_layer_before_is_no_alarm(judge):
+    fused = ATTENTION.format(keys="biased = Gemm(x, wk, bias) turned = Transpose(biased)")
+    assert judge(BIASED, fused).error() is None
+
+
+def test_without_a_quantizer_a_bias_that_cancels_may_go(judge):
+    texts = BIASED, ATTENTION.format(keys="turned = Transpose(k)")
+    floats = (one.replace("Add(coarse, weights)", "Identity(weights)") for one in texts)
+    assert judge(*floats).status == "close"
+
+
+def test_a_zero_point_that_normalization_hides_is_caught(judge):
+    text = """g (float[16, 32] x) => (float[16, 32] y)
+      <uint8[32, 32] w = {{...}}, uint8 wz = {{{}}}, float[32] gain = {{...}}> {{
+      codes, scale, zero = DynamicQuantizeLinear(x)
+      sums = MatMulInteger(codes, w, zero, wz)
+      wide = Cast<to = 1>(sums)
+      scaled = Mul(wide, scale)
+      y = LayerNormalization(scaled, gain)
+    }}"""
+    assert judge(text.format(128), text.format(129)).details["failure"]["value"] == "sums"
+
+
+def test_a_constant_that_moves_few_codes_is_caught(judge):
+    text = """g (float[64, 256] x) => (uint8[64, 256] y)
+      <float bias = {{{}}}, float s = {{0.1}}, uint8 z = {{128}}> {{
+      moved = Add(x, bias)
+      y = QuantizeLinear(moved, s, z)
+    }}"""
+    assert judge(text.format(0.013), text.format(0.0133)).status == "failed"
+
+
+NBITS = """g (float[8, 64] x) => (float[8, 16] y)
+  <uint8[16, 2, 16] w = {{...}}, float[16, 2] scales = {{...}}> {{
+  y = com.microsoft.MatMulNBits<K = 64, N = 16, bits = 4, block_size = 32, accuracy_level = {}>(
+    x, w, scales)
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "status"), [(0, 4, "failed"), (4, 4, "exact"), (0, 1, "exact")]
+)
+def test_leave_to_quantize_an_activation_may_not_be_added(judge, before, after, status):
+    assert judge(NBITS.format(before), NBITS.format(after)).status == status
+
+
+LOOP = """g (float[8] x) => (float[8] y)
+  <int64 trips = {{50}}, int64 cap = {{{cap}}}, float a = {{0.3}}, float b = {{3.1}}> {{
+  t = Mul(x, {outside[0]})
+  start = Mul(t, {outside[1]})
+  y = Loop<body = turn (int64 i, bool go, float[8] v) => (bool on, float[8] w) {{
+    on = Identity(go)
+    held = Min(i, cap)
+    step = Cast<to = 1>(held)
+    u = Mul(v, {inside[0]})
+    shrunk = Mul(u, {inside[1]})
+    w = Add(shrunk, step)
+  }}>(trips, "", start)
+}}"""
+
+
+@pytest.mark.parametrize(("outside", "inside"), [("ba", "ab"), ("ab", "ba")])
+@pytest.mark.parametrize(("cap", "status"), [(99, "close"), (45, "failed")])
+def test_a_late_trip_is_checked_whatever_else_differs(judge, outside, inside, cap, status):
+    original = LOOP.format(cap=99, outside="ab", inside="ab")
+    assert judge(original, LOOP.format(cap=cap, outside=outside, inside=inside)).status == status
+
+
+def test_a_loop_that_goes_wrong_after_the_trips_visited_is_held_whole(judge, monkeypatch):
+    monkeypatch.setattr(visits, "_MAX_TRIPS", 10)
+    original = LOOP.format(cap=99, outside="ab", inside="ab")
+    assert judge(original, LOOP.format(cap=45, outside="ba", inside="ab")).status == "failed"
+
+
+def test_a_half_precision_constant_excuses_no_late_trip(judge):
+    def with_a_half(cap):
+        text = LOOP.format(cap=cap, outside="ab", inside="ab").replace("x, a)", "x, wide)")
+        text = text.replace("  t = ", "wide = Cast<to = 1>(half) t = ")
+        return text.replace("<int64 trips", "<float16 half = {15360}, int64 trips")
+
+    assert judge(with_a_half(99), with_a_half(45)).status == "failed"
+
+
+def test_a_small_file_gets_no_gigabytes(judge):
+    text = """g (float[4] x) => (float y) <int64[2] size = {300000000, 4}> {
+      wide = Expand(x, size)
+      y = ReduceSum<keepdims = 0>(wide)
+    }"""
+    verdict = judge(text, text)
+    assert verdict.status == "unverified"
+    assert "more than 1 GiB" in verdict.summary
+
+
+@pytest.mark.parametrize(
+    "option", [{"target": "tract"}, {"verify": False}, {"only": ["x"]}, {"external_data": False}]
+)
+def test_verify_refuses_what_it_would_ignore(option):
+    with pytest.raises(qpasses.UsageError, match=f"verify cannot honour .*{next(iter(option))}"):
+        qpasses.verify(parse_model(BIASED), parse_model(BIASED), **option)
+
+
+def test_optimize_refuses_another_runtime():
+    with pytest.raises(qpasses.UsageError, match=r"optimize cannot honour .*runtime"):
+        qpasses.optimize(parse_model(BIASED), runtime="tract")
