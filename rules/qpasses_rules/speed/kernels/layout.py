@@ -10,11 +10,13 @@ from itertools import islice
 
 from onnx_ir import Node, Value
 
-from qpasses.graph.operators import attribute, operator
+from qpasses.graph.operators import attribute, operand, operator, producer
+from qpasses.graph.quantization import QUANTIZE
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import EXACT, Builder, known, require, rule
 from qpasses_rules.speed.kernels.projections import Projection
+from qpasses_rules.speed.kernels.windows import is_dense
 
 # Operators that onnxruntime moves a Transpose through.
 _PASSABLE = frozenset({
@@ -65,18 +67,31 @@ def residual_to_channels_last(b: Builder, branch: Projection, shortcut: Value) -
     return b.Transpose(total, perm=perm)
 
 
+def has_channels_last_neighbour(codes: Value, last: Node) -> bool:
+    """Whether the layer from `codes` to `last` has one beside it that is so, or will be."""
+    quantize = producer(codes, "DynamicQuantizeLinear", *QUANTIZE)
+    before = _nearby([(operand(quantize) if quantize else codes).producer()], upward=True)
+    after = _nearby(last.successors(), upward=False)
+    before += [one for node in before if node.op_type == "Cast" for one in node.predecessors()]
+    after += [one for node in after if "Quantize" in node.op_type for one in node.successors()]
+    return any(
+        node.op_type == "Transpose" or (node.op_type == "ConvInteger" and is_dense(node))
+        for node in before + after
+    )
+
+
 def _comes_transposed(value: Value) -> bool:
-    return any(operator(node) == "Transpose" for node in nearby([value.producer()], upward=True))
+    return any(operator(node) == "Transpose" for node in _nearby([value.producer()], upward=True))
 
 
 def _goes_transposed(value: Value, perm: tuple[int, ...]) -> bool:
     return any(
         operator(node) == "Transpose" and tuple(attribute(node, "perm", ())) == perm
-        for node in nearby(value.consumers(), upward=False)
+        for node in _nearby(value.consumers(), upward=False)
     )
 
 
-def nearby(start: Iterable[Node | None], upward: bool) -> list[Node]:
+def _nearby(start: Iterable[Node | None], upward: bool) -> list[Node]:
     """These nodes, and the nearest others that a Transpose could reach from them."""
     found = list(filter(None, start))
     for node in islice(found, _REACH):

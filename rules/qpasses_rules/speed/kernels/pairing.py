@@ -1,9 +1,10 @@
 """Pair uint8 activations with the quickest type of weight that keeps them accurate."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from onnx_ir import Node, Value
+from onnx_ir import Model, Node, Value
 
 from qpasses.analysis.layers import Layer, weight_position
 from qpasses.analysis.sampling import activations
@@ -16,11 +17,21 @@ from qpasses_rules.speed.kernels.mirroring import mirror
 from qpasses_rules.speed.units.weights import LARGE
 
 _NOTICEABLE = TOLERANCE / 10
-_DECIDED = "qpasses.decided"
 
 
-@graph_pass(numerics=EXACT, survey=lambda model: exposed_weights(mixed_layers(model.graph)))
-def choose_weight_signedness(editor: Editor, exposed_before: Counter[str | None]) -> None:
+@dataclass
+class _Record:
+    exposed_as_given: Counter[str | None]
+    judged: set[str | None] = field(default_factory=set)
+    """The layers' results. Each is judged once in a run, since that may take running the model."""
+
+
+def _new_record(model: Model) -> _Record:
+    return _Record(exposed_weights(mixed_layers(model.graph)))
+
+
+@graph_pass(numerics=EXACT, survey=_new_record)
+def choose_weight_signedness(editor: Editor, record: _Record) -> None:
     """Store a weight as int8 for speed, or as uint8 where int8 would saturate enough to matter.
 
     uint8 x int8 is the quick kernel, but on AVX2 without VNNI it adds pairs of products in 16
@@ -32,15 +43,28 @@ def choose_weight_signedness(editor: Editor, exposed_before: Counter[str | None]
     negated scale. They stand for the same numbers, and are then too small to saturate.
     """
     mixed = mixed_layers(editor.model.graph)
-    newly_exposed = exposed_weights(mixed) - exposed_before
+    newly_exposed = exposed_weights(mixed) - record.exposed_as_given
     everything = []
     for layer in mixed:
         if product := Product.of(layer):
             everything.append(product)
         elif codes_of(layer.weight).name in newly_exposed:
             _flip_weight(editor, layer, node_order(editor), FLIP_WITH_BRIDGES)
-    if undecided := list(_undecided(editor, everything, newly_exposed)):
+    undecided = [one for one in everything if _is_ours(one, newly_exposed)]
+    if undecided := [one for one in undecided if _result(one) not in record.judged]:
+        record.judged.update(map(_result, undecided))
         _store_weights(editor, _errors(editor, undecided, everything))
+
+
+def _is_ours(product: Product, newly_exposed: Container[str | None]) -> bool:
+    """An int8 weight that we brought onto the kernel, or a uint8 one that is worth changing."""
+    if product.stored.dtype == INT8:
+        return product.codes.name in newly_exposed
+    return product.stored.size >= LARGE
+
+
+def _result(product: Product) -> str | None:
+    return product.layer.node.outputs[0].name
 
 
 def _errors(
@@ -56,21 +80,6 @@ def _errors(
             lowered = mirror(editor, readers, seen[activation])
             errors |= {one: error for one, error in lowered.items() if one in errors}
     return errors
-
-
-def _undecided(
-    editor: Editor, everything: Sequence[Product], newly_exposed: Container[str | None]
-) -> Iterator[Product]:
-    """Each layer is judged once in a run, since that may take running the model."""
-    decided: set[str | None] = editor.model.meta.setdefault(_DECIDED, set())
-    for product in everything:
-        if product.stored.dtype == INT8:
-            is_ours = product.codes.name in newly_exposed
-        else:
-            is_ours = product.stored.size >= LARGE
-        if is_ours and (name := product.layer.node.outputs[0].name) not in decided:
-            decided.add(name)
-            yield product
 
 
 def _tolerance(editor: Editor, product: Product) -> float:

@@ -14,8 +14,8 @@ from qpasses_rules.common.biases import plus
 from qpasses_rules.quantization.parameters import optional, scalar, times
 from qpasses_rules.quantization.signedness import UINT8
 from qpasses_rules.speed.channels import ScaleProduct
-from qpasses_rules.speed.kernels.convolutions import conv_as_matmul
 from qpasses_rules.speed.kernels.projections import MATMUL_TO_FLOAT
+from qpasses_rules.speed.kernels.windows import conv_as_matmul
 from qpasses_rules.speed.units.operands import any_layer, suits_a_kernel
 
 
