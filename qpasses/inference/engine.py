@@ -36,7 +36,8 @@ class Inference:
             for value in graph.initializers.values():
                 tensor = value.const_value
                 if tensor is not None and value.shape is None and not value.is_graph_input():
-                    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+                    value.type = ir.TensorType(tensor.dtype)
+                    value.shape = ir.Shape(tensor.shape.numpy())
             for value in graph.inputs:
                 # A loop may feed its body another shape on each trip, whatever the body declares.
                 trusted = graph is model.graph and isinstance(value.type, ir.TensorType)

@@ -167,7 +167,7 @@ def resize(node: ir.Node, symbols: Symbols) -> Fact:
     return Fact(x.dtype, after)
 
 
-def _scaled(size: Dim, factor: float, node: ir.Node, symbols: Symbols) -> Dim | None:
+def _scaled(size: Dim, factor: np.float32, node: ir.Node, symbols: Symbols) -> Dim | None:
     """Runtimes multiply in float32 or in float64, so only a size that both agree on is known."""
     if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
