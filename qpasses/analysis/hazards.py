@@ -23,7 +23,7 @@ from qpasses.analysis.units import (
     is_weight_only,
     quantizer,
 )
-from qpasses.graph.constants import Const
+from qpasses.graph.constants import Array, Const
 from qpasses.graph.operators import input_at, operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, Dequantized, Quantized, QuantParams
 from qpasses.graph.sizes import dims
@@ -120,7 +120,12 @@ def _holds_bias(x: Dequantized, w: Dequantized, bias: Const | None, y: Quantized
         return True
     step = np.abs(sx * sw)
     overflows = bias and step.size in (1, bias.size) and not fits_accumulator(bias.array, step)
-    return not overflows and bool(step.max() <= _COARSE_STEP * np.abs(sy).min())
+    return not overflows and is_fine_enough(step, sy)
+
+
+def is_fine_enough(step: Array, result_step: Array) -> bool:
+    """Whether rounding a bias to these steps of the sums is slight beside the result's steps."""
+    return bool(step.max() <= _COARSE_STEP * np.abs(result_step).min())
 
 
 def _is_folded(value: Value) -> bool:

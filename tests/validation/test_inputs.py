@@ -107,6 +107,12 @@ def test_an_open_size_that_the_model_fixes_is_found(generate):
     assert len({len(sample["x"]) for sample in samples}) == 2
 
 
+def test_a_length_that_tracing_has_fixed_is_found(generate):
+    samples = generate("""g (float[n, length, 4] x) => (float[?, 53, 2, 2] y)
+      <int64[4] heads = {-1, 53, 2, 2}> { y = Reshape(x, heads) }""")
+    assert {sample["x"].shape[1] for sample in samples} == {53}
+
+
 @pytest.mark.parametrize("total", ["total", '"past + 1"', '"past + new"'])
 def test_a_decoders_mask_covers_its_past_and_its_new_tokens(generate, total):
     for sample in generate(f"""g (float[b, new] x, float[b, past] past_key, float[b, {total}] mask)

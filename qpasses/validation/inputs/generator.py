@@ -28,6 +28,7 @@ _SMALL_WEIGHTS = 100_000
 _AMPLE = 100_000
 _MAX_SETTING = 4
 """A factor with no more elements than this, beside a larger input, is a rate or a temperature."""
+_MAX_TRACED, _MAX_TRACED_ELEMENTS = 24, 1 << 20
 
 
 class Generator:
@@ -54,7 +55,8 @@ class Generator:
         # Values are tamed early on, since a larger size is no cure for a value out of range.
         yield self._samples(first, tame=False)
         yield self._samples(first, tame=True)
-        others = list(pairs)
+        traced = (next(self._dimensions.attempts(size)) for size in self._stated_sizes())
+        others = [*pairs, *(one for one in traced if _elements(one[0]) <= _MAX_TRACED_ELEMENTS)]
         for tame in (False, True):
             yield from (self._samples(pair, tame) for pair in others)
 
@@ -69,6 +71,17 @@ class Generator:
         """A sample whose sequences have this length."""
         shapes, _ = next(self._dimensions.attempts(length))
         return self._sample(shapes, 0, tame=False) if _elements(shapes) <= MAX_ELEMENTS else None
+
+    def _stated_sizes(self) -> list[int]:
+        """Those in Reshape targets. Tracing may have fixed there a length that is declared open."""
+        program = self._program
+        targets = [node.input(1) for node in program.nodes if node.op == "Reshape"]
+        measured = {node.writes[0] for node in program.nodes if node.op == "Shape"}
+        parts = program.ancestry(filter(None, targets), measured.__contains__)
+        names = {*targets, *(name for node in parts for name in node.reads)}
+        stated = (program.array(name) for name in names if name in program.constants)
+        arrays = (one for one in stated if one is not None and one.dtype == np.int64)
+        return sorted({int(size) for one in arrays for size in one.flat if size > 1})[:_MAX_TRACED]
 
     def _samples(self, pair: tuple[Shapes, Shapes], tame: bool) -> list[Sample]:
         return [

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
+from qpasses.analysis.hazards import is_fine_enough
 from qpasses.analysis.units import EIGHT_BIT, fits_accumulator, quantizer
 from qpasses.graph.operators import MICROSOFT, attribute, operand
+from qpasses.graph.quantization import Quantized
 from qpasses.graph.sizes import dims
 from qpasses.rewrite import (
     EXACT,
@@ -30,20 +32,21 @@ from qpasses_rules.common.batch_norm import batch_norm_terms
 from qpasses_rules.lowering.qlinear import lower_qlinear_pool
 from qpasses_rules.speed.units.operands import constant_bias
 
-_FACTOR_CODE = 64
+_FACTOR_CODE = 127
 """Stands for a channel's whole factor. The larger it is, the finer the steps of the bias."""
 
 
-def _channels_of_unit(node: Node, x: Dequantized) -> int:
-    result = quantizer(node.outputs[0])
-    is_unit = result and all(
+def _unit(node: Node, x: Dequantized) -> tuple[int, Quantized]:
+    """The number of channels, and the quantizer of the result."""
+    result = known(quantizer(node.outputs[0]), "it is not between uint8 quantizers")
+    is_unit = all(
         codes.dtype == DataType.UINT8 and params.per_tensor and params.scale.dtype == DataType.FLOAT
         for codes, params in ((x.codes, x.params), (result.value, result.params))
     )
     require(is_unit, "it is not between uint8 quantizers")
     shape = dims(x.value) or ()
     channels = shape[1] if len(shape) > 2 and isinstance(shape[1], int) else None
-    return known(channels, "the input is no image with a fixed number of channels")
+    return known(channels, "the input is no image with a fixed number of channels"), result
 
 
 def _depthwise(
@@ -82,7 +85,7 @@ def average_pool_as_conv(b: Builder, x: Dequantized) -> Value:
 
     onnxruntime would fuse the unit into QLinearAveragePool, which is some ten times slower.
     """
-    channels = _channels_of_unit(b.root, x)
+    channels, _ = _unit(b.root, x)
     require(not _is_global(b.root), "the window is the whole image")
     require(_has_whole_windows(b.root), "some windows count fewer elements")
     kernel = attribute(b.root, "kernel_shape")
@@ -131,16 +134,16 @@ def batch_norm_as_conv(
     Each channel's factor becomes its weight's scale, so no number is rounded to a code. It has no
     integer kernel of its own, and the tensor would be transposed on the way in and out.
     """
-    channels = _channels_of_unit(b.root, x)
-    step = known(x.params.constant_scale, "a parameter is not constant")
+    channels, result = _unit(b.root, x)
+    sx, sy = (
+        known(one.params.constant_scale, "a parameter is not constant") for one in (x, result)
+    )
     gain, offset = (_in_float(b, one) for one in (scale, bias))
     factor, shift = batch_norm_terms(b.root, channels, gain, offset, mean, variance)
     sizes = np.where(factor == 0, np.abs(factor).max(), np.abs(factor))
     scales = (sizes / _FACTOR_CODE).astype(np.float32)
-    is_finite = np.isfinite(scales).all()
-    require(
-        is_finite and fits_accumulator(shift, step * scales), "the bias would overflow the sums"
-    )
+    step = np.abs(sx) * scales
+    require(fits_accumulator(shift, step) and is_fine_enough(step, sy), "sums cannot hold the bias")
     shape = (channels, *[1] * (len(dims(x.value) or ()) - 1))
     codes = _FACTOR_CODE * np.sign(factor).reshape(shape)
     return _depthwise(b, x.value, codes, scales, b.constant(shift, DataType.FLOAT))
