@@ -15,7 +15,7 @@ _FLOAT = _FUSIBLE | {
     "ConvTranspose",
     *(f"{MICROSOFT}.{name}" for name in ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")),
 }
-_WEIGHT_ONLY = frozenset({f"{MICROSOFT}.MatMulNBits"})
+_WEIGHT_ONLY = frozenset({f"{MICROSOFT}.MatMulBnb4", f"{MICROSOFT}.MatMulNBits"})
 # The integer kernels, each with the position of its weight.
 _INTEGER = {
     "ConvInteger": 1,

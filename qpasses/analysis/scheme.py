@@ -59,10 +59,16 @@ def _style(node: Node) -> str | None:
         return "dynamic"
     if node.op_type.startswith("QLinear") or node.op_type == "QGemm":
         return "QOperator"
-    if node.op_type == "DequantizeLinear" and (source := producer(operand(node), *QUANTIZE)):
+    if node.op_type == "DequantizeLinear" and (source := _quantizer_of(operand(node))):
         is_static = Const.of(operand(source, 1)) is not None
         return None if Const.of(operand(source)) else "Q/DQ" if is_static else "dynamic"
     return None
+
+
+def _quantizer_of(codes: Value) -> Node | None:
+    """PyTorch exports an idle Cast within each pair."""
+    cast = producer(codes, "Cast")
+    return producer(operand(cast) if cast else codes, *QUANTIZE)
 
 
 def _kind(node: Node, codes: Value, inputs: Positions) -> Kind:
@@ -70,6 +76,9 @@ def _kind(node: Node, codes: Value, inputs: Positions) -> Kind:
     role = (
         "activation" if not _is_stored(codes) else "bias" if dtype == DataType.INT32 else "weight"
     )
+    if node.op_type == "MatMulBnb4":
+        codebook = "nf4" if attribute(node, "quant_type") else "fp4"
+        return Kind(role, codebook, _granularity(node, None), symmetric=True)
     if node.op_type in _PACKED and dtype == DataType.UINT8:
         blocks = f"blocks of {attribute(node, 'block_size', 128)}"
         return Kind(role, f"uint{attribute(node, 'bits', 4)}", blocks, zero_point is None)

@@ -165,7 +165,7 @@ def has_kernel_bias(layer: Node) -> bool:
     x, w, bias = map(dequantizer, (*layer.inputs[:2], bias_of(layer)))
     if not (x and w and bias) or bias.codes.dtype != DataType.INT32:
         return False
-    if (offset := bias.params.constant_zero_point) is None or offset.any():
+    if not _has_no_offset(bias.params):
         return False
     sx, sw, stated = (one.params.constant_scale for one in (x, w, bias))
     if sx is None or sw is None or stated is None or sx.size != 1:
@@ -223,6 +223,17 @@ def is_idle(clamp: Node, quantize: Node) -> bool:
     codes = quantize.outputs[0].dtype
     bounds = code_bounds(clamp, quantize)
     return codes is not None and bounds is not None and bounds == (codes.min, codes.max)
+
+
+def _has_no_offset(params: QuantParams) -> bool:
+    """PyTorch exports the zeros as a Cast of a ConstantOfShape, which onnxruntime folds first."""
+    if (offset := params.constant_zero_point) is not None:
+        return not offset.any()
+    cast = producer(params.zero_point, "Cast")
+    fill = producer(operand(cast) if cast else params.zero_point, "ConstantOfShape")
+    if fill is None or Const.of(operand(fill)) is None:
+        return False
+    return "value" not in fill.attributes or not fill.attributes["value"].as_tensor().numpy().any()
 
 
 def _conv_fuses(conv: Node) -> bool:

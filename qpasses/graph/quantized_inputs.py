@@ -29,6 +29,7 @@ _BY_OP_TYPE: dict[str, tuple[Positions, ...]] = {
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulNBits"), (Positions(1, 2, 3),)),
     "DynamicQuantizeLSTM": (Positions(1, 8, 9), Positions(2, 10, 11)),
     "GatherBlockQuantized": (Positions(0, 2, 3),),
+    "MatMulBnb4": (Positions(1, None, 3),),
     "MatMulIntegerToFloat": (Positions(0, 2, 4), Positions(1, 3, 5)),
     "QAttention": (Positions(0, 3, 6), Positions(1, 4, 7)),
     "QEmbedLayerNormalization": (Positions(2, 8, 13), Positions(3, 9, 14), Positions(4, 10, 15)),

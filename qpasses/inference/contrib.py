@@ -130,7 +130,7 @@ def gemm(node: ir.Node, symbols: Symbols) -> Fact:
     return Fact(dtype, [rows, _sizes(right, 2)[0 if attribute(node, "transB") else 1]])
 
 
-@infers(*_microsoft("MatMulNBits"))
+@infers(*_microsoft("MatMulBnb4", "MatMulNBits"))
 def matmul_n_bits(node: ir.Node, symbols: Symbols) -> Fact:
     rows = dims(operand(node))
     return Fact(operand(node).dtype, None if rows is None else (*rows[:-1], attribute(node, "N")))

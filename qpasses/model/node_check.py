@@ -47,6 +47,7 @@ ONNXRUNTIME_FORMS = {
     "GatherBlockQuantized": Form("xxx"),
     "Gelu": Form("x"),
     "GroupQueryAttention": Form("x????xx", {"num_heads": _INT, "kv_num_heads": _INT}),
+    "MatMulBnb4": Form("xxx", {"K": _INT, "N": _INT, "block_size": _INT, "quant_type": _INT}),
     "MatMulIntegerToFloat": Form("xxxx"),
     "MatMulNBits": Form("xxx", {"K": _INT, "N": _INT, "block_size": _INT}, {"bits": _INT}),
     "MultiHeadAttention": Form("x", {"num_heads": _INT}),

@@ -100,6 +100,18 @@ def test_a_weight_that_callers_may_replace_becomes_uint8():
     assert codes_of(layer.weight).dtype.name == "UINT8"
 
 
+def test_a_layer_as_pytorch_exports_it_was_on_the_kernel_and_keeps_its_weight():
+    model = parse_model("""g (uint8[1,64,4,4] x) => (uint8[1,32,4,4] y) <float s = {0.5},
+        int8[32,64,1,1] w = {...}, int32[32] n = {...}, int64[1] one = {1}, float ns = {0.25},
+        float t = {500}> {
+        zeros = ConstantOfShape<value = int32[1] {0}>(one)  nz = Cast<to = 6>(zeros)
+        a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  c = DequantizeLinear(n, ns, nz)
+        m = Conv(a, b, c)  y = QuantizeLinear(m, t) }""")
+    report = for_onnxruntime(model).report
+    assert report["before"]["integer_layers"] == 1
+    assert "choose_weight_signedness" not in report["rules"]
+
+
 def test_codes_at_both_ends_get_a_uint8_weight():
     result = optimized(zero_point=0, spread=9)
     assert weight_type(result) == "UINT8"

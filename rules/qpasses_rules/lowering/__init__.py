@@ -7,6 +7,7 @@ So the tuples below hold the same rules, and differ only in which way down they 
 from qpasses.rewrite import Step, steps_in
 from qpasses_rules.lowering import (
     attention,
+    codebooks,
     decoder,
     embedding,
     functions,
@@ -24,7 +25,7 @@ from qpasses_rules.lowering import (
 
 _ONE_WAY = (
     quantizers.standardize_quantizer,
-    *steps_in(quantizers, qlinear, packed, packed_rows),
+    *steps_in(quantizers, qlinear, packed, packed_rows, codebooks),
     *steps_in(recurrent, attention, decoder, embedding, normalization, fusions),
 )
 
