@@ -133,10 +133,13 @@ def conv_transpose(node: ir.Node, symbols: Symbols) -> Fact:
 @infers(*REDUCTIONS)
 def reduce(node: ir.Node, symbols: Symbols) -> Fact:
     x, axes, keeps = operand(node), integers(node, "axes"), attribute(node, "keepdims")
-    if (before := dims(x)) is None or axes is None:
-        return Fact(x.dtype, [None] * len(before) if before and keeps else None)
-    if not axes and attribute(node, "noop_with_empty_axes"):
+    before = dims(x)
+    if axes is not None and not axes and attribute(node, "noop_with_empty_axes"):
         return Fact(x.dtype, before)
+    if before is None and axes is not None and not axes and not keeps:
+        return Fact(x.dtype, ())
+    if before is None or axes is None:
+        return Fact(x.dtype, [None] * len(before) if before and keeps else None)
     every = range(len(before))
     reduced = {every[axis] for axis in axes} or set(every)
     after = [

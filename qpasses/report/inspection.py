@@ -50,7 +50,7 @@ def _saturation(report: Report) -> Iterator[str]:
             yield "at worst {worst_case:.3g} times its own rounding noise, in {node}".format(
                 **worst
             )
-            yield "`optimize --target onnxruntime` measures this on samples, and prevents it"
+            yield "`optimize` leaves them so; reduce_range or uint8 weights avoid it"
 
 
 def _blockers(report: Report) -> Iterator[str]:

@@ -218,6 +218,8 @@ class Editor:
         readers = self._redirect(old, new)
         if inherit_name or old.is_graph_output():
             name, old.name = old.name, self.names.fresh("replaced")
+            if statement := self.history.statements.pop(new.name or "", None):
+                self.history.statements[name or ""] = statement
             new.name = name
             new.type = new.type or old.type
         if old.is_graph_output():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 
 from qpasses.errors import UnverifiedError
@@ -45,6 +46,12 @@ class Run:
             return True
         return any(all(map(tensors.shows_nothing, one)) for one in self.outputs.values())
 
+    @property
+    def has_nan(self) -> bool:
+        outputs = () if isinstance(self.outputs, RunFailure) else self.outputs.values()
+        floats = (one for values in outputs for one in values if tensors.is_float(one))
+        return any(np.isnan(one).any() for one in floats)
+
 
 _Attempt: TypeAlias = Callable[[list[Sample]], Run]
 
@@ -54,6 +61,8 @@ class Baseline:
 
     def __init__(self, stored: StoredModel, options: Options, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._shuns_nan = options.float8 is not None
+        """A float8 scale is taken from the whole tensor, so one NaN spoils all of it."""
         program = copies.program_of(stored)
         declared = declared_inputs(program)
         self.given = [given_sample(one, declared, program.defaults) for one in options.inputs]
@@ -90,7 +99,7 @@ class Baseline:
         failed: list[Run] = []
         aborts = 0
         for run in map(attempt, self.generator.attempts()):
-            if not run.shows_nothing:
+            if not run.shows_nothing and not (self._shuns_nan and run.has_nan):
                 return run
             if run.failure is None:
                 blank.append(run)

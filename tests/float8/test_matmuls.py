@@ -69,6 +69,24 @@ def test_every_weight_is_stored_as_float8(target):
     assert again.report["rules"] == {}
 
 
+def test_layers_in_the_branches_of_a_merged_decoder_are_checked():
+    body = "() => (float[4,8] r) { p = MatMul(x, w)  r = Identity(p) }"
+    model = parse_model(
+        f"""g (float[4,64] x, bool cached) => (float[4,8] y) <float[64,8] w = {{...}}> {{
+        y = If<then_branch = t {body}, else_branch = e {body}>(cached) }}""",
+        14,
+    )
+    assert qpasses.optimize(model, float8="e4m3fn").report["validation"]["status"] == "close"
+
+
+def test_generated_inputs_avoid_nan():
+    model = parse_model("""g (float[n,13] x) => (float[n,8] y)
+        <float[13,8] w = {...}, float one = {1}> {
+        shifted = Add(x, one)  logs = Log(shifted)  y = MatMul(logs, w) }""")
+    (output,) = qpasses.optimize(model, float8="e4m3fn").report["validation"]["outputs"]
+    assert 0 < output["relative_error"] < 0.2
+
+
 def test_a_target_without_float8_says_so():
     with pytest.raises(IllegalNodesError):
         optimize(target="integer", float8="e4m3fn")

@@ -54,7 +54,8 @@ def operation(node: Node, program: Program, bodies: bool = True) -> Hashable:
         if bodies or one.name not in node.bodies
     )
     opset = program.opsets.get(domain, 1)
-    version = opset if node.bodies and bodies else _definition(domain, node.op, opset)
+    # Apart from its bodies, an If or a Loop does the same at every opset.
+    version = (opset if bodies else 0) if node.bodies else _definition(domain, node.op, opset)
     local = program.model.functions
     is_call = any((one.domain, one.name) == (node.proto.domain, node.op) for one in local)
     functions = (
