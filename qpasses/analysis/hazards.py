@@ -14,12 +14,14 @@ from onnx_ir import Graph, Node, Value
 
 from qpasses.analysis.units import (
     CLAMPS,
-    REQUANTIZED,
     before_movement,
     bias_after,
+    bias_of,
     dequantizer,
     eventual_quantizer,
     fits_accumulator,
+    fuses,
+    has_kernel_bias,
     is_weight_only,
     quantizer,
 )
@@ -128,6 +130,15 @@ def is_fine_enough(step: Array, result_step: Array) -> bool:
     return bool(step.max() <= _COARSE_STEP * np.abs(result_step).min())
 
 
+def _unchecked_bias(layer: Node) -> Hazard | None:
+    """QGemm takes an int32 bias to be in steps of its sums, even if callers give the scales."""
+    bias = Dequantized.of(bias_of(layer))
+    if bias is None or (layer.op_type == "MatMul" and not bias_after(layer)):
+        return None
+    is_unchecked = fuses(layer) and not has_kernel_bias(layer)
+    return Hazard(bias.node, ("bias", bias.params.scale.name)) if is_unchecked else None
+
+
 def _is_folded(value: Value) -> bool:
     """Whether it is stored, or computed from what is, as a weight that is unpacked at load."""
     while (source := value.producer()) and (first := input_at(source, 0)):
@@ -161,7 +172,8 @@ def _failing_pool(pool: Node) -> Hazard | None:
 
 _FINDERS: dict[str, tuple[Callable[[Node], Hazard | None], ...]] = {
     **dict.fromkeys(QUANTIZE, (_merged_pairs, _dropped_clamp)),
-    **dict.fromkeys(REQUANTIZED, (_quantized_constants,)),
+    **dict.fromkeys(("Conv", "ConvTranspose"), (_quantized_constants,)),
     **dict.fromkeys(("AveragePool", "GlobalAveragePool"), (_failing_pool,)),
-    "MatMul": (_quantized_input, _quantized_constants),
+    "Gemm": (_quantized_constants, _unchecked_bias),
+    "MatMul": (_quantized_constants, _unchecked_bias, _quantized_input),
 }

@@ -24,11 +24,10 @@ from qpasses.graph.structure import sole_user, use_count
 
 EIGHT_BIT = (DataType.INT8, DataType.UINT8)
 CLAMPS = ("Clip", "Relu")
-REQUANTIZED = ("Conv", "ConvTranspose", "Gemm")
-"""Between two quantizers, onnxruntime quantizes the float weight and bias of these."""
 
 # onnxruntime copies a per-tensor quantizer across these, in both directions.
 _PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_REQUANTIZED = ("Conv", "ConvTranspose", "Gemm")
 _MAX_BIAS = 2**30
 _SCALE_TOLERANCE = 2.0**-22
 """Quantizers multiply the two scales in float32 or in double."""
@@ -103,7 +102,7 @@ def borders_float_layer(value: Value) -> bool:
     """
     around = before_movement(value).producer(), *after_movement(value).consumers()
     return any(
-        node and operator(node) in REQUANTIZED and operand(node, 1).is_initializer()
+        node and operator(node) in _REQUANTIZED and operand(node, 1).is_initializer()
         for node in around
     )
 

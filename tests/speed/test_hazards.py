@@ -1,6 +1,7 @@
 """No rewrite may clear the way for something that onnxruntime's optimizer gets wrong."""
 
 import numpy as np
+import onnx
 import pytest
 
 from qpasses.testing import parse_model
@@ -10,8 +11,8 @@ from tests.support.speed import for_onnxruntime, on_x86
 CONSTANTS = """float s = {0.05}, float t = {0.11}, float minus = {-0.05}, float coarse = {3},
     float ws = {0.003}, uint8 z = {100}, int8 i = {0}, float fine = {0.001}, int16 wide = {0},
     int8[32,32] w = {...}, float[32,32] real = {...}, float[32] bias = {...},
-    float[32] w_scale = {...}, float two = {2}, float low = {-0.5}, float high = {6},
-    int64[1] flat = {-1}, int64[2] rows = {64, 32}"""
+    float[32] w_scale = {...}, int32[32] steps = {...}, float two = {2}, float low = {-0.5},
+    float high = {6}, int64[1] flat = {-1}, int64[2] rows = {64, 32}"""
 X = np.random.default_rng(0).normal(size=(64, 32)).astype(np.float32)
 
 
@@ -64,6 +65,15 @@ MODELS = {
 @pytest.mark.parametrize("nodes", MODELS.values(), ids=MODELS)
 def test_a_new_hazard_is_parted(nodes):
     model = model_of(*nodes)
+    assert deployed_error(model) < 1e-4 < deployed_error(model, disable=["part_new_hazards"])
+
+
+@on_x86
+def test_a_bias_whose_scale_callers_give_is_kept_out_of_the_kernel():
+    """The absent zero point of the weight is all that keeps the original from fusing."""
+    layer = "b = DequantizeLinear(w, ws)  c = DequantizeLinear(steps, t)  y = Gemm(a, b, c)"
+    model = model_of(pair("a", "x", "s, z"), layer)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("t", onnx.TensorProto.FLOAT, []))
     assert deployed_error(model) < 1e-4 < deployed_error(model, disable=["part_new_hazards"])
 
 
