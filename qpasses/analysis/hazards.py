@@ -22,6 +22,7 @@ from qpasses.analysis.units import (
     fits_accumulator,
     fuses,
     has_kernel_bias,
+    is_fixed_pair,
     is_weight_only,
     quantizer,
 )
@@ -67,13 +68,8 @@ def _merged_pairs(quantize: Node) -> Hazard | None:
         return None
     is_chain = use_count(x.codes) == use_count(x.value) == 1 and not second.value.is_graph_output()
     is_read_back = all(operator(user) in DEQUANTIZE for user in second.value.consumers())
-    is_stated = all(one.params.per_tensor and _is_stated(one.params) for one in (x, second))
-    merges = is_chain and is_read_back and is_stated
+    merges = is_chain and is_read_back and is_fixed_pair(x.params) and is_fixed_pair(second.params)
     return Hazard(x.node, _identity("pairs", x, second)) if merges else None
-
-
-def _is_stated(params: QuantParams) -> bool:
-    return all(map(Const.of, (params.scale, params.zero_point)))
 
 
 def _dropped_clamp(quantize: Node) -> Hazard | None:
@@ -135,8 +131,10 @@ def _unchecked_bias(layer: Node) -> Hazard | None:
     bias = Dequantized.of(bias_of(layer))
     if bias is None or (layer.op_type == "MatMul" and not bias_after(layer)):
         return None
-    is_unchecked = fuses(layer) and not has_kernel_bias(layer)
-    return Hazard(bias.node, ("bias", bias.params.scale.name)) if is_unchecked else None
+    if not (x := dequantizer(operand(layer))) or not fuses(layer) or has_kernel_bias(layer):
+        return None
+    # An int8 layer fuses less surely, so as uint8 it counts as another.
+    return Hazard(bias.node, ("bias", bias.params.scale.name, x.codes.dtype))
 
 
 def _is_folded(value: Value) -> bool:

@@ -124,6 +124,11 @@ def feeds_float_matmul(weight: Value) -> bool:
     )
 
 
+def is_fixed_pair(params: QuantParams) -> bool:
+    """onnxruntime converts or merges only a pair with one constant scale and zero point."""
+    return params.per_tensor and all(map(Const.of, (params.scale, params.zero_point)))
+
+
 def is_packed(codes: Value) -> bool:
     """Whether it is a constant of 2-bit or 4-bit integers."""
     constant = Const.of(codes)
@@ -271,7 +276,7 @@ def _is_unsigned(x: Dequantized, read: Value) -> bool:
     if x.codes.dtype == DataType.UINT8:
         return True
     has_own_pair = read is not x.value or (Quantized.of(x.codes) and use_count(x.codes) == 1)
-    return bool(has_own_pair) and use_count(read) == 1 and _is_convertible(x.params)
+    return bool(has_own_pair) and use_count(read) == 1 and is_fixed_pair(x.params)
 
 
 def _result_is_unsigned(result: Value) -> bool:
@@ -283,7 +288,3 @@ def _result_is_unsigned(result: Value) -> bool:
     reader = sole_user(quantized.value)
     dequantized = Dequantized.of(reader.outputs[0]) if reader else None
     return dequantized is not None and _is_unsigned(dequantized, dequantized.value)
-
-
-def _is_convertible(params: QuantParams) -> bool:
-    return params.per_tensor and Const.of(params.zero_point) is not None
