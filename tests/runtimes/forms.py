@@ -370,7 +370,25 @@ def float_fusions():
     yield Form("Flatten of free sizes", "float[n,m,3] x", "", "y = Flatten<axis=2>(x)")
 
 
+def arithmetic_by_channel():
+    factors = "0.5313, 1.1217, 1.2931, 1.4871"
+    constants = (
+        f"{params('a', 'uint8')}, float[4,1,1] k = {{{factors}}}, float[4] across = {{...}}, "
+        "float[6,1] down = {...}, int64[2] rows = {-1, 16}, int64[2] items = {0, 96}"
+    )
+    for call in (
+        "Add(r, across)",
+        "Add(r, down)",
+        "Add(r, k)",
+        "Reshape(r, rows)",
+        "Reshape(r, items)",
+    ):
+        body = pair("x", "d", "a") + f"r = Div(d, k) y = {call}"
+        yield Form(f"Div by channel, {call}", "float[n,4,6,4] x", constants, body)
+
+
 FAMILIES = (
+    arithmetic_by_channel,
     quantizers,
     weights,
     layers,

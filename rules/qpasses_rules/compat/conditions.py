@@ -19,11 +19,12 @@ from qpasses.graph.operators import (
 )
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type, is_single
 from qpasses.graph.sizes import dims
-from qpasses.rewrite import Const, Objection
+from qpasses.rewrite import Const, Dequantized, Objection
 
 Condition: TypeAlias = Callable[[Node], object]
 
 QUANTIZERS = (*QUANTIZE, *DEQUANTIZE)
+ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 # onnxruntime writes these without a domain, at any opset.
 _UNOFFICIAL = ("LayerNormalization", "SimplifiedLayerNormalization")
@@ -138,6 +139,11 @@ def origin(value: Value, through: Collection[str], *operators: str) -> Node | No
     while source := producer(value, *through):
         value = operand(source)
     return producer(value, *operators)
+
+
+def stored(value: Value | None) -> Const | None:
+    """The constant that the value is, or is dequantized from."""
+    return Const.of(source.codes if (source := Dequantized.of(value)) else value)
 
 
 def has_free_size(value: Value | None) -> bool:

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from onnx_ir import Node, Value
+from onnx_ir import Node
 
 from qpasses.analysis.layers import weight_position
 from qpasses.graph.operators import attribute, input_at, operand, producer
@@ -10,8 +10,20 @@ from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
 from qpasses.graph.sizes import rank
 from qpasses.rewrite import Const, Dequantized
 from qpasses_rules.compat import conditions as where
+from qpasses_rules.compat.channels import (
+    regroups_channels,
+    shield_channel_arithmetic,
+    shifts_across_channels,
+)
 from qpasses_rules.compat.concat import concatenate_unsigned, joins_signed_codes
-from qpasses_rules.compat.conditions import QUANTIZERS, microsoft, refuses, types
+from qpasses_rules.compat.conditions import (
+    ARITHMETIC,
+    QUANTIZERS,
+    microsoft,
+    refuses,
+    stored,
+    types,
+)
 from qpasses_rules.compat.defaults import (
     state_conv_zero_points,
     state_matmul_zero_points,
@@ -40,12 +52,11 @@ _CONTRIB = """
     MultiHeadAttention QuantizeLinear QuickGelu RotaryEmbedding SkipLayerNormalization
     SkipSimplifiedLayerNormalization
 """
-_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 
 def _is_constant_operand(quantize: Node) -> bool:
     pairs = where.readers(quantize, *DEQUANTIZE) if Const.of(operand(quantize)) else []
-    return any(where.readers(dequantize, *_ARITHMETIC) for dequantize in pairs)
+    return any(where.readers(dequantize, *ARITHMETIC) for dequantize in pairs)
 
 
 def _has_negative_scale(quantize: Node) -> bool:
@@ -72,7 +83,7 @@ def _stacks_rows_for_a_matmul(quantize: Node) -> bool:
         return False
     layers = where.reached(quantize, DEQUANTIZE, "Gemm", "MatMul", "QLinearMatMul")
     weights = (operand(layer, weight_position(layer) or 1) for layer in layers)
-    return where.has_zero_point(quantize) and any(map(_stored, weights))
+    return where.has_zero_point(quantize) and any(map(stored, weights))
 
 
 def _embeds_patches(quantize: Node) -> bool:
@@ -88,14 +99,9 @@ def _precedes_a_constant_per_head(quantize: Node) -> bool:
     """It would fuse the constant into the integer matmul as if heads were its output channels."""
     if not producer(operand(quantize), "MatMul") or rank(operand(quantize)) != 4:
         return False
-    steps = where.reached(quantize, DEQUANTIZE, *_ARITHMETIC)
-    shapes = (one.shape for step in steps for value in step.inputs if (one := _stored(value)))
+    steps = where.reached(quantize, DEQUANTIZE, *ARITHMETIC)
+    shapes = (one.shape for step in steps for value in step.inputs if (one := stored(value)))
     return any(len(shape) > 2 and prod(shape) == shape[-3] > 1 for shape in shapes)
-
-
-def _stored(value: Value | None) -> Const | None:
-    """The constant that the value is, or is dequantized from."""
-    return Const.of(source.codes if (source := Dequantized.of(value)) else value)
 
 
 def _averages_padded_codes(pool: Node) -> bool:
@@ -124,6 +130,7 @@ OPENVINO = runtime_target(
         scale_input_instead_of_weight,
         spread_blocks,
         average_by_convolution,
+        shield_channel_arithmetic,
     ],
     # Its integer kernels are built from Q/DQ units.
     lowerings=preferring(
@@ -149,6 +156,8 @@ OPENVINO = runtime_target(
         refuses(DEQUANTIZE, _is_laid_out_across_its_layer, "scales a weight along the wrong axis"),
         refuses(("Gemm", "MatMul"), InnerScale.at, "has a weight scaled along the summed axis"),
         refuses("AveragePool", _averages_padded_codes, "averages padding into asymmetric codes"),
+        refuses(("Add", "Sub"), shifts_across_channels, "shifts across channels that were scaled"),
+        refuses("Reshape", regroups_channels, "regroups channels after arithmetic on each"),
         refuses(("ConvInteger", "MatMulInteger"), _skips_a_zero_point, "has a blank input"),
         refuses(("QLinearConv", "QLinearMatMul"), where.has_vector(4, 5), "is per channel"),
         refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
