@@ -56,9 +56,9 @@ def _at(node: Node) -> Iterator[Hazard]:
 
 
 def _identity(kind: str, *quantized: Dequantized | Quantized) -> Hashable:
-    """Scales outlast the names of nodes and the types of codes."""
+    """A first scale outlasts the names of nodes and the types of codes."""
     scales = (one.params.constant_scale for one in quantized)
-    return kind, *(one is None or np.abs(one).max(initial=0).item() for one in scales)
+    return kind, *(one is None or np.abs(one.flat[:1]).tobytes() for one in scales)
 
 
 def _merged_pairs(quantize: Node) -> Hazard | None:
@@ -86,6 +86,8 @@ def _quantized_input(matmul: Node) -> Hazard | None:
     w = dequantizer(weight := operand(matmul, 1))
     if w is None or not is_weight_only(matmul) or not _is_folded(w.codes):
         return None
+    while identity := producer(weight, "Identity"):
+        weight = operand(identity)
     is_reached = w.value is weight or w.params.per_tensor
     return Hazard(w.node, _identity("input", w)) if is_reached else None
 

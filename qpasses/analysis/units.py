@@ -25,8 +25,8 @@ from qpasses.graph.structure import sole_user, use_count
 EIGHT_BIT = (DataType.INT8, DataType.UINT8)
 CLAMPS = ("Clip", "Relu")
 
-# onnxruntime copies a per-tensor quantizer across these, in both directions.
-_PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+# onnxruntime copies a per-tensor quantizer across these, in both directions, or removes them.
+_PROPAGATED = ("Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _REQUANTIZED = ("Conv", "ConvTranspose", "Gemm")
 _MAX_BIAS = 2**30
 _SCALE_TOLERANCE = 2.0**-22

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from qpasses.testing import parse_model
+from tests.support.deployment import deployed_operators
 from tests.support.running import outputs_of
 from tests.support.speed import for_onnxruntime, on_x86
 
@@ -75,6 +76,12 @@ def test_a_bias_whose_scale_callers_give_is_kept_out_of_the_kernel():
     model = model_of(pair("a", "x", "s, z"), layer)
     model.graph.input.append(onnx.helper.make_tensor_value_info("t", onnx.TensorProto.FLOAT, []))
     assert deployed_error(model) < 1e-4 < deployed_error(model, disable=["part_new_hazards"])
+
+
+def test_a_weight_only_layer_behind_an_identity_keeps_its_kernel():
+    model = model_of("a = DequantizeLinear(w, w_scale)  b = Identity(a)  y = MatMul(x, b)")
+    result = for_onnxruntime(model, verify=False).to_proto()
+    assert deployed_operators(result) == deployed_operators(model)
 
 
 def test_a_float_weight_that_onnxruntime_quantized_as_given_is_left_to_it():
