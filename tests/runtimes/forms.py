@@ -282,6 +282,8 @@ def chains():
             ("Conv, Sigmoid", IMAGE, "4,4,1,1", f"{conv} g = Sigmoid(f) {pair('g', 'y', 'p')}"),
             ("Conv, SiLU", IMAGE, "4,4,1,1",
              f"{conv} s = Sigmoid(f) {pair('s', 't', 'p')} g = Mul(f, t) {end}"),
+            ("a residual block", IMAGE, "4,4,1,1",
+             f"{conv} u = Conv(f, k) {pair('u', 't', 'b')} s = Add(f, t) g = Relu(s) {end}"),
             ("Conv, float MaxPool", IMAGE, "4,4,1,1", f"{conv} s = Sin(f) y = MaxPool<{PAD}>(s)"),
             ("QLinearConv, QLinearSigmoid", IMAGE, "4,4,1,1",
              "q = QuantizeLinear(x, as, az) m = QLinearConv(q, as, az, w, ws, wz, cs, cz) "
@@ -368,6 +370,13 @@ def float_fusions():
         "(mask, mask, words, places, words, g, b, mask) y = Add(e, x)", opset=17,
     )  # fmt: skip
     yield Form("Flatten of free sizes", "float[n,m,3] x", "", "y = Flatten<axis=2>(x)")
+    yield Form(
+        "positions times a free size", "float[n,m] x",
+        "int64 zero = {0}, int64 one = {1}, int64[1] last = {1}",
+        "s = Shape(x) rows = Gather(s, zero) width = Gather(s, last) r = Range(zero, rows, one) "
+        "column = Unsqueeze(r, last) starts = Mul(column, width) c = Cast<to=1>(starts) "
+        "y = Add(x, c)",
+    )  # fmt: skip
 
 
 def arithmetic_by_channel():

@@ -9,6 +9,7 @@ from functools import reduce
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
+from qpasses.graph.contents import contents
 from qpasses.graph.operators import attribute, operand, producer
 from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.graph.sizes import dims, rank
@@ -23,6 +24,7 @@ from qpasses.rewrite import (
     lowering,
     require,
 )
+from qpasses_rules.compat.conditions import origin
 from qpasses_rules.quantization.broadcast import broadcast
 
 
@@ -117,6 +119,25 @@ def flatten_by_reshape(b: Builder, x: Value) -> Value:
     sides = [[b.Gather(shape, [axis]) for axis in side] for side in (axes[:cut], axes[cut:])]
     sizes = [reduce(b.Mul, side) if side else b.constant([1], DataType.INT64) for side in sides]
     return b.Reshape(x, b.Concat(*sizes, axis=0), allowzero=1 if b.opset >= 14 else None)
+
+
+def scales_positions(product: Node) -> bool:
+    """Whether a Mul takes positions from a Range times a free size, to index a flattened tensor."""
+    positions = origin(operand(product), ("Reshape", "Unsqueeze"), "Range")
+    size = contents(operand(product, 1))
+    is_free = size is not None and len(size) == 1 and not isinstance(size[0], int)
+    return is_free and positions is not None and contents(operand(positions)) == (0,)
+
+
+@lowering(any_of("Mul"), numerics=EXACT)
+def multiply_positions_in_double(b: Builder, x: Value) -> Value:
+    """Multiply positions by a size in double, which holds the offset of any element exactly.
+
+    tract takes a size for a symbol, and tries to evaluate it as it simplifies the product.
+    """
+    require(scales_positions(b.root), "it does not multiply positions by a size")
+    product = b.Mul(*(b.Cast(one, to=DataType.DOUBLE) for one in b.root.inputs))
+    return b.Cast(product, to=x.dtype)
 
 
 @lowering(any_of("MaxPool"), numerics=EXACT)

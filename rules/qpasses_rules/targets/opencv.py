@@ -84,6 +84,14 @@ def _feeds_a_fused_sigmoid(dequantize: Node) -> bool:
     return any(map(_is_quantized_unit, sigmoids)) and _is_fused_result(operand(dequantize))
 
 
+def _is_shared_with_a_fused_sum(dequantize: Node) -> bool:
+    """As in a residual block. Fusing the Add with its Relu, OpenCV loses the shared operand."""
+    quantize = producer(operand(dequantize), *QUANTIZE)
+    is_inner = quantize is not None and operand(quantize).producer() is not None
+    sums = where.readers(dequantize, "Add") if use_count(dequantize.outputs[0]) > 1 else []
+    return is_inner and any(where.readers(one, "Relu") and _is_quantized_unit(one) for one in sums)
+
+
 def _is_taken_for_an_integer_pool(pool: Node) -> bool:
     if operand(pool).dtype in types("int8 uint8") or where.readers(pool, *QUANTIZE):
         return False
@@ -122,6 +130,7 @@ OPENCV = runtime_target(
         refuses(QUANTIZE, where.has_codes(types("int4 uint4")), "has 4-bit codes"),
         refuses(QUANTIZERS, _is_blocked_float8, "has blocks of float8"),
         refuses(DEQUANTIZE, _feeds_a_false_addition, "feeds an operator that is taken for Add"),
+        refuses(DEQUANTIZE, _is_shared_with_a_fused_sum, "is shared with an Add and its Relu"),
         refuses(DEQUANTIZE, _is_unfusable_bias, "is a bias that the fused layer cannot take"),
         refuses(DEQUANTIZE, _feeds_a_fused_sigmoid, "lies between an integer layer and a Sigmoid"),
         refuses(

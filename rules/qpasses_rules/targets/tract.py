@@ -8,7 +8,11 @@ from qpasses.graph.sizes import dims, rank
 from qpasses_rules.compat import conditions as where
 from qpasses_rules.compat.conditions import QUANTIZERS, microsoft, refuses, types
 from qpasses_rules.compat.defaults import state_code_type, state_rotary_layout
-from qpasses_rules.compat.layers import flatten_by_reshape
+from qpasses_rules.compat.layers import (
+    flatten_by_reshape,
+    multiply_positions_in_double,
+    scales_positions,
+)
 from qpasses_rules.compat.narrow_types import (
     look_up_float8_weight,
     widen_quantized_pair,
@@ -78,7 +82,13 @@ def _has_bias_and_sum(norm: Node) -> bool:
 TRACT = runtime_target(
     "tract",
     "what tract loads and computes correctly",
-    first=[widen_quantized_pair, state_code_type, state_rotary_layout, flatten_by_reshape],
+    first=[
+        widen_quantized_pair,
+        state_code_type,
+        state_rotary_layout,
+        flatten_by_reshape,
+        multiply_positions_in_double,
+    ],
     last=[widen_weight, look_up_float8_weight],
     objections=[
         lacks(_MISSING),
@@ -92,6 +102,7 @@ TRACT = runtime_target(
         refuses(QUANTIZE, _wraps_around, "reads a mask far outside its range"),
         refuses(DEQUANTIZE, _feeds_quantized_softmax, "feeds a softmax that is quantized again"),
         refuses("Flatten", _multiplies_free_sizes, "multiplies two free sizes"),
+        refuses("Mul", scales_positions, "multiplies positions by a free size"),
         refuses("MatMulInteger", where.has_vector_operand(0, 1), "has a 1-D operand"),
         refuses("MatMulInteger", _has_batched_zero_point, "has a batch of zero points"),
         refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
