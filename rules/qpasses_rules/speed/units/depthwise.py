@@ -93,7 +93,7 @@ def average_pool_as_conv(b: Builder, x: Dequantized) -> Value:
         one: b.root.attributes.get(one) for one in ("auto_pad", "dilations", "pads", "strides")
     }
     scale = np.asarray(1 / prod(kernel), np.float32)
-    return _depthwise(b, x.value, np.ones((channels, 1, *kernel)), scale, **window)
+    return _depthwise(b, x.value, np.ones((channels, 1, *kernel)), scale, bias=None, **window)
 
 
 @rule(
