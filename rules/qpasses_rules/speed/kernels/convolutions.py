@@ -7,6 +7,7 @@ small product for each group, and leaves the scale and bias to three more passes
 from math import prod
 from typing import Any
 
+import numpy as np
 from onnx_ir import Node, Value
 
 from qpasses.graph.operators import attribute
@@ -30,9 +31,13 @@ from qpasses_rules.speed.kernels.windows import WIDE, conv_as_matmul
 # On its own a layer gains up to this many outputs a channel, or with windows this many channels.
 _FEW_POSITIONS, _VERY_WIDE = 144, 128
 
+# With this many products for each output, unfolding is most of what the kernel does.
+_DEEP = 2048
+
 # The most products for each output at which the float kernel is the faster, by the number of
 # spatial axes. It has direct code for images alone.
 _SHALLOW = {1: 8, 2: 160}
+_SHALLOW_ON_WAVEFORMS = 16
 
 
 def _dynamic_conv(op: Any, x: Any, w: Any, zw: Any) -> Any:
@@ -90,7 +95,30 @@ def _gains_alone(conv: Node, w: Const) -> bool:
     if isinstance(positions, int) and positions <= _FEW_POSITIONS:
         return True
     is_strided = max(attribute(conv, "strides", [1])) > 1
-    return prod(w.shape[2:]) > 1 and (is_strided or w.shape[1] >= _VERY_WIDE)
+    is_large = w.shape[1] >= _VERY_WIDE or prod(w.shape[1:]) >= _DEEP
+    return prod(w.shape[2:]) > 1 and (is_strided or is_large)
+
+
+@rule(_scaled_conv, numerics=EXACT)
+def split_integer_conv_groups(
+    b: Builder, x: Value, w: Const, zx: Value | None, zw: Const | None, scale: ScaleProduct,
+    conv: Node, real: Value,
+) -> Value:  # fmt: skip
+    """Give each group of a deep ConvInteger a layer of its own, which can then become a matmul.
+
+    The positional convolution of a speech encoder is one. Groups share nothing but the scale.
+    """
+    (filters, channels, *kernel), groups = w.shape, attribute(conv, "group")
+    is_deep = min(filters // groups, channels) >= WIDE and channels * prod(kernel) >= _DEEP
+    require(groups > 1 and is_deep, "it has no wide and deep groups")
+    require(scale.weight.size == 1 and not (zw and zw.size > 1), "the weight has several scales")
+    _require_one_layer(conv, real, w, scale)
+    parts = b.multi("Split", groups, x, split=[channels] * groups, axis=1)
+    sums = [
+        b.like(conv, part, b.constant(weight), zx, zw, group=None)
+        for part, weight in zip(parts, np.split(w.array, groups), strict=True)
+    ]
+    return b.Concat(*(b.Mul(b.Cast(one, to=real.dtype), scale.value) for one in sums), axis=1)
 
 
 @rule(_scaled_conv, numerics=ROUNDING)
@@ -107,7 +135,9 @@ def narrow_integer_conv_in_float(
     require(scale.is_dynamic, "the input is quantized statically")
     narrow = channels == 1 or (channels < WIDE and attribute(conv, "group") == 1)
     require(narrow, "a filter reads many channels")
-    require(channels * prod(kernel) <= _SHALLOW.get(len(kernel), 0), "the filters are large")
+    is_waveform = channels == len(kernel) == attribute(conv, "group") == 1
+    limit = _SHALLOW_ON_WAVEFORMS if is_waveform else _SHALLOW.get(len(kernel), 0)
+    require(channels * prod(kernel) <= limit, "the filters are large")
     _require_one_layer(conv, real, w, scale)
     params = QuantParams(scale.weight_operand(b), zw.value if zw else None, axis=0)
     weight = dequantize_by_arithmetic(b, w.value, params)
