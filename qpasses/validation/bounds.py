@@ -23,6 +23,8 @@ NEAR = 0.25
 """Two values further apart than this, in relative L2 error, are not versions of each other."""
 
 _NARROW_ROUNDING_ULPS = 8
+_PEAK_OVER_TYPICAL = 4
+"""Half precision rounds few elements by that much. A scale that is 1% off moves them all."""
 _MASKED = -9000.0
 """Attention masks add -10,000 or less, which says nothing of the size of the other elements."""
 _NOISE_MARGIN = 2.0
@@ -89,19 +91,11 @@ def compare(expected: Sequence[Any], actual: Sequence[Any], bound: Bound) -> Dif
         )
     if any(map(tensors.is_code, both)):
         return _compare_codes(unequal, size, bound)
-    if not any(map(tensors.is_float, both)):
-        gaps = [np.maximum(*pair) - np.minimum(*pair) for pair in map(_integers, unequal)]
-        largest, differing = _tally(gaps)
-        return Difference(largest, 0, "absolute", not unequal, largest, differing / max(size, 1))
-    error, largest, differing = 0.0, 0.0, 0
-    for wanted, got in unequal:
-        gap = _gap(wanted, got)
-        largest, differing = max(largest, float(gap.max())), differing + _count(gap)
-        with np.errstate(over="ignore"):
-            gap /= _magnitude(wanted)
-        error = max(error, float(gap.max()))
-    within = error <= bound.relative and (bound.relative > 0 or not unequal)
-    return Difference(error, bound.relative, "relative", within, largest, differing / max(size, 1))
+    if any(map(tensors.is_float, both)):
+        return _compare_floats(unequal, size, bound)
+    gaps = [np.maximum(*pair) - np.minimum(*pair) for pair in map(_integers, unequal)]
+    largest, differing = _tally(gaps)
+    return Difference(largest, 0, "absolute", not unequal, largest, differing / max(size, 1))
 
 
 def agree(expected: Sequence[Any], actual: Sequence[Any]) -> bool:
@@ -209,6 +203,20 @@ def _magnitude(wanted: Array) -> Array:
         smallest = np.finfo(wanted.dtype if wanted.dtype.kind == "f" else real.dtype).tiny
         magnitude += max(spread, float(smallest))
     return np.asarray(np.minimum(magnitude, np.finfo(real.dtype).max, out=magnitude))
+
+
+def _compare_floats(unequal: list[tuple[Array, Array]], size: int, bound: Bound) -> Difference:
+    error, largest, differing = 0.0, 0.0, 0
+    for wanted, got in unequal:
+        gap = _gap(wanted, got)
+        largest, differing = max(largest, float(gap.max())), differing + _count(gap)
+        with np.errstate(over="ignore"):
+            gap /= _magnitude(wanted)
+            error = max(error, float(gap.max()))
+            if bound.relative > FLOAT32_ROUNDING:
+                error = max(error, _PEAK_OVER_TYPICAL * math.sqrt(np.square(gap).mean()))
+    within = error <= bound.relative and (bound.relative > 0 or not unequal)
+    return Difference(error, bound.relative, "relative", within, largest, differing / max(size, 1))
 
 
 def _compare_codes(unequal: list[tuple[Array, Array]], size: int, bound: Bound) -> Difference:

@@ -24,6 +24,7 @@ from qpasses.validation import tensors
 
 _FIRST_IR_WITH_OVERRIDES = 4
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "to")
 _LISTED_CONSTANTS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -173,6 +174,16 @@ class Program:
     @cached_property
     def operators(self) -> set[str]:
         return {node.op for program in self.nested for node in program.nodes}
+
+    @cached_property
+    def halves(self) -> set[int]:
+        """The 16-bit float types that it takes, stores or converts to, in any subgraph."""
+        stated = {one.tensor_type.elem_type for one in self.inputs.values()}
+        for part in self.nested:
+            stated.update(one.data_type for one in part.constants.values())
+            attributes = (one for node in part.nodes for one in node.proto.attribute)
+            stated.update(one.i for one in attributes if one.name in _TYPE_ATTRIBUTES)
+        return stated.intersection(tensors.HALVES)
 
     @cached_property
     def weights(self) -> int:

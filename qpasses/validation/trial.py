@@ -147,10 +147,9 @@ class Trial:
         does a kernel whose result changes with the threads of a whole run.
         """
         original = self.run.program
-        halves = {one.data_type for one in original.constants.values()} & {*tensors.HALVES}
-        if halves or THREAD_DEPENDENT in original.operators:
+        if original.halves or THREAD_DEPENDENT in original.operators:
             run = partial(try_whole, samples=self.run.samples, runtime=self.runtime)
-            dtypes = map(onnx.helper.tensor_dtype_to_np_dtype, halves)
+            dtypes = map(onnx.helper.tensor_dtype_to_np_dtype, original.halves)
             rounding = dict.fromkeys(expected, max(map(tensors.epsilon, dtypes), default=0.0))
             drift = excess(Yardstick(original, expected, run).measure(actual, [rounding]))
             return wording.drifted(drift) if drift else None

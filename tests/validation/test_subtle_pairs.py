@@ -60,6 +60,58 @@ def test_a_constant_that_moves_few_codes_is_caught(judge):
     assert judge(text.format(0.013), text.format(0.0133)).status == "failed"
 
 
+WRONG = {
+    "a detour through float16": (
+        "g (float[4, 64] x) => (float[4, 64] y) { y = Relu(x) }",
+        "y = Relu(x)", "half = Cast<to = 10>(x) back = Cast<to = 1>(half) y = Relu(back)",
+    ),
+    "a weight rounded to float16": (
+        "g (float[4, 64] x) => (float[4, 8] y) <float[64, 8] w = {...}> { y = MatMul(x, w) }",
+        "y = MatMul(x, w)", "half = Cast<to = 10>(w) back = Cast<to = 1>(half) y = MatMul(x, back)",
+    ),
+    "a float16 scale one percent off": (
+        "g (float16[4, 64] x) => (float16[4, 64] y) <float s = {0.3}>"
+        " { half = Cast<to = 10>(s) y = Mul(x, half) }",
+        "0.3", "0.303",
+    ),
+    "wider random numbers": (
+        "g (float[64] x) => (float[64] y) { r = RandomNormalLike<scale = 1.0>(x) y = Add(r, x) }",
+        "1.0", "1.1",
+    ),
+    "another input to a plug-in": (
+        "g (float[8] x) => (float[8] y) <float k = {2.0}> { m = Mul(x, k) y = vendor.Plugin(m) }",
+        "2.0", "2.02",
+    ),
+    "a clamp inside a quantizer's range": (
+        "g (float[16] x) => (uint8[16] y) <float s = {4}, float top = {1100}>"
+        " { held = Min(x, top) y = QuantizeLinear(held, s) }",
+        "1100", "900",
+    ),
+    "new keys before the past": (
+        "g (float[b, 2, s, 4] k, float[b, 2, p, 4] past) => (float[b, 2, ?, 4] y)"
+        " { y = Concat<axis = 2>(past, k) }",
+        "past, k)", "k, past)",
+    ),
+    "a pool that rounds its size up": (
+        "g (float[1, 2, h, w] x) => (float[1, 2, ?, ?] y)"
+        " { y = MaxPool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 0>(x) }",
+        "ceil_mode = 0", "ceil_mode = 1",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("fault", WRONG)
+def test_a_small_fault_is_caught(judge, fault):
+    text, old, new = WRONG[fault]
+    assert judge(text, text.replace(old, new)).status == "failed"
+
+
+def test_float16_arithmetic_may_be_done_in_float(judge):
+    text, *_ = WRONG["a float16 scale one percent off"]
+    wider = "wide = Cast<to = 1>(x) product = Mul(wide, s) y = Cast<to = 10>(product)"
+    assert judge(text, text.replace("y = Mul(x, half)", wider)).status == "close"
+
+
 NBITS = """g (float[8, 64] x) => (float[8, 16] y)
   <uint8[16, 2, 16] w = {{...}}, float[16, 2] scales = {{...}}> {{
   y = com.microsoft.MatMulNBits<K = 64, N = 16, bits = 4, block_size = 32, accuracy_level = {}>(

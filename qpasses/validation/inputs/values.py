@@ -88,10 +88,11 @@ class Draw:
         if role.grid is not None:
             return _around(role.grid, self.shape, rng)
         spread = _SPREADS[self.sample % len(_SPREADS)]
-        drawn = rng.standard_normal(self._size, np.float32) * spread
+        precision = np.float64 if self.dtype.bitwidth > 32 else np.float32
+        drawn: Array = rng.standard_normal(self._size, precision) * spread
         if spread > 1:  # Halves are ties for Round, and the usual bounds of Clip and comparisons.
             drawn = np.where(rng.random(self._size) < _TIES, np.round(2 * drawn) / 2, drawn)
-        return drawn.astype(np.float64) if self.dtype.bitwidth > 32 else drawn
+        return drawn
 
     def _cycling(self, codes: Array) -> Array:
         """Shuffled codes, each sample going on where the last one stopped."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from qpasses.graph.operators import RANDOM
 from qpasses.history import History
 from qpasses.numerics import Numerics
 from qpasses.runtime.extras import HALF_PRECISION
@@ -61,11 +62,15 @@ class Examiner:
         return max(self.classes([*rules, *nearby]), default=Numerics.EXACT)
 
     def rounding(self, piece: list[Node], result: list[Any]) -> float:
-        """The bound for the coarsest type among the result, the piece's operands and its casts."""
+        """The bound for the coarsest type among the result, the piece's operands and its casts.
+
+        A type that the original does without is no excuse.
+        """
         candidate, fed = self._alignment.candidate, self._alignment.types
         read = [name for node in piece for name in node.reads]
         stated = {candidate.constants[one].data_type for one in read if one in candidate.constants}
         stated.update(node.attribute("to") for node in piece if node.op == "Cast")
+        stated &= self._alignment.original.outermost.halves
         dtypes = [*map(onnx.helper.tensor_dtype_to_np_dtype, stated)]
         dtypes += (fed[one] for one in read if one in fed)
         halved = HALF_PRECISION.get(self._alignment.executor.runtime.name, ())
@@ -124,6 +129,8 @@ class Examiner:
         depth = quantizers_in_series(region, alignment.original)
         if not region or depth > (_VOUCHED_NOISY_QUANTIZERS if vouched else _NOISY_QUANTIZERS):
             return difference
+        if any(node.op in RANDOM for node in region):
+            return difference  # Each trial would draw other numbers, which excuse anything.
         try:
             trials = noise.region_under_noise(alignment.reference, region, twin.origin)
         except RunFailure:

@@ -14,7 +14,7 @@ from qpasses.validation.operators import quantizers_in_series
 from qpasses.validation.pieces.alignment import Alignment
 from qpasses.validation.pieces.examiner import Claim, Examiner
 from qpasses.validation.pieces.findings import Layer, Mismatch, Uncheckable
-from qpasses.validation.pieces.lone_change import lone_change
+from qpasses.validation.pieces.lone_change import Pair, lone_change
 from qpasses.validation.pieces.numbering import operation
 from qpasses.validation.pieces.region import save_region
 from qpasses.validation.pieces.twins import Twin
@@ -84,19 +84,10 @@ class Workbench:
                 yield other
 
     def inputs_agree(self, node: Node, other: Node, feeds: Values) -> bool:
-        alignment, layers = self.alignment, []
-        if (len(node.inputs), len(node.writes)) != (len(other.inputs), len(other.writes)):
+        layers = self._changed_inputs(node, other, feeds)
+        if layers is None or not all(one.difference.within for one in layers.values()):
             return False
-        for ours, theirs in zip(node.inputs, other.inputs, strict=True):
-            if alignment.are_same(ours, theirs) or not (ours or theirs):
-                continue
-            if ours not in feeds or not theirs:
-                return False
-            expected = alignment.reference.get([theirs])[theirs]
-            layers.append(self.examiner.examine(ours, Twin(theirs), expected, feeds[ours]))
-            if not layers[-1].difference.within:
-                return False
-        self.layers += layers
+        self.layers += layers.values()
         return True
 
     def doubt(self, layer: Layer, origin: str) -> Uncheckable | None:
@@ -127,14 +118,37 @@ class Workbench:
         if not layer.difference.within and not layer.difference.fault:
             raise self.doubt(layer, origin) or self.mismatch(layer, origin, actual[name])
 
+    def _changed_inputs(self, node: Node, other: Node, feeds: Values) -> dict[Pair, Layer] | None:
+        """Each that is not got as the other node's is, against that. None if they do not pair."""
+        alignment, layers = self.alignment, {}
+        if (len(node.inputs), len(node.writes)) != (len(other.inputs), len(other.writes)):
+            return None
+        for ours, theirs in zip(node.inputs, other.inputs, strict=True):
+            if alignment.are_same(ours, theirs) or not (ours or theirs):
+                continue
+            if ours not in feeds or not theirs:
+                return None
+            expected = alignment.reference.get([theirs])[theirs]
+            layers[ours, theirs] = self.examiner.examine(ours, Twin(theirs), expected, feeds[ours])
+        return layers
+
+    def _hold_inputs(self, node: Node, other: Node, feeds: Values) -> None:
+        """Nothing can make up for another input to an operator of which nothing is known."""
+        for (name, origin), layer in (self._changed_inputs(node, other, feeds) or {}).items():
+            if not layer.difference.within:
+                raise self.doubt(layer, origin) or self.mismatch(layer, origin, feeds[name])
+
     def _pass_through(self, node: Node, feeds: Values, failure: RunFailure) -> Values:
         """A node that nothing can run gives what the original's does, if it reads the same."""
         reference = self.alignment.reference
-        for other in self.counterparts(node, bodies=True):
+        others = list(self.counterparts(node, bodies=True))
+        for other in others:
             if self.inputs_agree(node, other, feeds):
                 results = reference.get(other.writes)
                 if other in reference.made_up:
                     return {a: results[b] for a, b in zip(node.writes, other.writes, strict=True)}
+        if len(others) == 1 and failure.cause == Cause.UNSUPPORTED:
+            self._hold_inputs(node, others[0], feeds)
         name = node.writes[0]
         rules = self.examiner.rules(self.alignment.piece([name]))
         if failure.cause == Cause.UNSUPPORTED or reference.made_up:
