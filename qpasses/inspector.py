@@ -49,12 +49,16 @@ def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Re
         lineage = _Lineage(report["blockers"])
         _, remaining = rewrite(to_ir(stored), goal, chosen, runtime, [lineage])
     lineage.annotate(remaining)
-    advice = goal.advice if remaining else f"Run `qpasses optimize --target {goal.name}` on it"
-    first = f"{describe(illegal[0].node)} {illegal[0].objection}"
-    others = f" (and {len(illegal) - 1} more)" if illegal[1:] else ""
-    error = IllegalNodesError(f"target {goal.name}: {first}{others}. {advice}")
+    error = _refusal(goal, illegal, is_lowerable=not remaining)
     error.report = report | {"lowerable": not remaining}
     raise error
+
+
+def _refusal(goal: Target, illegal: list[Blocker], is_lowerable: bool) -> IllegalNodesError:
+    advice = f"Run `qpasses optimize --target {goal.name}` on it" if is_lowerable else goal.advice
+    first = f"{describe(illegal[0].node)} {illegal[0].objection}"
+    others = f" (and {len(illegal) - 1} more)" if illegal[1:] else ""
+    return IllegalNodesError(f"target {goal.name}: {first}{others}. {advice}")
 
 
 class _Describer(Observer):

@@ -18,7 +18,7 @@ class Positions(NamedTuple):
 _FIRST, _SECOND = Positions(0, 1, 2), Positions(3, 4, 5)
 _UNSCALED = Positions(0, None, 2), Positions(1, None, 3)
 
-_BY_OP_TYPE: dict[str, tuple[Positions, ...]] = {
+BY_OP_TYPE: dict[str, tuple[Positions, ...]] = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), _UNSCALED),
     **dict.fromkeys(("DequantizeLinear", "QLinearLeakyRelu", "QLinearSigmoid"), (_FIRST,)),
     **dict.fromkeys(
@@ -39,5 +39,5 @@ _BY_OP_TYPE: dict[str, tuple[Positions, ...]] = {
 
 def quantized_inputs(node: ir.Node) -> list[tuple[ir.Value, Positions]]:
     """The codes that the node reads, each with where its parameters stand."""
-    layout = _BY_OP_TYPE.get(node.op_type, ()) if node.domain in ("", MICROSOFT) else ()
+    layout = BY_OP_TYPE.get(node.op_type, ()) if node.domain in ("", MICROSOFT) else ()
     return [(codes, at) for at in layout if (codes := input_at(node, at.codes))]

@@ -11,26 +11,17 @@ import onnx
 from onnx import TensorProto, helper
 
 from qpasses.graph.operators import RANDOM
+from qpasses.graph.quantized_inputs import BY_OP_TYPE, Positions
 from qpasses.model.stored import StoredModel
 from qpasses.runtime.client import Runtime
 from qpasses.validation.operators import quantizes
 from qpasses.validation.program import Node, Program, bodies_of
 
-_Operand = tuple[int, int]
-"""The positions of a kernel's codes and of their zero point."""
-
-_KERNELS: dict[str, tuple[_Operand | None, ...]] = {
-    "MatMulInteger": ((0, 2), (1, 3)),
-    "ConvInteger": ((0, 2), (1, 3)),
-    "QLinearMatMul": ((0, 2), (3, 5)),
-    "QLinearConv": ((0, 2), (3, 5)),
-    "QGemm": ((0, 2), (3, 5)),
-    "MatMulIntegerToFloat": ((0, 4), (1, 5)),
-    "QAttention": ((0, 6), (1, 7)),
-    "DynamicQuantizeMatMul": (None, (1, 3)),
-    "DynamicQuantizeLSTM": (None, (1, 9), (2, 11)),
-}
-"""The operands that each multiplies. None is one that it quantizes to uint8 itself."""
+_KERNELS = frozenset({
+    "ConvInteger", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger",
+    "MatMulIntegerToFloat", "QAttention", "QGemm", "QLinearConv", "QLinearMatMul",
+})  # fmt: skip
+"""They multiply codes by codes. The dynamic ones quantize their activation to uint8 themselves."""
 
 
 def program_of(stored: StoredModel) -> Program:
@@ -136,17 +127,17 @@ def _withdraw_leave(program: Program, original: Program) -> None:
                     stated.i = 0
 
 
-def _signed_among_unsigned(node: Node, program: Program) -> list[_Operand]:
-    types = {
-        operand: _code_type(node.input(operand[1]), program)
-        or _code_type(node.input(operand[0]), program)
-        if operand
-        else TensorProto.UINT8
-        for operand in _KERNELS.get(node.op, ())
-    }
-    if TensorProto.UINT8 not in types.values():
+def _signed_among_unsigned(node: Node, program: Program) -> list[Positions]:
+    if node.op not in _KERNELS:
         return []
-    return [operand for operand, dtype in types.items() if operand and dtype == TensorProto.INT8]
+    types = {
+        operand: _code_type(node.input(operand.zero_point), program)
+        or _code_type(node.input(operand.codes), program)
+        for operand in BY_OP_TYPE[node.op]
+    }
+    if TensorProto.UINT8 not in types.values() and not node.op.startswith("Dynamic"):
+        return []
+    return [operand for operand, dtype in types.items() if dtype == TensorProto.INT8]
 
 
 def _code_type(name: str, program: Program) -> int | None:
@@ -169,10 +160,10 @@ def _code_type(name: str, program: Program) -> int | None:
     return _code_type(name, program.outer) if program.outer else None
 
 
-def _shift(node: onnx.NodeProto, operand: _Operand, graph: onnx.GraphProto) -> None:
+def _shift(node: onnx.NodeProto, operand: Positions, graph: onnx.GraphProto) -> None:
     """Add 128 to the codes and to their zero point, at run time, so that no weight is copied."""
-    node.input.extend([""] * (operand[1] + 1 - len(node.input)))
-    for position in operand:
+    node.input.extend([""] * (operand.zero_point + 1 - len(node.input)))
+    for position in (operand.codes, operand.zero_point):
         signed, name = node.input[position], f"{node.output[0]}/unsigned{position}"
         if signed:
             graph.initializer.append(

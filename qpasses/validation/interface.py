@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
@@ -19,15 +19,7 @@ def interface_faults(original: Program, candidate: Program) -> Iterator[str]:
     for name in ours.keys() & original.defaults.keys():
         if name not in candidate.defaults:
             yield f"input {name!r} has lost its default"
-        elif (
-            len(
-                {
-                    tensors.fingerprint(one.defaults[name], one.folder)
-                    for one in (original, candidate)
-                }
-            )
-            > 1
-        ):
+        elif _default(name, original) != _default(name, candidate):
             yield f"input {name!r} has another default"
 
 
@@ -38,6 +30,10 @@ def misdeclared_outputs(original: Program, candidate: Program, outputs: Values) 
         for shape in (one.shape for one in values if isinstance(one, np.ndarray)):
             if theirs[name].admits(shape) and not ours[name].admits(shape):
                 yield f"output {name!r} is declared {ours[name]}, but has shape {spell(shape)}"
+
+
+def _default(name: str, program: Program) -> Hashable:
+    return tensors.fingerprint(program.defaults[name], program.folder)
 
 
 def _outputs(program: Program) -> dict[str, Declared]:

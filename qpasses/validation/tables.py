@@ -22,7 +22,6 @@ _MIN_ROWS = 3
 _MAX_POSITION = 2048
 _POSITION_OFFSET = 3
 """Some models start counting positions after their padding token."""
-_CHUNK_BYTES = 1 << 20
 _MAX_AIMED = 4
 
 
@@ -74,15 +73,15 @@ def _differing_rows(
         return np.zeros(0, np.int64)
     row_bits = math.prod(ours.dims[1:]) * ir.DataType(ours.data_type).bitwidth
     chunks = zip(
-        tensors.chunks(theirs, original.folder, _CHUNK_BYTES),
-        tensors.chunks(ours, candidate.folder, _CHUNK_BYTES),
+        tensors.chunks(theirs, original.folder),
+        tensors.chunks(ours, candidate.folder),
         strict=True,
     )
     rows = [np.zeros(0, np.int64)]
     for number, (first, second) in enumerate(chunks):
         if first != second:
             at = np.flatnonzero(np.frombuffer(first, np.uint8) != np.frombuffer(second, np.uint8))
-            rows.append(np.unique((at + number * _CHUNK_BYTES) * 8 // row_bits))
+            rows.append(np.unique((at + number * tensors.CHUNK_BYTES) * 8 // row_bits))
     return np.unique(np.concatenate(rows))
 
 

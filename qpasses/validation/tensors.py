@@ -17,7 +17,7 @@ from qpasses.graph.constants import Array
 
 HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
-_CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 
 
 def load(tensor: onnx.TensorProto, folder: Path) -> Array:
@@ -42,19 +42,19 @@ def fingerprint(tensor: onnx.TensorProto, folder: Path) -> Hashable:
     return tensor.data_type, tuple(tensor.dims), digest.digest()
 
 
-def chunks(tensor: onnx.TensorProto, folder: Path, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
-    """The raw data, `size` bytes at a time."""
+def chunks(tensor: onnx.TensorProto, folder: Path) -> Iterator[bytes]:
+    """The raw data, `CHUNK_BYTES` at a time."""
     if tensor.data_type == onnx.TensorProto.STRING:
         yield repr(list(tensor.string_data)).encode()
     elif uses_external_data(tensor):
         where, length = ExternalDataInfo(tensor), ir.serde.TensorProtoTensor(tensor).nbytes
         with (folder / where.location).open("rb") as file:
             file.seek(where.offset or 0)
-            for start in range(0, length, size):
-                yield file.read(min(size, length - start))
+            for start in range(0, length, CHUNK_BYTES):
+                yield file.read(min(CHUNK_BYTES, length - start))
     else:
         data = tensor.raw_data or onnx.numpy_helper.from_array(load(tensor, folder)).raw_data
-        yield from (data[start : start + size] for start in range(0, len(data), size))
+        yield from (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
 
 def element_type(array: Array) -> ir.DataType:

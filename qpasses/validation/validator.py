@@ -64,18 +64,7 @@ class Validator:
     def _judge(self, written: Program, history: History | None) -> Verdict:
         if self._deployment and self._stored.size > _SIDE_BY_SIDE_BYTES:
             self._deployment.result()
-        exact = written
-        if not self._candidate_runtime:
-            exact = copies.exact_copy(written, self._runtime, self._baseline.written)
-        trial = Trial(
-            self._run.result(),
-            exact,
-            history,
-            self._baseline.generator,
-            self._runtime,
-            self._candidate_runtime,
-            self._beside,
-        )
+        trial = self._trial(written, history)
         verdict = trial.verdict()
         if not verdict.error() and self._min_snr is not None:
             verdict = _held_to_snr(verdict, self._min_snr)
@@ -85,6 +74,13 @@ class Validator:
         if deployment and self._candidate_runtime:
             return deployment.judge_elsewhere(self._candidate_runtime.name, trial.outputs, verdict)
         return deployment.judge(written, trial.outputs, verdict) if deployment else verdict
+
+    def _trial(self, candidate: Program, history: History | None) -> Trial:
+        baseline, runtimes = self._baseline, (self._runtime, self._candidate_runtime)
+        if not self._candidate_runtime:
+            candidate = copies.exact_copy(candidate, self._runtime, baseline.written)
+        run = self._run.result()
+        return Trial(run, candidate, history, baseline.generator, *runtimes, self._beside)
 
     def _deploy(self) -> Deployment | None:
         run = self._run.result()

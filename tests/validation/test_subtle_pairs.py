@@ -106,10 +106,9 @@ def test_a_small_fault_is_caught(judge, fault):
     assert judge(text, text.replace(old, new)).status == "failed"
 
 
-def test_float16_arithmetic_may_be_done_in_float(judge):
+def test_a_float16_scale_may_be_off_in_its_last_place(judge):
     text, *_ = WRONG["a float16 scale one percent off"]
-    wider = "wide = Cast<to = 1>(x) product = Mul(wide, s) y = Cast<to = 10>(product)"
-    assert judge(text, text.replace("y = Mul(x, half)", wider)).status == "close"
+    assert judge(text, text.replace("0.3", "0.3002")).status == "close"
 
 
 NBITS = """g (float[8, 64] x) => (float[8, 16] y)

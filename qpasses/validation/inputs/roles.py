@@ -62,7 +62,7 @@ _KEEPS_SHAPE = frozenset({
     "Cast", "CastLike", "Clip", "DequantizeLinear", "DynamicQuantizeLinear", "Identity",
     "QuantizeLinear", "Relu",
 })  # fmt: skip
-_KEEPS_NUMBERS = MOVEMENT | {"Clip", "MaxPool", "Relu"}
+_KEEPS_NUMBERS = MOVEMENT | {"Clip", "Max", "MaxPool", "Min", "Relu"}
 _SCALING = frozenset({"Mul", "Sub"})
 _KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
     Kind.FACTOR: {"Mul": (0, 1)},
@@ -129,7 +129,7 @@ def _uses(name: str, program: Program, through: frozenset[str]) -> Iterator[_Use
             pending += ((name, program.body(node, body)) for body in node.bodies)
             for position in (at for at, one in enumerate(node.inputs) if one == name):
                 yield _Use(node, position, program)
-                is_data = position == 0 or node.op in ("Add", "Concat")
+                is_data = position == 0 or node.op in ("Add", "Concat", "Max", "Min")
                 if node.op in through and is_data and node not in seen:
                     seen.add(node)
                     results = node.writes if node.op == "Split" else node.writes[:1]

@@ -58,9 +58,9 @@ class Lockstep:
             if name in self._statements:
                 self._settle_claims()
                 hold_to_statement(name, self._statements[name], bench, self._search)
-            elif origin := bench.namesake(name):
-                alignment.pair(name, Twin(origin))
-                self._claims[name] = origin
+            elif namesake := bench.namesake(name):
+                alignment.pair(name, Twin(namesake))
+                self._claims[name] = namesake
         if unpaired := self._search.worth_trying(node):
             self._settle_claims()
             self._search.pair(node, bench.compute(unpaired)[0])

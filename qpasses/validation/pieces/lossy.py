@@ -23,6 +23,21 @@ from qpasses.validation.program import Node, Program
 def hold_to_statement(name: str, statement: Statement, bench: Workbench, search: Search) -> None:
     """Check the value, then let the candidate go on from the original's in its place."""
     alignment = bench.alignment
+    layer, actual = _against_statement(name, statement, bench)
+    if not layer.difference.within:
+        raise bench.mismatch(layer, name, actual)
+    if origin := bench.namesake(name) or search.nearest(name, actual):
+        loss = bounds.distance(alignment.fetch((), [origin])[1][origin], actual)
+        layer = replace(layer, loss=loss)
+        alignment.pair(name, Twin(origin))
+    bench.layers.append(layer)
+
+
+def _against_statement(
+    name: str, statement: Statement, bench: Workbench
+) -> tuple[Layer, list[Any]]:
+    """How the value compares, and what it holds."""
+    alignment = bench.alignment
     piece = alignment.piece([name])
     rules = bench.examiner.rules(piece)
     ours = [one for one in statement.operands if alignment.candidate.has(one)]
@@ -39,14 +54,7 @@ def hold_to_statement(name: str, statement: Statement, bench: Workbench, search:
         evaluate = partial(_evaluate, statement, count=len(actual))
         noisy = noise.function_under_noise(evaluate, operands)
         difference = bounds.excused(difference, stated, actual, noisy)
-    layer = Layer(name, piece[-1], rules, difference)
-    if not difference.within:
-        raise bench.mismatch(layer, name, actual)
-    if origin := bench.namesake(name) or search.nearest(name, actual):
-        loss = bounds.distance(alignment.fetch((), [origin])[1][origin], actual)
-        layer = replace(layer, loss=loss)
-        alignment.pair(name, Twin(origin))
-    bench.layers.append(layer)
+    return Layer(name, piece[-1], rules, difference), actual
 
 
 @dataclass(frozen=True)
