@@ -94,7 +94,7 @@ def test_a_no_op_stays_where_an_int8_pair_would_gain_a_reader(dtype, reshapes):
 def test_a_no_op_stays_between_int8_pairs_if_one_is_shared(residual, pads):
     _, result = simplified(f"""
         g (float[4] x) => (float[4] y)
-          <float s = {{0.05}}, float s2 = {{0.07}}, int8 z = {{3}}, int64[2] none = {{0, 0}}> {{
+          <float s = {{0.05}}, float s2 = {{0.05}}, int8 z = {{3}}, int64[2] none = {{0, 0}}> {{
           q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
           p = Pad(d, none)
           q2 = QuantizeLinear(p, s2, z)  d2 = DequantizeLinear(q2, s2, z)

@@ -5,6 +5,7 @@ from qpasses.rewrite import EXACT, Target, steps_in
 from qpasses_rules.lowering import LOWERINGS, QDQ_LOWERINGS, preferring, qoperator, quantizers
 from qpasses_rules.lowering.imports import drop_unused_imports
 from qpasses_rules.quantization.zero_points import drop_default_zero_points
+from qpasses_rules.simplify.adjacency import invites_lossy_fusion
 from qpasses_rules.targets.generic import CLEAN_UP
 from qpasses_rules.targets.objections import no_integer_products, standard_only, without
 
@@ -18,6 +19,7 @@ STANDARD = Target(
     "ai.onnx operators only; integer arithmetic is kept",
     stages=[(*CLEAN_UP, drop_unused_imports, *LOWERINGS, *steps_in(qoperator))],
     objections=[standard_only],
+    vetoes=[invites_lossy_fusion],
 )
 
 QDQ = Target(
@@ -25,6 +27,7 @@ QDQ = Target(
     "ai.onnx only; float operators between QuantizeLinear and DequantizeLinear",
     stages=[(*CLEAN_UP, drop_unused_imports, *QDQ_LOWERINGS, drop_default_zero_points)],
     objections=[standard_only, no_integer_products],
+    vetoes=[invites_lossy_fusion],
 )
 
 ARITHMETIC = Target(
