@@ -16,6 +16,8 @@ MEMORY_CAP = 1 << 30
 class Cause(Enum):
     UNSUPPORTED = auto()
     """The runtime lacks an operator, a kernel or the opset."""
+    MISTYPED = auto()
+    """The model's own types or shapes contradict each other."""
     INVALID = auto()
     """It refuses the model for another reason."""
     INPUTS = auto()

@@ -21,6 +21,7 @@ _UNSUPPORTED = re.compile(
     "NOT_IMPLEMENTED|not a registered function/op|No Op registered|No opset import"
     "|Unsupported model IR version|under development|ValidateOpsetForDomain"
 )
+_MISTYPED = re.compile("Type Error|InferenceError")
 _OVER_CAP = "is smaller than requested bytes"
 # The status code and the C++ source location, neither of which helps a user.
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[^(]*\(.*?\) )?")
@@ -34,7 +35,8 @@ class _Session:
                 load.model, _options(load), ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:
-            raise _failure(error, Cause.INVALID) from error
+            cause = Cause.MISTYPED if _MISTYPED.search(str(error)) else Cause.INVALID
+            raise _failure(error, cause) from error
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
         run = onnxruntime.RunOptions()

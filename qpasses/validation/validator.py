@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from qpasses.errors import UnverifiedError
+from qpasses.errors import InvalidModelError, UnverifiedError
 from qpasses.history import History
-from qpasses.model.stored import StoredModel
+from qpasses.model.stored import StoredModel, blaming
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
-from qpasses.runtime.messages import RunFailure
+from qpasses.runtime.messages import Cause, RunFailure
 from qpasses.validation import copies, wording
 from qpasses.validation.background import in_background
 from qpasses.validation.baseline import Baseline
@@ -66,6 +66,8 @@ class Validator:
             self._deployment.result()
         trial = self._trial(written, history)
         verdict = trial.verdict()
+        if verdict.error():
+            self._blame_original(trial.run.failure)
         if not verdict.error() and self._min_snr is not None:
             verdict = _held_to_snr(verdict, self._min_snr)
         if verdict.error() or not self._deployment or isinstance(trial.outputs, RunFailure):
@@ -81,6 +83,12 @@ class Validator:
             candidate = copies.exact_copy(candidate, self._runtime, baseline.written)
         run = self._run.result()
         return Trial(run, candidate, history, baseline.generator, *runtimes, self._beside)
+
+    def _blame_original(self, failure: RunFailure | None) -> None:
+        """A model that contradicts itself has no meaning from which a candidate could differ."""
+        if failure and failure.cause == Cause.MISTYPED:
+            with blaming(self._stored.label):
+                raise InvalidModelError(f"onnxruntime finds it invalid: {failure}")
 
     def _deploy(self) -> Deployment | None:
         run = self._run.result()

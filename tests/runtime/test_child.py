@@ -42,7 +42,7 @@ def negated(runtime, number):
     ("model", "feeds", "cause"),
     [
         (serialized("g (float x) => (float y) { y = vendor.Plugin(x) }"), {}, Cause.UNSUPPORTED),
-        (serialized("g (float x) => (bool y) { y = Neg(x) }"), {}, Cause.INVALID),
+        (serialized("g (float x) => (bool y) { y = Neg(x) }"), {}, Cause.MISTYPED),
         (NEGATE, {"x": np.zeros(3, np.float32)}, Cause.INPUTS),
         (ABORTS, {}, Cause.ABORT),
         (ENDLESS, {}, Cause.LIMIT),

@@ -162,6 +162,12 @@ def test_a_half_precision_constant_excuses_no_late_trip(judge):
     assert judge(with_a_half(99), with_a_half(45)).status == "failed"
 
 
+def test_an_original_whose_types_clash_is_invalid_input(judge):
+    text = "g (float16[8] x) => (float16[8] y) <float k = {2}> { m = Mul(x, k) y = Neg(m) }"
+    with pytest.raises(qpasses.InvalidModelError, match="Type Error"):
+        judge(text, text.replace("Neg", "Abs"))
+
+
 def test_a_small_file_gets_no_gigabytes(judge):
     text = """g (float[4] x) => (float y) <int64[2] size = {300000000, 4}> {
       wide = Expand(x, size)
