@@ -16,6 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -26,6 +27,7 @@ import onnxruntime
 import qpasses
 from qpasses.analysis.layers import INTEGER_KERNELS
 from tools import corpus
+from tools.chart import chart
 from tools.peers import PEERS, output_of
 from tools.tables import table
 
@@ -145,18 +147,33 @@ def report(rows: Sequence[Row], compared: Sequence[str]) -> str:
             row.size,
             row.threads,
             f"{median(row.seconds[ORIGINAL]) * 1e3:.1f}",
-            *(_mean_speedup([row], variant) for variant in compared),
+            *(_cell([row], variant) for variant in compared),
             f"{row.integer_share:.0%}",
         ]
         for row in rows
     ]
-    means = ["geometric mean", "", "", "", *(_mean_speedup(rows, one) for one in compared), ""]
+    means = ["geometric mean", "", "", "", *(_cell(rows, one) for one in compared), ""]
     return table(header, [*lines, means])
 
 
-def _mean_speedup(rows: Sequence[Row], variant: str) -> str:
+def mean_speedup(rows: Sequence[Row], variant: str) -> float | None:
     speedups = [speedup for row in rows if (speedup := row.speedup(variant))]
-    return f"{geometric_mean(speedups):.2f}x" if speedups else "-"
+    return geometric_mean(speedups) if speedups else None
+
+
+def _cell(rows: Sequence[Row], variant: str) -> str:
+    speedup = mean_speedup(rows, variant)
+    return f"{speedup:.2f}x" if speedup else "-"
+
+
+def _bars(rows: Sequence[Row], peers: Sequence[str]) -> dict[str, tuple[float, float]]:
+    """For each model, our mean speed-up and the best peer's."""
+    bars = {}
+    for name, group in groupby(rows, lambda row: row.model):
+        own = list(group)
+        ours, *theirs = (mean_speedup(own, variant) or 0 for variant in (OURS, *peers))
+        bars[name] = ours, max(theirs, default=0)
+    return bars
 
 
 def main() -> None:
@@ -168,6 +185,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2.0, help="to spend on each row")
     parser.add_argument("--no-verify", dest="verify", action="store_false")
     parser.add_argument("--json", type=Path, help="also write every timing here")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the means")
     arguments = parser.parse_args()
     rows: list[Row] = []
     for model in corpus.models(arguments.names, arguments.corpus):
@@ -175,6 +193,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 rows += measure(model, arguments, Path(scratch))
     print(report(rows, [OURS, FLOAT, *arguments.peers]))
+    if arguments.chart:
+        arguments.chart.write_text(chart(_bars(rows, arguments.peers)), encoding="utf-8")
     if arguments.json:
         arguments.json.write_text(json.dumps([vars(row) for row in rows]), encoding="utf-8")
 
