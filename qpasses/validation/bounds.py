@@ -114,7 +114,7 @@ def excused(
     noisy: Sequence[Sequence[Any]],
 ) -> Difference:
     """The difference, now within bounds if noise moves the expected value as far and as widely."""
-    worst, energy = np.zeros(2), np.zeros(2)
+    worst, energy, middle = np.zeros(2), np.zeros(2), np.zeros(2)
     for wanted, got, *trials in zip(expected, actual, *noisy, strict=True):
         if not isinstance(wanted, np.ndarray):
             return difference
@@ -125,7 +125,11 @@ def excused(
             scaled = gap.astype(np.float64) / scale
             worst[side] = max(worst[side], scaled.max(initial=0))
             energy[side] += np.square(scaled).sum()
+            middle[side] += np.median(scaled) / len(expected) if scaled.size else 0
     if worst[0] > _NOISE_MARGIN * worst[1] or energy[0] > _NOISE_MARGIN**2 * energy[1]:
+        return difference
+    # A code that flips inside a layer moves a few rows; a wrong scale moves them all.
+    if difference.unit == "relative" and middle[0] > _NOISE_MARGIN * middle[1] + difference.bound:
         return difference
     return replace(difference, within=True, bound=max(difference.error, _NOISE_MARGIN * worst[1]))
 

@@ -1,5 +1,6 @@
 """Small pairs, each right or only just wrong, as another tool might make them."""
 
+import numpy as np
 import pytest
 
 import qpasses
@@ -58,6 +59,21 @@ def test_a_constant_that_moves_few_codes_is_caught(judge):
       y = QuantizeLinear(moved, s, z)
     }}"""
     assert judge(text.format(0.013), text.format(0.0133)).status == "failed"
+
+
+@pytest.mark.parametrize("operand", ["x", "same"], ids=["alone", "beside a rewrite"])
+def test_codes_that_could_flip_inside_a_layer_excuse_no_wrong_scale(judge, operand):
+    text = """g (float[16, 64] x) => (float[16, 32] y)
+      <int8[64, 32] w = {{...}}, float s = {{{}}}, float one = {{1}}> {{
+      same = Mul(x, one)
+      y = com.microsoft.DynamicQuantizeMatMul({}, w, s)
+    }}"""
+    # A range of 255 makes the step 1, and two rows of ties then flip under any noise.
+    x = np.random.default_rng(0).integers(0, 3, (16, 64)).astype(np.float32)
+    x[:2] += 0.5
+    x[2, 0] = 255
+    verdict = judge(text.format(0.01, "x"), text.format(0.0101, operand), inputs=[{"x": x}])
+    assert verdict.status == "failed"
 
 
 WRONG = {

@@ -38,7 +38,7 @@ class Claim(Enum):
     MEANT = auto()
     """They go by one name, or are one output."""
     LONE = auto()
-    """One operator computes both from the same activations, so no code has a reason to stray."""
+    """One operator computes both from the same activations, so only its constants may round."""
 
 
 class Examiner:
@@ -92,8 +92,7 @@ class Examiner:
             bound = replace(bound, flips=0.0)
         difference = bounds.compare(expected, actual, bound)
         if not difference.within and not difference.fault and bound != Bound():
-            vouched = claim == Claim.MEANT and self._history is not None
-            difference = self._under_noise(difference, piece, twin, expected, actual, vouched)
+            difference = self._under_noise(difference, piece, twin, expected, actual, claim)
         return Layer(name, alignment.candidate.producers.get(name), self.rules(piece), difference)
 
     def _rules_at(self, names: Iterable[str]) -> list[str]:
@@ -120,9 +119,9 @@ class Examiner:
         twin: Twin,
         expected: list[Any],
         actual: Sequence[Any],
-        vouched: bool,
+        claim: Claim,
     ) -> Difference:
-        alignment = self._alignment
+        alignment, vouched = self._alignment, claim == Claim.MEANT and self._history is not None
         if not vouched and difference.unit != "absolute" and _is_far(difference, expected, actual):
             return difference
         region = alignment.reference.region(twin.origin, alignment.origins(piece))
@@ -132,7 +131,9 @@ class Examiner:
         if any(node.op in RANDOM for node in region):
             return difference  # Each trial would draw other numbers, which excuse anything.
         try:
-            trials = noise.region_under_noise(alignment.reference, region, twin.origin)
+            trials = noise.region_under_noise(
+                alignment.reference, region, twin.origin, claim == Claim.LONE
+            )
         except RunFailure:
             return difference
         return bounds.excused(difference, expected, actual, [twin.arranged(one) for one in trials])

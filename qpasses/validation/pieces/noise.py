@@ -25,13 +25,15 @@ _TRIALS = ((0, 1), (0, -1), (1, 1), (1, -1))
 """Each pattern of noise is tried both ways, so that every tie tips in one of the two."""
 
 
-def region_under_noise(reference: Reference, region: Sequence[Node], name: str) -> list[list[Any]]:
-    """For each trial, the original's value when the region's inputs and scales are noisy."""
+def region_under_noise(
+    reference: Reference, region: Sequence[Node], name: str, scales_only: bool
+) -> list[list[Any]]:
+    """For each trial, the original's value when the region's scales, and inputs, are noisy."""
     executor, program = reference.executor, reference.program
     members = [*program.ancestry(_static_reads(region, program)), *region]
     scales = {one: [scale] * executor.count for one, scale in scales_of(members, program).items()}
     feeds = reference.get(program.leaves(region)) | scales
-    trials = _trials(feeds, scales)
+    trials = [feeds | one for one in _trials(scales if scales_only else feeds, scales)]
     joined = {one: [value for trial in trials for value in trial[one]] for one in feeds}
     results = replace(executor, count=executor.count * len(trials)).run(region, joined, [name])[
         name
