@@ -60,6 +60,7 @@ class Result:
 def optimize(model: ModelSource, **options: Any) -> Result:
     """Rewrite a model for a target and validate it. The keywords are those of `Options`."""
     with Runtime() as runtime:
+        runtime.start()
         return run(model, None, Options(**options), runtime)
 
 

@@ -159,8 +159,10 @@ class Editor:
             return False
         made_by = provenance.provenance(root).rules
         lowered = any(step.lowers and step.name in made_by for step in self.target.steps)
-        is_alike = illegal.op_type == root.op_type
-        return not lowered or (is_alike and self.target.objection_to(illegal) == objection)
+        is_alike = (
+            illegal.op_type == root.op_type and self.target.objection_to(illegal) == objection
+        )
+        return not lowered or (is_alike and self.step.name not in made_by)
 
     def _declined(self, root: ir.Node, refusal: Refusal) -> None:
         if self.step.is_required:

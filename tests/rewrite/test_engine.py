@@ -153,3 +153,9 @@ def test_history_says_which_rules_made_which_node():
     target = Target("trial", "", [[cancel_negations, product_as_negation]])
     history, _ = rewrite(to_ir(read(parse_model(text))), target, Options(), Runtime())
     assert history.touched == {"y": ("product_as_negation", "cancel_negations")}
+
+
+def test_clean_up_undoes_a_lowering_at_most_once_while_the_node_stays_illegal():
+    text = """g (uint8[batch,1,4] x, uint8 zx) => (int32[batch,2,4] y)
+      <int8[2,1,1] w = {3, -2}, int8 zw = {0}> { y = ConvInteger(x, w, zx, zw) }"""
+    assert "ConvInteger" not in operators(qpasses.optimize(parse_model(text), target="migraphx"))
