@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from importlib.resources import files
+from pathlib import PurePath
 from xml.etree.ElementTree import Element, tostring
 
 from qpasses.report import inspection, summary
@@ -17,7 +18,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def render(report: Report) -> str:
-    title = f"qpasses: {report.get('model', 'report')}"
+    title = f"qpasses: {PurePath(report['model']).name}"
     style = tag("style")
     style.text = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     head = tag(

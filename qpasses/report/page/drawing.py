@@ -10,7 +10,7 @@ from qpasses.report.data import Report
 from qpasses.report.page.markup import svg, tag
 
 _BOX_HEIGHT, _ROW_HEIGHT, _GAP, _LETTER_WIDTH = 22, 44, 10, 6.8
-_MAX_LETTERS = 22
+_MAX_LETTERS = 16
 
 
 def drawing(sketch: Report, label: str) -> Element:
@@ -19,7 +19,7 @@ def drawing(sketch: Report, label: str) -> Element:
         return tag("p", "nothing", class_="soft")
     # Counting from the results down puts each operand just above its first reader.
     rows = [list(row) for row in nx.topological_generations(graph.reverse())][::-1]
-    widths = {key: len(_shortened(graph.nodes[key]["text"])) * _LETTER_WIDTH + 14 for key in graph}
+    widths = {key: len(_shortened(**graph.nodes[key])) * _LETTER_WIDTH + 14 for key in graph}
     spans = [sum(widths[key] + _GAP for key in row) for row in rows]
     width = max(spans, default=0)
     places = {}
@@ -64,13 +64,13 @@ def _box(x: float, y: float, width: float, text: str, kind: str) -> Element:
         "g",
         tag("title", text),
         tag("rect", x=f"{x - width / 2:g}", y=y, width=f"{width:g}", height=_BOX_HEIGHT, rx=5),
-        tag("text", _shortened(text), x=f"{x:g}", y=y + 15, text_anchor="middle"),
+        tag("text", _shortened(text, kind), x=f"{x:g}", y=y + 15, text_anchor="middle"),
         class_=kind,
     )
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, kind: str) -> str:
     """Exporters put what tells names apart at the end; a constant's type is at its start."""
-    if len(text) <= _MAX_LETTERS:
+    if kind == "operator" or len(text) <= _MAX_LETTERS:
         return text
     return f"{text[: _MAX_LETTERS - 1]}…" if text.endswith("}") else f"…{text[1 - _MAX_LETTERS :]}"
