@@ -82,7 +82,7 @@ def standardize_quantizer(b: Builder, x: Value) -> Value:
     """
     params = QuantParams.of(b.root)
     lacks_axis = b.opset < _FIRST_OPSET_WITH_AXIS and not params.per_tensor
-    require(b.root.domain or lacks_axis, "it is as ONNX defines it")
+    require(b.root.domain or lacks_axis, "it is a standard quantizer already")
     divides_narrower = b.opset >= _FIRST_OPSET_WITH_PRECISION and params.scale.dtype != FLOAT
     precision = FLOAT if b.root.op_type == "QuantizeLinear" and divides_narrower else None
     return b.op(b.root.op_type, *b.root.inputs, precision=precision, **params.attributes)
