@@ -49,6 +49,10 @@ def integer_average_pool(b: Builder, x: Dequantized) -> Value:
     if (auto_pad := attribute(b.root, "auto_pad")) != "NOTSET":
         require(not overhang.any(), "auto_pad is combined with ceil_mode")
         padding = {"auto_pad": auto_pad}
+    require(
+        "SAME" in auto_pad or _fits(b.root, shape[2:], pads + overhang),
+        "a window exceeds the input",
+    )
     ones = np.ones((channels, 1, *kernel), grid.dtype.numpy())
     zero_point = grid.zero_point.astype(ones.dtype)
     sums = b.ConvInteger(x.codes, ones, zero_point, group=channels, **window, **padding)
@@ -93,9 +97,8 @@ def _overhang(pool: Node, extent: Dims, pads: np.ndarray) -> list[int]:
         return [0] * len(extent)
     sizes = np.array([known(_number(size), "ceil_mode has unknown sizes") for size in extent])
     before, after = pads.reshape(2, -1)
-    strides, dilations = (np.array(attribute(pool, name) or 1) for name in ("strides", "dilations"))
-    span = (np.array(attribute(pool, "kernel_shape")) - 1) * dilations + 1
-    slack = before + sizes + after - span
+    strides = np.array(attribute(pool, "strides") or 1)
+    slack = before + sizes + after - _span(pool)
     beyond = -slack % strides
     starts_in_the_data = slack + beyond < before + sizes
     return [int(length) for length in beyond * starts_in_the_data]
