@@ -24,6 +24,7 @@ from qpasses.rewrite import (
     lowering,
     require,
 )
+from qpasses_rules.common.pools import has_whole_windows
 from qpasses_rules.compat.conditions import origin
 from qpasses_rules.quantization.broadcast import broadcast
 
@@ -101,8 +102,7 @@ def average_by_convolution(b: Builder, x: Value) -> Value:
 
     OpenVINO pools codes, and pads them with 0 rather than with the zero point.
     """
-    whole_windows = attribute(b.root, "count_include_pad") and not attribute(b.root, "ceil_mode")
-    require(whole_windows, "some windows count fewer elements")
+    require(has_whole_windows(b.root), "some windows count fewer elements")
     channels = (dims(x) or (None, None))[1]
     require(isinstance(channels, int), "the number of channels is not fixed")
     kernel = attribute(b.root, "kernel_shape")

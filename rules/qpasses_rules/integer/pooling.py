@@ -6,6 +6,7 @@ from onnx_ir import DataType, Node, Value
 from qpasses.graph.operators import attribute, integers
 from qpasses.graph.sizes import Dim, Dims, dims, product
 from qpasses.rewrite import ROUNDING, Builder, Dequantized, any_of, known, lowering, require
+from qpasses_rules.common.pools import span, window_fits
 from qpasses_rules.integer.grids import Grid, centered, dequantize_sums
 
 INT32, INT64 = DataType.INT32, DataType.INT64
@@ -49,10 +50,7 @@ def integer_average_pool(b: Builder, x: Dequantized) -> Value:
     if (auto_pad := attribute(b.root, "auto_pad")) != "NOTSET":
         require(not overhang.any(), "auto_pad is combined with ceil_mode")
         padding = {"auto_pad": auto_pad}
-    require(
-        "SAME" in auto_pad or _fits(b.root, shape[2:], pads + overhang),
-        "a window exceeds the input",
-    )
+    require(overhang.any() or window_fits(b.root), "a window exceeds the input")
     ones = np.ones((channels, 1, *kernel), grid.dtype.numpy())
     zero_point = grid.zero_point.astype(ones.dtype)
     sums = b.ConvInteger(x.codes, ones, zero_point, group=channels, **window, **padding)
@@ -98,7 +96,7 @@ def _overhang(pool: Node, extent: Dims, pads: np.ndarray) -> list[int]:
     sizes = np.array([known(_number(size), "ceil_mode has unknown sizes") for size in extent])
     before, after = pads.reshape(2, -1)
     strides = np.array(attribute(pool, "strides") or 1)
-    slack = before + sizes + after - _span(pool)
+    slack = before + sizes + after - span(pool)
     beyond = -slack % strides
     starts_in_the_data = slack + beyond < before + sizes
     return [int(length) for length in beyond * starts_in_the_data]

@@ -29,6 +29,7 @@ from qpasses.rewrite import (
 )
 from qpasses.rewrite.steps import Replacement
 from qpasses_rules.common.batch_norm import batch_norm_terms
+from qpasses_rules.common.pools import has_whole_windows, is_padded
 from qpasses_rules.lowering.qlinear import lower_qlinear_pool
 from qpasses_rules.speed.units.operands import constant_bias
 
@@ -67,16 +68,7 @@ def _in_float(b: Builder, parameter: Value) -> Const:
 def _is_global(pool: Node) -> bool:
     """onnxruntime hands such a window to its global kernel, which is quick."""
     image, kernel = (dims(operand(pool)) or ())[2:], attribute(pool, "kernel_shape")
-    return list(image) == list(kernel) and not _is_padded(pool)
-
-
-def _is_padded(pool: Node) -> bool:
-    return any(attribute(pool, "pads", ())) or "SAME" in attribute(pool, "auto_pad", "NOTSET")
-
-
-def _has_whole_windows(pool: Node) -> bool:
-    counts_all = attribute(pool, "count_include_pad") or not _is_padded(pool)
-    return bool(counts_all and not attribute(pool, "ceil_mode"))
+    return list(image) == list(kernel) and not is_padded(pool)
 
 
 @rule(any_of("AveragePool"), numerics=ROUNDING)
@@ -87,7 +79,7 @@ def average_pool_as_conv(b: Builder, x: Dequantized) -> Value:
     """
     channels, _ = _unit(b.root, x)
     require(not _is_global(b.root), "the window is the whole image")
-    require(_has_whole_windows(b.root), "some windows count fewer elements")
+    require(has_whole_windows(b.root), "some windows count fewer elements")
     kernel = attribute(b.root, "kernel_shape")
     window = {
         one: b.root.attributes.get(one) for one in ("auto_pad", "dilations", "pads", "strides")
@@ -108,7 +100,7 @@ def keep_average_pool_in_float(b: Builder, x: Dequantized, pool: Node) -> Value:
     """
     require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")
     require(not _is_global(pool), "the window is the whole image")
-    require(not _has_whole_windows(pool), "a Conv can stand for it")
+    require(not has_whole_windows(pool), "a Conv can stand for it")
     return b.like_root(b.Max(-np.inf, pool.outputs[0]), *b.root.inputs[1:])
 
 
