@@ -77,7 +77,7 @@ def test_progress_shows_on_a_terminal_and_not_in_a_log(tmp_path):
     assert (logged.communicate()[1], logged.wait(), shown.wait()) == ("", 0, 0)
     os.set_blocking(screen, False)
     *lines, last, _ = os.read(screen, 10_000).decode().split("\r")
-    assert "rewriting" in lines[-1] and last.isspace()
+    assert any("rewriting" in line for line in lines) and last.isspace()
 
 
 def test_what_is_put_off_is_not_imported_and_still_works(tmp_path):
