@@ -49,7 +49,7 @@ class Result:
     def save(self, path: StrPath) -> None:
         """Write the model, with its data file if it has one. The suffix chooses the form."""
         validated = read(self._staging.path)
-        staging = Staging(Path(path), self._original, external=bool(validated.data_files))
+        staging = Staging(path, self._original, external=bool(validated.data_files))
         try:
             staging.write(validated)
             staging.commit()
@@ -73,18 +73,19 @@ def run(source: ModelSource, output: Path | None, options: Options, runtime: Run
 @contextmanager
 def optimized(
     source: ModelSource,
-    output: Path | None,
+    output: StrPath | None,
     options: Options,
     runtime: Runtime,
     observers: Sequence[Observer] = (),
+    reserved: Sequence[Path] = (),
 ) -> Iterator[Result]:
     """The validated result. It moves to `output` only if the block ends without an error."""
     options.refuse(["runtime"], "optimize")
     target = Library.installed(options.rules).select(options)
     progress.doing("reading")
     original = specialize(read(source), options)
-    staging = Staging(output, original, options.external_data)
-    phases = _Phases(original, output, target, options, runtime)
+    staging = Staging(output, original, options.external_data, reserved)
+    phases = _Phases(original, Path(output) if output else None, target, options, runtime)
     try:
         model = to_ir(original)
         validator = phases.start_validation()

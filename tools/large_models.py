@@ -12,8 +12,8 @@ from onnx import TensorProto, helper
 from onnx.helper import make_node
 
 from qpasses.graph.constants import Array
-from qpasses.graph.operators import MICROSOFT
 from qpasses.model.tensors import refer
+from qpasses.ops import MICROSOFT
 
 _LINKS = ("Tanh", "Identity", "Neg", "Identity", "Sin")
 _HIDDEN, _INNER, _HEADS, _BLOCK, _VOCABULARY = 4096, 11008, 32, 32, 32000

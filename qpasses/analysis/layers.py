@@ -7,28 +7,15 @@ from dataclasses import dataclass
 from onnx_ir import Graph, Node, Value
 
 from qpasses.analysis.units import dequantizer, fuses
-from qpasses.graph.operators import MICROSOFT, operand, operator
+from qpasses.graph.operators import definition, operand, operator, weight_position
 from qpasses.graph.structure import walk
+from qpasses.ops import Trait, operators
 
 _FUSIBLE = frozenset({"Conv", "Gemm", "MatMul"})
-_FLOAT = _FUSIBLE | {
-    "ConvTranspose",
-    *(f"{MICROSOFT}.{name}" for name in ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")),
-}
-_WEIGHT_ONLY = frozenset({f"{MICROSOFT}.MatMulBnb4", f"{MICROSOFT}.MatMulNBits"})
-# The integer kernels, each with the position of its weight.
-_INTEGER = {
-    "ConvInteger": 1,
-    "MatMulInteger": 1,
-    "QLinearConv": 3,
-    "QLinearMatMul": 3,
-    f"{MICROSOFT}.DynamicQuantizeMatMul": 1,
-    f"{MICROSOFT}.MatMulIntegerToFloat": 1,
-    f"{MICROSOFT}.QAttention": 1,
-    f"{MICROSOFT}.QGemm": 3,
-    f"{MICROSOFT}.QLinearConv": 3,
-}
-INTEGER_KERNELS = frozenset(name.rpartition(".")[2] for name in _INTEGER)
+_LAYER = Trait.MATMUL | Trait.CONVOLUTION
+INTEGER_KERNELS = frozenset(
+    one.name.rpartition(".")[2] for one in operators(Trait.INTEGER) if one.has(_LAYER)
+)
 
 
 @dataclass(frozen=True)
@@ -44,12 +31,11 @@ class Layer:
     @classmethod
     def of(cls, node: Node) -> Layer | None:
         kind, name = operator(node), node.name or ""
-        if kind in _INTEGER:
-            return cls(node, name, quantized=True, quantized_weight=True, integer=True)
-        if kind in _WEIGHT_ONLY:
-            return cls(node, name, quantized=False, quantized_weight=True, integer=False)
-        if kind not in _FLOAT:
+        if not (described := definition(node)).has(_LAYER):
             return None
+        if described.quantized:
+            integer = described.has(Trait.INTEGER)
+            return cls(node, name, quantized=integer, quantized_weight=True, integer=integer)
         x, w = (dequantizer(operand(node, position)) is not None for position in range(2))
         return cls(node, name, x and w, w, integer=kind in _FUSIBLE and fuses(node))
 
@@ -62,9 +48,3 @@ class Layer:
 def layers(graph: Graph) -> list[Layer]:
     """In the order they run, subgraphs included. Types and shapes must have been inferred."""
     return [layer for node in walk(graph) if (layer := Layer.of(node))]
-
-
-def weight_position(node: Node) -> int | None:
-    """Which input is the weight; None if the node is no matmul or convolution."""
-    kind = operator(node)
-    return 1 if kind in _FLOAT or kind in _WEIGHT_ONLY else _INTEGER.get(kind)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from onnx_ir import DataType, Graph, Node, Value
 
 from qpasses.graph.constants import Const
-from qpasses.graph.operators import attribute, input_at, operand, producer
+from qpasses.graph.operators import attribute, input_at, operand, producer, quantized_inputs
 from qpasses.graph.quantization import QUANTIZE, is_single
-from qpasses.graph.quantized_inputs import Positions, quantized_inputs
 from qpasses.graph.structure import walk
+from qpasses.ops import QuantizedInput
 
 _PACKED = ("GatherBlockQuantized", "MatMulNBits")
 
@@ -71,7 +71,7 @@ def _quantizer_of(codes: Value) -> Node | None:
     return producer(operand(cast) if cast else codes, *QUANTIZE)
 
 
-def _kind(node: Node, codes: Value, inputs: Positions) -> Kind:
+def _kind(node: Node, codes: Value, inputs: QuantizedInput) -> Kind:
     dtype, zero_point = codes.dtype or DataType.UNDEFINED, input_at(node, inputs.zero_point)
     role = (
         "activation" if not _is_stored(codes) else "bias" if dtype == DataType.INT32 else "weight"
@@ -82,7 +82,7 @@ def _kind(node: Node, codes: Value, inputs: Positions) -> Kind:
     if node.op_type in _PACKED and dtype == DataType.UINT8:
         blocks = f"blocks of {attribute(node, 'block_size', 128)}"
         return Kind(role, f"uint{attribute(node, 'bits', 4)}", blocks, zero_point is None)
-    scale = None if inputs.scale is None else input_at(node, inputs.scale)
+    scale = input_at(node, inputs.scale)
     granularity = _granularity(node, scale or zero_point)
     return Kind(role, dtype.name.lower(), granularity, _is_midpoint(zero_point, dtype))
 

@@ -136,9 +136,12 @@ def is_packed(codes: Value) -> bool:
 
 
 def is_widened(codes: Value) -> bool:
-    """Whether it is a Cast of such a constant, which onnxruntime folds at load."""
+    """Whether it is unpacked from such a constant, which onnxruntime does at load."""
     cast = producer(codes, "Cast")
-    return cast is not None and is_packed(operand(cast))
+    while step := producer(codes, "Add", "Cast", "Mod", "Reshape", "Slice"):
+        codes = operand(step)
+    shift = producer(codes, "BitShift")
+    return bool(cast and (Const.of(operand(shift)) if shift else is_packed(codes)))
 
 
 def output_axis(layer: Node) -> int:

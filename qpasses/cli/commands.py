@@ -7,11 +7,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from qpasses import progress
+from qpasses.cli.config import DEFAULT_FILE
 from qpasses.cli.deferred import import_leanly
-from qpasses.errors import QpassesError
+from qpasses.errors import QpassesError, UsageError
 from qpasses.options import Options
 from qpasses.report import files
 from qpasses.runtime.client import Runtime
@@ -35,7 +37,9 @@ def optimize(arguments: Arguments) -> None:
         paths = arguments["model"], arguments["output"]
         with (
             _reporting(arguments, _summary) as publish,
-            optimizer.optimized(*paths, options, runtime, [trace]) as result,
+            optimizer.optimized(
+                *paths, options, runtime, [trace], arguments.get("report", ())
+            ) as result,
         ):
             publish(result.report)
 
@@ -106,9 +110,9 @@ def _reporting(
     The terminal hears of it last, when all else is done.
     """
     paths = arguments.get("report", ())
-    models = [arguments[key] for key in ("model", "output", "candidate") if key in arguments]
+    _check_overwrites(arguments)
     for path in paths:
-        files.check_writable(path, models)
+        files.check_writable(path)
     published: list[Report] = []
 
     def publish(report: Report) -> None:
@@ -130,6 +134,25 @@ def _reporting(
             show()
         raise
     show()
+
+
+def _check_overwrites(arguments: Arguments) -> None:
+    """Refuse to write a file that the run reads. Only OUT may be IN."""
+    from qpasses.model.destination import data_files, is_same_file
+
+    reports, output = arguments.get("report", []), arguments.get("output")
+    config = arguments.get("config", DEFAULT_FILE)
+    sources = [*arguments.get("inputs", ()), *arguments.get("rules", ()), config]
+    if output and any(is_same_file(output, source) for source in sources):
+        raise UsageError(f"{output} is a file that this run reads; name another OUT")
+    if reports:
+        models = [arguments[key] for key in ("model", "output", "candidate") if key in arguments]
+        sources += [*models, *(data for model in models for data in data_files(Path(model)))]
+    for path in reports:
+        if any(is_same_file(path, source) for source in sources):
+            raise UsageError(
+                f"--report {path} would overwrite a model or another input; name another file"
+            )
 
 
 def _summary(report: Report) -> str:

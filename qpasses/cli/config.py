@@ -10,13 +10,13 @@ from typing import Any
 from qpasses.cli.parser import Parser
 from qpasses.errors import UsageError
 
-_DEFAULT_FILE = Path("pyproject.toml")
+DEFAULT_FILE = Path("pyproject.toml")
 _PATH_KEYS = ("inputs", "report", "rules")
 
 
 def configured(parser: Parser, named: Path | None) -> dict[str, Any]:
     """The parsed options of the named file, else of the working folder's pyproject.toml."""
-    path = named or _DEFAULT_FILE
+    path = named or DEFAULT_FILE
     if not named and not path.is_file():
         return {}
     try:

@@ -36,7 +36,7 @@ def build_parser() -> Parser:
 
 def _optimize(command: Parser) -> None:
     command.add_argument("model", metavar="IN", type=Path, help="the model to read")
-    command.add_argument("output", metavar="OUT", type=Path, help="where to write; may be IN")
+    command.add_argument("output", metavar="OUT", help="where to write; may be IN")
     _target(command)
     _inputs(command)
     _report(command)

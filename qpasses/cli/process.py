@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import gc
+import io
 import os
 import signal
 import sys
@@ -12,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 _STOPPING = [one for one in signal.Signals if one.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _RETRY_SECONDS = 0.02
@@ -20,6 +22,26 @@ _RETRY_SECONDS = 0.02
 
 class _Stopped(BaseException):
     """Unwinds the run, so that it removes its staged files and ends its child."""
+
+
+class _Pipe(io.FileIO):
+    """Drops what its reader no longer takes, so that the run goes on to its own exit code."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EINVAL):  # Windows gives the second.
+                raise
+            return len(data)
+
+
+def _sturdy(stream: TextIO) -> TextIO:
+    """Give a stream that survives a closed pipe, and characters that its encoding lacks."""
+    buffer = (
+        stream.buffer if stream.isatty() else io.BufferedWriter(_Pipe(stream.fileno(), "w", False))
+    )
+    return io.TextIOWrapper(buffer, stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def run_to_exit(main: Callable[[], int]) -> NoReturn:
@@ -37,13 +59,13 @@ def run_to_exit(main: Callable[[], int]) -> NoReturn:
     gc.disable()
     # Else numpy's idle threads spin at import, on the cores that the child needs for its own.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # A rules file may load onnxruntime here.
+    sys.stdout, sys.stderr = (stream and _sturdy(stream) for stream in (sys.stdout, sys.stderr))
     status = 0
     try:
         _handle_signals(stop)
         status = main()
         _handle_signals(signal.SIG_IGN)
-    except BrokenPipeError:
-        pass  # The reader of the report has seen enough.
     except BaseException:
         if not received:  # A library may have turned _Stopped into an error of its own.
             raise
@@ -70,7 +92,7 @@ def _exit(status: int, received: int | None) -> NoReturn:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()
-    if received:
+    if received and sys.platform != "win32":  # There a raised signal exits with 3.
         signal.signal(received, signal.SIG_DFL)
         signal.raise_signal(received)
     os._exit(128 + received if received else status)

@@ -9,15 +9,10 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from qpasses import ops
 from qpasses.graph.constants import Const
 
-MICROSOFT = "com.microsoft"
-
-RANDOM = frozenset({
-    "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
-    "RandomUniformLike",
-})  # fmt: skip
-
+RANDOM = frozenset(one.name for one in ops.operators(ops.Trait.RANDOM))
 COMMUTATIVE = frozenset({
     "Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Mul", "Or", "Xor",
 })  # fmt: skip
@@ -71,6 +66,11 @@ def signature_of(node: ir.Node) -> Signature | None:
     return signature(node.domain, node.op_type, node.version)
 
 
+def definition(node: ir.Node) -> ops.Operator:
+    """Give the description of the node's operator, which is blank if it has none."""
+    return ops.lookup(node.domain, node.op_type)
+
+
 def operator(node: ir.Node) -> str:
     """The operator's full name: `Relu`, or `com.microsoft.Gelu`."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
@@ -86,9 +86,9 @@ def producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
     return node if node is not None and operator(node) in operators else None
 
 
-def input_at(node: ir.Node, position: int) -> ir.Value | None:
+def input_at(node: ir.Node, position: int | None) -> ir.Value | None:
     """An optional input, whether it is left blank or left off."""
-    return node.inputs[position] if position < len(node.inputs) else None
+    return node.inputs[position] if position is not None and position < len(node.inputs) else None
 
 
 def operand(node: ir.Node, position: int = 0) -> ir.Value:
@@ -100,17 +100,26 @@ def operand(node: ir.Node, position: int = 0) -> ir.Value:
 
 def named_input(node: ir.Node, name: str) -> ir.Value | None:
     known = signature_of(node)
-    if known is None or name not in known.inputs:
-        return None
-    return input_at(node, known.inputs.index(name))
+    names = known.inputs if known else definition(node).input_names
+    return input_at(node, names.index(name)) if name in names else None
+
+
+def weight_position(node: ir.Node) -> int | None:
+    """Tell which input is the weight; None if the node is no matmul or convolution."""
+    return definition(node).find(definition(node).weight)
+
+
+def quantized_inputs(node: ir.Node) -> list[tuple[ir.Value, ops.QuantizedInput]]:
+    """List the codes that the node reads, each with where its parameters stand."""
+    layout = definition(node).quantized_inputs
+    return [(codes, at) for at in layout if (codes := input_at(node, at.codes))]
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """The attribute's value, else the schema's default, else `default`."""
     if (stated := node.attributes.get(name)) is not None:
         return stated.value
-    known = signature_of(node)
-    implied = known.defaults.get(name) if known else None
+    implied = (signature_of(node) or definition(node)).defaults.get(name)
     return default if implied is None else implied
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qpasses.graph.constants import Array, Const
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, producer
+from qpasses.graph.operators import attribute, input_at, operand, producer
 from qpasses.graph.sizes import dims
+from qpasses.ops import MICROSOFT
 
 QUANTIZE = ("QuantizeLinear", f"{MICROSOFT}.QuantizeLinear")
 DEQUANTIZE = ("DequantizeLinear", f"{MICROSOFT}.DequantizeLinear")

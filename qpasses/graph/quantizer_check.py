@@ -8,22 +8,20 @@ import onnx_ir as ir
 
 from qpasses.errors import InvalidModelError
 from qpasses.graph.operators import (
-    MICROSOFT,
     attribute,
+    definition,
     describe,
     input_at,
     operand,
     operator,
+    quantized_inputs,
 )
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type, is_single
-from qpasses.graph.quantized_inputs import Positions, quantized_inputs
 from qpasses.graph.sizes import Dim, Dims, dims, product
 from qpasses.graph.structure import walk
+from qpasses.ops import MICROSOFT, QuantizedInput, Trait
 
 _SCALE_TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "FLOAT8E8M0")
-
-_PRODUCTS = ("Conv", "Gemm", "MatMul", "QAttention")
-"""Parts of the names of operators whose last quantized input may have a vector of parameters."""
 
 
 def check_quantizers(graph: ir.Graph) -> None:
@@ -61,9 +59,9 @@ def _type_faults(
 
 
 def _operand_faults(
-    node: ir.Node, codes: ir.Value, at: Positions, is_weight: bool
+    node: ir.Node, codes: ir.Value, at: QuantizedInput, is_weight: bool
 ) -> Iterator[str]:
-    scale = None if at.scale is None else input_at(node, at.scale)
+    scale = input_at(node, at.scale)
     zero_point = input_at(node, at.zero_point)
     yield from _type_faults(codes.dtype, scale, zero_point)
     if (expected := _channels(node, dims(codes), is_weight)) is None:
@@ -75,9 +73,10 @@ def _operand_faults(
 
 def _channels(node: ir.Node, shape: Dims | None, is_weight: bool) -> Dims | None:
     """The shape that a vector of parameters must have, or None if there is no telling."""
-    is_conv = "Conv" in node.op_type
-    if not any(part in node.op_type for part in _PRODUCTS):
-        return () if node.op_type.startswith("QLinear") else None
+    described = definition(node)
+    is_conv = described.has(Trait.CONVOLUTION)
+    if not described.has(Trait.INTEGER) or not described.weight:
+        return () if described.result else None
     if not is_weight:
         return () if is_conv else None
     return (shape[0 if is_conv or attribute(node, "transB") else -1],) if shape else None

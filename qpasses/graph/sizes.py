@@ -8,6 +8,9 @@ from typing import TypeAlias, cast
 
 import onnx_ir as ir
 
+PLACEHOLDERS = frozenset({None, "", "?", "*", "-1", "None", "unk", "unknown", "dynamic"})
+"""What exporters write for a size that has no name."""
+
 Monomial: TypeAlias = tuple[str, ...]
 """Symbols multiplied together, sorted. The empty one is the number 1."""
 

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from qpasses.graph.operators import attribute
 from qpasses.graph.sizes import dims
-from qpasses.inference.facts import Fact, infers
+from qpasses.inference.facts import infers
 from qpasses.inference.symbols import Symbols
+from qpasses.ops import Fact
 
 
 @infers("If")

@@ -10,8 +10,9 @@ from qpasses.graph.operators import attribute, operand
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, code_type
 from qpasses.graph.sizes import dims
 from qpasses.inference.arithmetic import computed_contents, fits
-from qpasses.inference.facts import Fact, infers
+from qpasses.inference.facts import infers
 from qpasses.inference.symbols import Symbols
+from qpasses.ops import Fact
 
 
 @infers(

@@ -11,19 +11,17 @@ from qpasses.graph.operators import operator, signature_of
 from qpasses.graph.sizes import Dim, Dims, dims
 from qpasses.graph.structure import graphs, walk
 from qpasses.inference import (  # noqa: F401
-    contrib,
     control_flow,
     elementwise,
     layers,
     movement,
     shapes,
 )
-from qpasses.inference.facts import TRANSFERS, Fact
+from qpasses.inference.described import infer_described
+from qpasses.inference.facts import TRANSFERS
 from qpasses.inference.from_schema import SchemaInference
 from qpasses.inference.symbols import Symbols
-
-# Exporters write these for "any size"; two of them need not agree.
-PLACEHOLDERS = frozenset({None, "", "?", "*", "-1", "None", "unk", "unknown", "dynamic"})
+from qpasses.ops import Fact
 
 
 class Inference:
@@ -58,25 +56,20 @@ class Inference:
         return changed
 
     def _facts(self, node: ir.Node) -> list[Fact]:
-        if transfer := TRANSFERS.get(operator(node)):
-            try:
-                found = transfer(node, self.symbols)
-            except (IndexError, ValueError, ZeroDivisionError):
-                return []  # The node cannot run on these shapes; it may sit in a branch not taken.
-            if found is not None:
-                return found if isinstance(found, list) else [found]
+        try:
+            found = TRANSFERS.get(operator(node), infer_described)(node, self.symbols)
+        except (IndexError, ValueError, ZeroDivisionError):
+            return []  # The node cannot run on these shapes; it may sit in a branch not taken.
+        if found is not None:
+            return found if isinstance(found, list) else [found]
         signature = signature_of(node)
         return self._schemas.infer(node, signature) if signature else []
 
     def _declared(self, value: ir.Value) -> list[Dim | None] | None:
+        """Give the fixed sizes. Runtimes do not enforce names, so each open size is on its own."""
         if value.shape is None:
             return None
-        return [self._declared_size(size) for size in value.shape]
-
-    def _declared_size(self, size: int | ir.SymbolicDim) -> Dim | None:
-        if isinstance(size, int):
-            return size if size >= 0 else None
-        return None if size.value in PLACEHOLDERS else self.symbols.opaque("input", size.value)
+        return [size if isinstance(size, int) and size >= 0 else None for size in value.shape]
 
     def _store(self, value: ir.Value, fact: Fact) -> bool:
         dtype, shape = value.dtype, dims(value)

@@ -11,7 +11,7 @@ from qpasses.graph.constants import Const
 from qpasses.graph.contents import MAX_ELEMENTS
 from qpasses.graph.operators import Signature
 from qpasses.graph.sizes import dims
-from qpasses.inference.facts import Fact
+from qpasses.ops import Fact
 
 
 class SchemaInference:

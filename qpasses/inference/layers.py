@@ -13,9 +13,10 @@ from qpasses.graph.layout import REDUCTIONS
 from qpasses.graph.operators import attribute, integers, named_input, operand
 from qpasses.graph.sizes import Dim, Dims, dims, product
 from qpasses.inference.arithmetic import fits
-from qpasses.inference.facts import Fact, infers
+from qpasses.inference.facts import infers
 from qpasses.inference.shapes import requested_shape
 from qpasses.inference.symbols import Symbols
+from qpasses.ops import Fact
 
 
 def matmul_dims(left: Dims | None, right: Dims | None, symbols: Symbols) -> Dims | None:

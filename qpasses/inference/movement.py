@@ -12,8 +12,9 @@ from qpasses.graph.contents import contents
 from qpasses.graph.operators import attribute, integers, named_input, operand
 from qpasses.graph.sizes import Dim, Dims, dims, rank, static_dims
 from qpasses.graph.slices import TO_THE_END, Window, listed, sliced, windows
-from qpasses.inference.facts import Fact, infers
+from qpasses.inference.facts import infers
 from qpasses.inference.symbols import Symbols, at_least
+from qpasses.ops import Fact
 
 
 def _moved(value: ir.Value, move: Callable[[Array], Array]) -> Dims | None:
@@ -78,9 +79,10 @@ def concat(node: ir.Node, symbols: Symbols) -> Fact:
         return Fact(dtype)
     axis = attribute(node, "axis") % len(shapes[0])
     # onnxruntime lets an input with no elements disagree with the others about every axis.
+    # A cache, which comes first, is the one that is often empty.
     binding = [shape for shape in shapes if 0 not in shape] or shapes
     result: list[Dim | None] = [
-        next((size for size in sizes if isinstance(size, int)), sizes[0])
+        next((size for size in sizes if isinstance(size, int)), sizes[-1])
         for sizes in zip(*binding, strict=True)
     ]
     result[axis] = sum(known[axis] for known in shapes) if len(shapes) == len(node.inputs) else None

@@ -17,8 +17,9 @@ from qpasses.graph.sizes import (
     product,
     static_dims,
 )
-from qpasses.inference.facts import Fact, infers
+from qpasses.inference.facts import infers
 from qpasses.inference.symbols import Symbols, at_least
+from qpasses.ops import Fact
 
 _INT64 = ir.DataType.INT64
 

@@ -5,23 +5,53 @@ from __future__ import annotations
 import filecmp
 import itertools
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import cached_property
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qpasses.errors import InvalidModelError, OutputError
 from qpasses.model import formats
-from qpasses.model.stored import StoredModel, read
+from qpasses.model.stored import DATA_SUFFIX, StoredModel, read
+from qpasses.options import StrPath
 
 
 class Destination:
-    def __init__(self, named: Path, source: StoredModel | None, external: bool) -> None:
-        self.path = _through_link(named, external)
+    def __init__(
+        self, named: StrPath, source: StoredModel | None, external: bool, reserved: Iterable[Path]
+    ) -> None:
+        """`reserved` are the run's other files, whose names the data may not take."""
+        if os.path.basename(named) in ("", "."):  # noqa: PTH119  Path drops a final slash.
+            raise OutputError(f"{named}: it is a folder; name a file in it")
+        self.path = _through_link(Path(named), external)
         in_place = source is not None and source.path == Path(os.path.realpath(named))
         self._source_data = source.data_files if source and not in_place else frozenset()
+        self._data_suffix = source.data_suffix if source else DATA_SUFFIX
+        self._reserved = {Path(os.path.realpath(path)) for path in reserved}
         if fault := self._fault():
             raise OutputError(f"{named}: {fault}")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs from moving files into the folder. A killed process lets go."""
+        if sys.platform == "win32":
+            handle = None
+            while handle is None:
+                with suppress(FileExistsError):
+                    flags = os.O_CREAT | os.O_EXCL | os.O_TEMPORARY
+                    handle = os.open(self.path.with_name(".qpasses-lock"), flags)
+                time.sleep(0.01)
+        else:
+            import fcntl
+
+            handle = os.open(self.path.parent, os.O_RDONLY)
+            with suppress(OSError):  # Some network file systems cannot lock a folder.
+                fcntl.flock(handle, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            os.close(handle)
 
     def _fault(self) -> str | None:
         path = self.path
@@ -35,19 +65,19 @@ class Destination:
             return "it is a folder; name a file in it" if path.is_dir() else "it is not a file"
         if not os.access(path, os.W_OK):
             return "the file is read-only"
-        if path in self._source_data or (not formats.form_of(path) and path in self._others_data):
+        if path in self._source_data or (not formats.form_of(path) and path in self._others_data()):
             return "it holds the external data of a model; choose another name"
         return None
 
     def data_path(self, staged: Path) -> Path:
         """The first name that is free, holds these very bytes, or serves only the old model."""
-        own = _data_files(self.path)
+        own = data_files(self.path) - self._others_data()
         return next(
             path
             for path in self._data_paths()
             if not os.path.lexists(path)
             or is_copy_of(path, staged)
-            or (path in own and path not in self._others_data and _is_plain_file(path))
+            or (path in own and _is_plain_file(path))
         )
 
     def spare_data_path(self) -> Path:
@@ -55,16 +85,16 @@ class Destination:
 
     def _data_paths(self) -> Iterator[Path]:
         stem = "".join(letter if letter.isprintable() else "_" for letter in self.path.name)
-        yield self.path.with_name(f"{stem}.data")
-        for number in itertools.count(1):
-            yield self.path.with_name(f"{stem}.{number}.data")
+        for number in itertools.count():
+            path = self.path.with_name(f"{stem}{f'.{number}' if number else ''}{self._data_suffix}")
+            if path not in self._reserved:
+                yield path
 
-    @cached_property
     def _others_data(self) -> frozenset[Path]:
         """The data files of the input, and of the other models in this folder."""
         files = filter(Path.is_file, self.path.parent.iterdir())
         others = (one for one in files if formats.may_be_model(one) and one.resolve() != self.path)
-        return self._source_data.union(*map(_data_files, others))
+        return self._source_data.union(*map(data_files, others))
 
 
 def _through_link(named: Path, external: bool) -> Path:
@@ -79,10 +109,18 @@ def _through_link(named: Path, external: bool) -> Path:
     return real
 
 
-def _data_files(model: Path) -> frozenset[Path]:
+def data_files(model: Path) -> frozenset[Path]:
+    """Give the external data of a model file. A pipe is left unread."""
     with suppress(InvalidModelError):
-        return read(model).data_files
+        return read(model).data_files if model.is_file() else frozenset()
     return frozenset()
+
+
+def is_same_file(first: StrPath, second: StrPath) -> bool:
+    """Tell whether two names lead to one file, through links too. Neither need exist."""
+    with suppress(OSError):
+        return Path(first).samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def is_copy_of(path: Path, staged: Path) -> bool:

@@ -21,7 +21,7 @@ class DataFiles:
     def __init__(self, *folders: Path, owner: object = None) -> None:
         self._folders = [Path(os.path.realpath(folder)) for folder in folders]
         self._owner = owner
-        self._found: dict[str, Path] = {}
+        self.locations: dict[str, Path] = {}
         self.sizes: dict[Path, int] = {}
         """The files found so far, by real path."""
 
@@ -43,10 +43,10 @@ class DataFiles:
         return FileTensor(tensor, path, int(offset), self._owner)
 
     def locate(self, location: str) -> Path:
-        if location not in self._found:
-            path = self._found[location] = self._resolve(location)
+        if location not in self.locations:
+            path = self.locations[location] = self._resolve(location)
             self.sizes[path] = path.stat().st_size
-        return self._found[location]
+        return self.locations[location]
 
     def _resolve(self, location: str) -> Path:
         subject = f"the external data {location!r}"
@@ -54,7 +54,8 @@ class DataFiles:
             raise InvalidModelError(f"{subject} is not a file name")
         if PurePath(location).anchor or PurePath(os.path.normpath(location)).parts[:1] == ("..",):
             raise InvalidModelError(f"{subject} lies outside the model's folder")
-        named = (Path(os.path.realpath(folder / location)) for folder in self._folders)
+        name = os.fsdecode(location.encode())  # A model's text is UTF-8 in every locale.
+        named = (Path(os.path.realpath(folder / name)) for folder in self._folders)
         if (path := next(filter(os.path.isfile, named), None)) is None:
             raise InvalidModelError(f"{subject} is missing; put it beside the model")
         if not any(map(path.is_relative_to, self._folders)):

@@ -14,9 +14,14 @@ from typing import Any
 import onnx
 from onnx import AttributeProto
 
-from qpasses.graph.operators import MICROSOFT
+from qpasses.ops import Operator, lookup
 
-_INT, _INTS = AttributeProto.INT, AttributeProto.INTS
+_TYPES = {
+    int: AttributeProto.INT,
+    float: AttributeProto.FLOAT,
+    str: AttributeProto.STRING,
+    list: AttributeProto.INTS,
+}
 _ATTRIBUTE_TYPES = frozenset(AttributeProto.AttributeType.values()) - {AttributeProto.UNDEFINED}
 _UNBOUNDED = range(1, 2**31)
 
@@ -33,54 +38,13 @@ class Form:
     """onnxruntime adds inputs to its operators without raising their version."""
 
 
-ONNXRUNTIME_FORMS = {
-    "Attention": Form("xx", {"num_heads": _INT}),
-    "BiasGelu": Form("xx"),
-    "DequantizeLinear": Form("xx", optional={"axis": _INT}),
-    "DynamicQuantizeLSTM": Form("xxx?????xxxx", outputs=range(4)),
-    "DynamicQuantizeMatMul": Form("xxx"),
-    "EmbedLayerNormalization": Form("x?xx?xx"),
-    "FastGelu": Form("x"),
-    "FusedConv": Form("xx"),
-    "FusedGemm": Form("xx"),
-    "FusedMatMul": Form("xx"),
-    "GatherBlockQuantized": Form("xxx"),
-    "Gelu": Form("x"),
-    "GroupQueryAttention": Form("x????xx", {"num_heads": _INT, "kv_num_heads": _INT}),
-    "MatMulBnb4": Form("xxx", {"K": _INT, "N": _INT, "block_size": _INT, "quant_type": _INT}),
-    "MatMulIntegerToFloat": Form("xxxx"),
-    "MatMulNBits": Form("xxx", {"K": _INT, "N": _INT, "block_size": _INT}, {"bits": _INT}),
-    "MultiHeadAttention": Form("x", {"num_heads": _INT}),
-    "NhwcMaxPool": Form("x", {"kernel_shape": _INTS}),
-    "QAttention": Form("xxxxx", {"num_heads": _INT}),
-    "QEmbedLayerNormalization": Form("x?xx?xx?xx?xxxx?xx"),
-    "QGemm": Form("xxxxxx"),
-    "QLinearAdd": Form("xx?xx?x"),
-    "QLinearAveragePool": Form("xx?x", {"kernel_shape": _INTS}),
-    "QLinearConcat": Form("xx*", {"axis": _INT}),
-    "QLinearConv": Form("xxxxxxxx"),
-    "QLinearGlobalAveragePool": Form("xxxxx"),
-    "QLinearLeakyRelu": Form("xx?x"),
-    "QLinearMul": Form("xx?xx?x"),
-    "QLinearSigmoid": Form("xx?x"),
-    "QLinearSoftmax": Form("xx?xx", {"opset": _INT}),
-    "QLinearWhere": Form("xxxxxxxxx"),
-    "QuantizeLinear": Form("xx", optional={"axis": _INT}),
-    "QuickGelu": Form("x"),
-    "RotaryEmbedding": Form("xxxx"),
-    "SimplifiedLayerNormalization": Form("xx"),
-    "SkipLayerNormalization": Form("xxx"),
-    "SkipSimplifiedLayerNormalization": Form("xxx"),
-}
-
-
 def faults(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Iterator[str]:
     domain, op_type = canonical_domain(node.domain), node.op_type
     if not (op_type and type(op_type) is type(domain) is type(node.name) is str):
         yield "has no operator, or a name that is not UTF-8"
     if not domain and domain not in opsets:
         yield "needs an opset, and the model imports none"
-    form = _form(domain, op_type, opsets.get(domain, 1))
+    form = _form(domain, op_type, opsets.get(domain, 1)) or described_form(lookup(domain, op_type))
     if attributes := node.attribute:
         yield from _attribute_faults(node, form)
         if form and not domain:
@@ -141,14 +105,23 @@ def _attributes_of_other_opsets(node: onnx.NodeProto, form: Form, opset: int) ->
 
 @cache
 def _form(domain: str, op_type: str, opset: int) -> Form | None:
-    if domain == MICROSOFT or op_type == "SimplifiedLayerNormalization":
-        return ONNXRUNTIME_FORMS.get(op_type) if domain in ("", MICROSOFT) else None
     if not onnx.defs.has(op_type, domain):
         return None
     if onnx.defs.has(op_type, opset, domain):
         return _from_schema(onnx.defs.get_schema(op_type, opset, domain))
     # onnxruntime writes LayerNormalization and others at opsets from before ONNX had them.
     return _from_schema(onnx.defs.get_schema(op_type, domain))
+
+
+@cache
+def described_form(operator: Operator) -> Form | None:
+    if not operator.inputs:
+        return None
+    letters = "".join(name[-1] if name[-1] in "?*" else "x" for name in operator.inputs.split())
+    required = {k: _TYPES[v] for k, v in operator.attributes.items() if isinstance(v, type)}
+    optional = {k: _TYPES[type(v)] for k, v in operator.defaults.items() if v is not None}
+    least = 0 if operator.name.endswith("LSTM") else 1  # Each of its outputs is optional.
+    return Form(letters, required, optional, outputs=range(least, 2**31))
 
 
 def _from_schema(schema: Any) -> Form:

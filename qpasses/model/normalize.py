@@ -14,7 +14,6 @@ from onnx import TensorProto
 
 from qpasses.errors import InvalidModelError
 from qpasses.graph.names import Names
-from qpasses.graph.operators import MICROSOFT
 from qpasses.graph.structure import graphs
 from qpasses.model import stowaways
 from qpasses.model.graph_check import check
@@ -22,6 +21,7 @@ from qpasses.model.protos import bodies
 from qpasses.model.sources import converting, swap_tensors
 from qpasses.model.stored import StoredModel, blaming
 from qpasses.model.tensors import EmbeddedTensor, FileTensor
+from qpasses.ops import MICROSOFT
 
 FIRST_IR_WITH_OVERRIDES = 4
 _STORED = "qpasses.stored"

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import shutil
+import stat
 import tempfile
+import uuid
 import weakref
 from pathlib import Path
+
+_PRIVATE = stat.S_IRWXU | stat.S_ISVTX
+"""Not plain 0o700: on Windows that sets an owner-only ACL, which files keep when they move out."""
 
 
 class Scratch:
     def __init__(self, parent: Path | None = None) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=".qpasses-", dir=parent)).resolve()
+        self.path = Path(parent or tempfile.gettempdir(), f".qpasses-{uuid.uuid4().hex}").resolve()
+        self.path.mkdir(_PRIVATE)
         self._finalizer = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
     def remove(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -41,6 +41,13 @@ class Weight:
 
     def __len__(self) -> int:
         return self.data.nbytes
+
+    @property
+    def source(self) -> Hashable:
+        """Equal for weights that are one range of one file, as a tied embedding and head may be."""
+        if isinstance(data := self.data, ir.ExternalTensor):
+            return data.location, data.offset, data.nbytes
+        return id(data)
 
     def write(self, file: BinaryIO) -> None:
         if isinstance(self.data, ir.ExternalTensor):
@@ -105,14 +112,15 @@ class Skeleton:
                 file.write(piece)
 
     def write_weights(self, file: BinaryIO) -> list[int]:
-        """Write the weights as external data; give their offsets."""
-        offsets = []
+        """Write the weights as external data; give their offsets. Shared bytes stay shared."""
+        offsets: dict[Hashable, int] = {}
         for weight in self.weights:
-            alignment = _PAGE_ALIGNMENT if len(weight) >= _MAPPED_FROM else _ALIGNMENT
-            file.write(bytes(-file.tell() % alignment))
-            offsets.append(file.tell())
-            weight.write(file)
-        return offsets
+            if weight.source not in offsets:
+                alignment = _PAGE_ALIGNMENT if len(weight) >= _MAPPED_FROM else _ALIGNMENT
+                file.write(bytes(-file.tell() % alignment))
+                offsets[weight.source] = file.tell()
+                weight.write(file)
+        return [offsets[weight.source] for weight in self.weights]
 
     def referring_to(self, location: str, offsets: list[int]) -> onnx.ModelProto:
         for weight, offset in zip(self.weights, offsets, strict=True):

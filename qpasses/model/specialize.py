@@ -13,9 +13,9 @@ import onnx
 import onnx_ir as ir
 
 from qpasses.errors import UsageError
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import PLACEHOLDERS, dims
 from qpasses.graph.structure import defined_in, graphs, walk
-from qpasses.inference.engine import PLACEHOLDERS, Inference
+from qpasses.inference.engine import Inference
 from qpasses.model.interface import inferred_view
 from qpasses.model.normalize import FIRST_IR_WITH_OVERRIDES, to_ir
 from qpasses.model.stored import StoredModel

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from qpasses.model.limits import MAX_MESSAGE_BYTES
 from qpasses.model.scratch import Scratch
 from qpasses.model.skeleton import Skeleton
 from qpasses.model.stored import StoredModel
+from qpasses.options import StrPath
 
 
 class Staging:
@@ -33,17 +34,19 @@ class Staging:
 
     def __init__(
         self,
-        destination: Path | None,
+        destination: StrPath | None,
         source: StoredModel | None = None,
         external: bool | None = None,
+        reserved: Iterable[Path] = (),
     ) -> None:
         self._label = destination or "the temporary folder"
         self._external = bool(source and source.data_files) if external is None else external
-        self._data: Path | None = None
-        """The staged data file, unless the destination has the same already."""
-        self._bridge: tuple[Path, Path] | None = None
+        self._with_data: tuple[Skeleton, list[int]] | None = None
+        """The model that has a data file, and the offsets of its weights there."""
         with self._writing():
-            self._destination = destination and Destination(destination, source, self._external)
+            self._destination = None
+            if destination is not None:
+                self._destination = Destination(destination, source, self._external, reserved)
             place = self._destination.path if self._destination else None
             self._scratch = Scratch(place and place.parent)
             self.path = self._scratch.path / (place.name if place else "model.onnx")
@@ -62,29 +65,28 @@ class Staging:
 
     def commit(self) -> None:
         if self._destination:
-            with self._writing():
-                self._move_to(self._destination.path)
+            with self._writing(), self._destination.locked():
+                self._move_to(self._destination)
             self.path = self._destination.path
             self.discard()
 
     def discard(self) -> None:
         self._scratch.remove()
 
+    @property
+    def _data(self) -> Path:
+        return self._scratch.path / ("weights" if self.path.name != "weights" else "data")
+
     def _write_with_data(self, skeleton: Skeleton) -> None:
-        data = self.path.with_name(f"{self.path.name}.data")
-        with data.open("wb") as file:
-            offsets = skeleton.write_weights(file)
-        if self._destination:
-            final = self._destination.data_path(data)
-            is_there = is_copy_of(final, data)
-            data = data.rename(data.with_name(final.name))
-            self._data = None if is_there else data
-            if final.exists() and not is_there:
-                bridge = self.path.with_name(f"bridge-{self.path.name}")
-                spare = data.with_name(self._destination.spare_data_path().name)
-                self._encode(bridge, skeleton.referring_to(spare.name, offsets))
-                self._bridge = bridge, shutil.copyfile(data, spare)
-        self._encode(self.path, skeleton.referring_to(data.name, offsets))
+        with self._data.open("wb") as file:
+            self._with_data = skeleton, skeleton.write_weights(file)
+        self._point_at(self._data)
+
+    def _point_at(self, data: Path) -> None:
+        """Write the staged model so that it finds its weights under this file's name."""
+        assert self._with_data is not None
+        skeleton, offsets = self._with_data
+        self._encode(self.path, skeleton.referring_to(os.fsencode(data.name).decode(), offsets))
 
     def _encode(self, path: Path, proto: onnx.ModelProto) -> None:
         if not formats.can_express(path, proto):
@@ -94,24 +96,40 @@ class Staging:
             )
         path.write_bytes(formats.encode(path, proto))
 
-    def _move_to(self, place: Path) -> None:
-        if place.exists():
-            for staged in self._scratch.path.iterdir():
-                _flush(staged)
-                shutil.copymode(place, staged)
-        if self._data is None:
-            self.path.replace(place)
-        elif self._bridge is None:
-            _move_pair(self.path, self._data, place)
+    def _move_to(self, destination: Destination) -> None:
+        """Choose the data's name only now: another run may have written here in the meantime."""
+        place = destination.path
+        if self._with_data is None:
+            _replace(self.path, place, like=place)
+            return
+        final = destination.data_path(self._data)
+        if is_copy_of(final, self._data):
+            self._point_at(final)
+            _replace(self.path, place, like=place)
+        elif not final.exists():
+            self._move_pair(self._data, final, place)
         else:
             # The old model needs the data's name until it is gone, so a copy of the new model
             # that knows its data by a spare name holds the place meanwhile.
-            bridge, spare = self._bridge
-            _move_pair(bridge, spare, place)
+            spare = destination.spare_data_path()
+            self._move_pair(
+                shutil.copyfile(self._data, self._data.with_name(spare.name)), spare, place
+            )
             with suppress(OSError):  # The new model is in place, whatever happens now.
-                self._data.replace(place.with_name(self._data.name))
-                self.path.replace(place)
-                place.with_name(spare.name).unlink()
+                self._point_at(final)
+                _replace(self._data, final, like=place)
+                _replace(self.path, place, like=place)
+                spare.unlink()
+
+    def _move_pair(self, data: Path, final: Path, place: Path) -> None:
+        """Move the model and its data, or neither. The data's final name must be free."""
+        self._point_at(final)
+        try:
+            _replace(data, final, like=place)
+            _replace(self.path, place, like=place)
+        finally:
+            if self.path.exists() and not data.exists():
+                final.unlink()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -121,18 +139,10 @@ class Staging:
             raise OutputError(f"{self._label}: {(error.strerror or str(error)).lower()}") from error
 
 
-def _move_pair(model: Path, data: Path, place: Path) -> None:
-    """Move both or neither. The data's name must be free."""
-    moved = place.with_name(data.name)
-    try:
-        data.replace(moved)
-        model.replace(place)
-    finally:
-        if model.exists() and not data.exists():
-            moved.unlink()
-
-
-def _flush(path: Path) -> None:
-    """A file that replaces another must reach the disk first, or a power cut loses both."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+def _replace(staged: Path, final: Path, like: Path) -> None:
+    """Rename the file, with the permissions of the model that it replaces, if there is one."""
+    if like.exists():
+        with staged.open("r+b") as file:
+            os.fsync(file.fileno())  # Else a power cut loses both the old file and the new.
+        shutil.copymode(like, staged)
+    staged.replace(final)

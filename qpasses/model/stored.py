@@ -22,6 +22,7 @@ from qpasses.options import StrPath
 
 ModelSource: TypeAlias = StrPath | onnx.ModelProto | ir.Model
 
+DATA_SUFFIX, _OPTIMUM_DATA_SUFFIX = ".data", "_data"
 _IN_MEMORY = "the model"
 _EMBEDDED_BYTES, _MOST_EMBEDDED_BYTES = 2**24, 2**29
 
@@ -40,6 +41,8 @@ class StoredModel:
     """The real paths of the external data that the source named."""
     owner: object = field(default=None, repr=False)
     """Keeps `folder` in being, if it is temporary."""
+    data_suffix: str = DATA_SUFFIX
+    """What follows a model's name in that of its data. Optimum and transformers.js rely on it."""
     stamps: Mapping[Path, object] = field(default_factory=dict, repr=False)
     """The state of each file when the model was read."""
 
@@ -87,7 +90,15 @@ def _read_file(path: Path) -> StoredModel:
     files.sizes.pop(real, None)
     size += sum(files.sizes.values())
     stamps |= {file: _stamp(file) for file in files.sizes}
-    return replace(stored, size=size, path=real, data_files=frozenset(files.sizes), stamps=stamps)
+    is_optimum = any(f".onnx{_OPTIMUM_DATA_SUFFIX}" in name for name in files.locations)
+    return replace(
+        stored,
+        size=size,
+        path=real,
+        data_files=frozenset(files.sizes),
+        data_suffix=_OPTIMUM_DATA_SUFFIX if is_optimum else DATA_SUFFIX,
+        stamps=stamps,
+    )
 
 
 def _stamp(path: Path) -> object:
@@ -119,7 +130,7 @@ def _store(skeleton: Skeleton, size: int, label: str) -> StoredModel:
     paths = {Path(location) for location in {tensor.location for tensor in on_disk}}
     folder = Path(os.path.commonpath([path.parent for path in paths])) if paths else Path.cwd()
     locations = {path: path.relative_to(folder).as_posix() for path in paths}
-    if not all(map(str.isprintable, locations.values())):
+    if not all(map(str.isprintable, [str(folder), *locations.values()])):
         return _spill(skeleton, size, label)  # Such a name may not be text that protobuf takes.
     for weight in skeleton.weights:
         if isinstance(data := weight.data, FileTensor):

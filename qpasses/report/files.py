@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from qpasses.errors import OutputError, UsageError
+from qpasses.errors import OutputError
 
 
-def check_writable(path: Path, models: Iterable[Path]) -> None:
+def check_writable(path: Path) -> None:
     """Find out before the work, and before a model is moved into place."""
-    if any(path.resolve() == model.resolve() for model in models):
-        raise UsageError(f"--report {path} would overwrite a model; name another file")
     try:
         with path.open("a") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
             pass

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from qpasses.graph.constants import Array
 from qpasses.graph.names import Names
-from qpasses.graph.operators import Signature, signature
+from qpasses.graph.operators import Signature, attribute, named_input, signature
 from qpasses.graph.quantization import QuantParams
 from qpasses.graph.structure import walk
 from qpasses.history import Statement
@@ -141,6 +141,12 @@ class Builder:
 
     def dequantize(self, codes: Operand, params: QuantParams) -> ir.Value:
         return self.DequantizeLinear(codes, params.scale, params.zero_point, **params.attributes)
+
+    def ignore(self, *names: str) -> None:
+        """Declare that these attributes or inputs of the root make no difference to the result."""
+        for name in names:  # The engine takes a look at one as the rule's word for it.
+            attribute(self.root, name)
+            named_input(self.root, name)
 
     def require_opset(self, opset: int, feature: str) -> None:
         """Decline below this opset. For a lowering, the model is upgraded instead."""

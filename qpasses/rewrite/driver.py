@@ -9,10 +9,12 @@ import onnx_ir as ir
 
 from qpasses.errors import QpassesError, RuleError
 from qpasses.graph.operators import describe
+from qpasses.rewrite.accounting import accounting_for
+from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.pattern import Matcher
 from qpasses.rewrite.provenance import provenance
-from qpasses.rewrite.steps import Rule, Step
+from qpasses.rewrite.steps import Replacement, Rule, Step
 
 _SPARE_GENERATIONS = 200
 _INDEXED_INPUTS = 2
@@ -81,7 +83,13 @@ def _apply(
     editor: Editor, rule: Rule, root: ir.Node, arguments: dict[str, object], matched: list[ir.Node]
 ) -> bool:
     editor.step = rule
-    return editor.rewrite(root, lambda b: rule.function(b, **arguments), matched)
+
+    def build(b: Builder) -> Replacement:
+        bound = [getattr(one, "value", one) for one in arguments.values()]
+        with accounting_for(matched, bound):
+            return rule.function(b, **arguments)
+
+    return editor.rewrite(root, build, matched)
 
 
 def crashed(step: Step, error: Exception, where: str = "") -> RuleError:

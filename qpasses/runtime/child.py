@@ -16,6 +16,8 @@ from typing import Any
 _PIPE_BYTES = 1 << 18
 _LEAN = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 """numpy starts no threads, and memory that one thread frees is there for the others."""
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+"""Both runtimes report to their makers by default, and read these as they are imported."""
 
 
 class Died(Exception):
@@ -34,7 +36,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             pipesize=_PIPE_BYTES,
-            env=os.environ | _LEAN | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | _LEAN | _NO_TELEMETRY | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         self.alive = True
         self._tickets = itertools.count()

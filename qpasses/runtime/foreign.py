@@ -21,8 +21,6 @@ Session: TypeAlias = Callable[[Sample], Sequence[Any]]
 
 
 def _openvino(path: Path, outputs: Sequence[str]) -> Session:
-    # Importing OpenVINO reports to its makers unless this is set. No file of the user's changes.
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     import openvino
 
     # By default it computes in 16 bits where the CPU can, and quantizes float activations.

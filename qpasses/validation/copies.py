@@ -11,8 +11,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from qpasses.graph.operators import RANDOM
-from qpasses.graph.quantized_inputs import BY_OP_TYPE, Positions
 from qpasses.model.stored import StoredModel
+from qpasses.ops import QuantizedInput as Positions
+from qpasses.ops import lookup
 from qpasses.runtime.client import Runtime
 from qpasses.validation.operators import quantizes
 from qpasses.validation.program import Node, Program, bodies_of
@@ -133,7 +134,7 @@ def _signed_among_unsigned(node: Node, program: Program) -> list[Positions]:
     types = {
         operand: _code_type(node.input(operand.zero_point), program)
         or _code_type(node.input(operand.codes), program)
-        for operand in BY_OP_TYPE[node.op]
+        for operand in lookup(node.proto.domain, node.op).quantized_inputs
     }
     if TensorProto.UINT8 not in types.values() and not node.op.startswith("Dynamic"):
         return []

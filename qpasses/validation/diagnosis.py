@@ -31,6 +31,6 @@ def _fault(stored: StoredModel, runtime: Runtime) -> str | None:
     try:
         runtime.run(stored.proto.SerializeToString(), [], stored.folder)
     except RunFailure as failure:
-        if failure.cause in (Cause.MISTYPED, Cause.INVALID):
+        if failure.cause != Cause.UNSUPPORTED:
             return one_line(failure)
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from qpasses.errors import InvalidModelError, UnverifiedError
@@ -98,7 +99,10 @@ class Validator:
 
 
 def _held_to_snr(verdict: Verdict, decibels: float) -> Verdict:
-    for output in verdict.details.get("outputs", ()):
+    if "outputs" not in verdict.details:
+        reason = f"--min-snr needs a run of the whole model: {verdict.details['not_run_whole']}"
+        return replace(verdict, status="unverified", summary=reason)
+    for output in verdict.details["outputs"]:
         error = output["relative_error"]
         if error is None or error > 10 ** (-decibels / 20):
             return verdict.overturned(wording.noisy(output["name"], error, decibels))

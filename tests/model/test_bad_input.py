@@ -3,11 +3,9 @@
 import onnx
 import pytest
 from onnx import TensorProto, helper
-from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_state
 
 import qpasses
 from qpasses.model import limits
-from qpasses.model.node_check import ONNXRUNTIME_FORMS
 from qpasses.rewrite import EXACT, graph_pass
 from qpasses.testing import parse_model
 from tests.support.command import run_command
@@ -222,17 +220,3 @@ def test_a_bad_sparse_tensor(refused, dims, index, cause):
     indices = helper.make_tensor("i", TensorProto.INT64, [1], [index])
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, dims))
     refused(model, cause)
-
-
-def test_the_forms_of_onnxruntime_operators_are_those_of_its_schemas():
-    schemas = {
-        schema.name: schema
-        for schema in onnxruntime_state.get_all_operator_schema()
-        if schema.domain == "com.microsoft" or schema.name == "SimplifiedLayerNormalization"
-    }
-    letters = {"Single": "x", "Optional": "?", "Variadic": "*"}
-    for name, form in ONNXRUNTIME_FORMS.items():
-        schema = schemas[name]
-        assert form.inputs == "".join(letters[one.option.name] for one in schema.inputs).rstrip("?")
-        required = {key: int(one.type) for key, one in schema.attributes.items() if one.required}
-        assert form.required == required

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import qpasses
@@ -169,3 +170,19 @@ def test_a_large_sparse_weight_is_not_filled_in(body):
     )
     result = qpasses.optimize(model).to_proto()
     assert result.graph.sparse_initializer and result.ByteSize() < 1000
+
+
+def test_two_dimensions_of_one_name_need_not_agree():
+    model = parse_model("""
+    g (float[1,sequence,4] x, int64[1,sequence] mask) => (float[1,sequence,4] y) {
+      length = Shape<start = 1>(mask)
+      kept = Shape<start = 1, end = 2>(x)
+      start = Sub(length, kept)
+      zero = Constant<value_ints = [0]>()
+      positions = Concat<axis = 0>(start, zero, zero, zero)
+      offset = Cast<to = 1>(positions)
+      y = Add(x, offset)
+    }""")
+    step = {"x": np.zeros((1, 1, 4), np.float32), "mask": np.ones((1, 6), np.int64)}
+    result = qpasses.optimize(model).to_proto().SerializeToString()
+    assert onnxruntime.InferenceSession(result).run(None, step)[0].tolist() == [[[5, 0, 0, 0]]]

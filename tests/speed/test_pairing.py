@@ -23,7 +23,7 @@ TWO_READERS = """g (float[16,64] x) => (float[16,32] y, float[16,64] twice)
 STEP = 0.5
 BIASED = "c = DequantizeLinear(n, ns)  m = Gemm(a, b, c)"
 
-SHARED_WEIGHT = """g (int8[16,64] x) => (int32[16,32] y, float[64,32] v) <int8[64,32] w = {...}> {
+SHARED_WEIGHT = """g (int8[16,64] x) => (int32[16,64] y, float[64,64] v) <int8[64,64] w = {...}> {
     y = MatMulInteger(x, w)  v = Cast<to = 1>(w) }"""
 
 RUN_EACH = """
@@ -125,7 +125,7 @@ def test_a_weight_that_another_node_reads_becomes_uint8_at_load():
     result = for_onnxruntime(parse_model(SHARED_WEIGHT)).to_proto()
     (matmul,) = (node for node in inferred(result) if node.op_type == "MatMulInteger")
     assert [one.dtype.name for one in matmul.inputs[:2]] == ["UINT8", "UINT8"]
-    assert sum(list(one.dims) == [64, 32] for one in result.graph.initializer) == 1
+    assert sum(list(one.dims) == [64, 64] for one in result.graph.initializer) == 1
 
 
 @on_x86

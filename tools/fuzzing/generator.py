@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from random import Random
 from typing import Any
 
@@ -12,12 +13,13 @@ import numpy as np
 import onnx
 
 from qpasses.rewrite import Array
-from qpasses.runtime.client import Runtime
+from qpasses.runtime.client import RunFailure, Runtime
 from tools.fuzzing import arithmetic, movement, mutation, quantized, scopes
 from tools.fuzzing.draft import SAMPLES, Draft, Tensor, Unfit, names_read
 
 Motif = Callable[[Draft, Tensor], Tensor]
 
+_EDGE_SIZES = (0, 1, 70)
 _OPSETS = (10, 11, 12, 13, 13, 14, 17, 17, 18, 19, 20, 21, 21, 23)
 _FLOAT: Sequence[Motif] = (*arithmetic.SAME_SHAPE, *arithmetic.OTHERS, *movement.ALL, *scopes.ALL)
 _INTEGER: Sequence[Motif] = (
@@ -63,6 +65,21 @@ class Example:
     @property
     def samples(self) -> list[dict[str, Array]]:
         return self.draft.samples(self.inputs)
+
+    def at_other_sizes(self, runtime: Runtime) -> list[dict[str, Array]]:
+        """Give samples with each open size 0, 1 and large, where the model takes that."""
+        open_sizes = {size for one in self.inputs for size in one.shape if isinstance(size, str)}
+        found = []
+        for name, size in product(sorted(open_sizes), _EDGE_SIZES):
+            sample = dict(self.samples[0])
+            for one in self.inputs:
+                shape = zip(one.shape, one.examples[0].shape, strict=True)
+                wanted = [size if stated == name else old for stated, old in shape]
+                sample[one.name] = np.resize(one.examples[0], wanted)
+            with suppress(RunFailure):
+                runtime.run(self.model.SerializeToString(), [sample])
+                found.append(sample)
+        return found
 
     def is_valid(self) -> bool:
         try:

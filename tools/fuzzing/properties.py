@@ -27,7 +27,8 @@ class Fault(Exception):
 def check(example: Example, target: str, runtime: Runtime) -> bytes | None:
     """The optimized model, or None if the target rightly refuses it. Raises `Fault` otherwise."""
     model = example.model
-    options = Options(target=target, inputs=example.samples, **example.options)
+    samples = example.samples + example.at_other_sizes(runtime)
+    options = Options(target=target, inputs=samples, **example.options)
     if (result := _optimized(model, options, runtime)) is None:
         return None
     _check_form(model, onnx.load_from_string(result))

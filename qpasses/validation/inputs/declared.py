@@ -9,7 +9,7 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
-from qpasses.inference.engine import PLACEHOLDERS
+from qpasses.graph.sizes import PLACEHOLDERS
 from qpasses.validation.program import Program
 
 Shape: TypeAlias = tuple[int | str, ...]

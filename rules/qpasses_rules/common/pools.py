@@ -5,6 +5,7 @@ from onnx_ir import Node
 
 from qpasses.graph.operators import attribute, operand
 from qpasses.graph.sizes import dims
+from qpasses.inference.symbols import at_least
 from qpasses.rewrite import Array
 
 
@@ -20,12 +21,15 @@ def is_padded(pool: Node) -> bool:
 
 
 def window_fits(pool: Node) -> bool:
-    """onnxruntime still pools an image smaller than the window, which a convolution refuses."""
+    """onnxruntime still pools an image smaller than the window, which a convolution refuses.
+
+    An axis of unknown size may be that small, unless the padding alone makes room for the window.
+    """
     pads = np.reshape(attribute(pool, "pads") or [0, 0], (2, -1))
-    sizes = zip((dims(operand(pool)) or ())[2:], span(pool) - pads.sum(0), strict=False)
-    return _pads_to_fit(pool) or all(
-        size >= least for size, least in sizes if isinstance(size, int)
-    )
+    needed = (span(pool) - pads.sum(0)).tolist()
+    image = (dims(operand(pool)) or ())[2:] or [0] * len(needed)
+    sizes = zip(image, needed, strict=True)
+    return _pads_to_fit(pool) or all(least <= 1 or at_least(size, least) for size, least in sizes)
 
 
 def has_whole_windows(pool: Node) -> bool:

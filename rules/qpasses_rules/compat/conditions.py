@@ -8,17 +8,10 @@ from typing import TypeAlias
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import (
-    MICROSOFT,
-    attribute,
-    input_at,
-    operand,
-    operator,
-    producer,
-    signature_of,
-)
+from qpasses.graph.operators import attribute, input_at, operand, operator, producer, signature_of
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type, is_single
 from qpasses.graph.sizes import dims
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import Const, Dequantized, Objection
 
 Condition: TypeAlias = Callable[[Node], object]

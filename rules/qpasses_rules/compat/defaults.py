@@ -2,9 +2,10 @@
 
 from onnx_ir import Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import QUANTIZE, code_type
 from qpasses.graph.sizes import dims, rank
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, Builder, any_of, known, lowering, require
 from qpasses_rules.quantization.zero_points import default_zero_point
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx_ir import DataType, Function, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute
+from qpasses.graph.operators import attribute
+from qpasses.ops import MICROSOFT
 from qpasses.options import FLOAT8_OPSET, Options
 from qpasses.rewrite import LOSSY, Array, Builder, Const, known, require, rule
 from qpasses_rules.float8.scheme import TYPES, quantize

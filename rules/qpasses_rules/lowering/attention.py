@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.sizes import dims, exact_quotient, rank
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ROUNDING, Builder, any_of, known, lowering, require
 from qpasses_rules.common.biases import plus
 from qpasses_rules.lowering.heads import attend, length_of, split_heads, width_of
@@ -56,6 +57,7 @@ def _self_attention(
     b: Builder, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
 ) -> Sequence[Value]:
     require(not attribute(b.root, "do_rotary"), "it rotates queries and keys")
+    b.ignore("rotary_embedding_dim")
     require(not attribute(b.root, "past_present_share_buffer"), "past and present share a buffer")
     widths = attribute(b.root, "qkv_hidden_sizes") or [width_of(projected) // 3] * 3
     parts = b.multi("Split", 3, projected, split=list(widths), axis=2)

@@ -5,7 +5,8 @@ from itertools import product
 import numpy as np
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, operand
+from qpasses.graph.operators import attribute, operand
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ROUNDING, Builder, Const, any_of, known, lowering, require
 
 _FP4_SIZES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
@@ -24,6 +25,7 @@ def lower_matmul_bnb4(b: Builder, x: Value) -> Value:
     Each byte holds two codes, the first in its high bits. The blocks run through the transposed
     weight from end to end, and each is scaled by its largest magnitude.
     """
+    b.ignore("training_mode")
     codebook = _CODEBOOKS.get(attribute(b.root, "quant_type"), ())
     require(codebook and attribute(b.root, "transB", 1), "the weight is in an unknown form")
     largest = known(Const.of(operand(b.root, 2)), "the scales are not constant")

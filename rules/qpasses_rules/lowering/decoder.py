@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.sizes import rank
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ROUNDING, Builder, any_of, known, lowering, require
 from qpasses_rules.lowering.heads import (
     SWAP_HEADS_AND_SEQUENCE,
@@ -17,11 +18,6 @@ from qpasses_rules.lowering.heads import (
     width_of,
 )
 
-_PLAIN_GROUPED_ATTRIBUTES = {
-    "do_rotary", "kv_num_heads", "local_window_size", "num_heads", "rotary_interleaved", "scale",
-    "softcap",
-}  # fmt: skip
-
 
 @lowering(any_of(f"{MICROSOFT}.RotaryEmbedding"), numerics=ROUNDING)
 def lower_rotary_embedding(b: Builder, x: Value) -> Value:
@@ -30,6 +26,7 @@ def lower_rotary_embedding(b: Builder, x: Value) -> Value:
     A single position id is that of the first token.
     """
     require(not attribute(b.root, "is_packed_batching"), "its batch is packed")
+    b.ignore("num_heads")  # Unless only part of a head turns, the tables' width gives it.
     positions, cos, sin = (operand(b.root, at) for at in (1, 2, 3))
     turned = attribute(b.root, "rotary_embedding_dim")
     is_split = known(rank(x), "the rank is unknown") == 4
@@ -49,11 +46,9 @@ def lower_group_query_attention(b: Builder) -> Sequence[Value]:
     Each sequence has a length of its own. Its new keys follow its old ones in the cache, and
     zeros follow those.
     """
-    extras = [
-        one for name, one in b.root.attributes.items() if name not in _PLAIN_GROUPED_ATTRIBUTES
-    ]
-    is_plain = not any(b.root.inputs[9:]) and all(one.value in (0, -1) for one in extras)
-    require(is_plain, "it has position ids, a bias, a sink or a quantized cache")
+    require(attribute(b.root, "smooth_softmax") != 1, "its softmax has a sink")
+    # These mean something only beside an input or a flag that is looked at, or refused.
+    b.ignore("rotary_interleaved", "cos_cache", "sin_cache", "qk_norm_epsilon")
     query, keys, values = _projections(b)
     count, total = length_of(b, query), _int64(b, 6, [])
     ends = b.Add(_int64(b, 5, [-1, 1]), 1)

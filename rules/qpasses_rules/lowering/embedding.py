@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, input_at, operand
+from qpasses.graph.operators import input_at, operand
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ROUNDING, Builder, any_of, lowering
 from qpasses_rules.lowering.normalization import normalize
 from qpasses_rules.lowering.operands import Coded, dequantize
@@ -20,6 +21,7 @@ def lower_embedding(b: Builder) -> Sequence[Value]:
 
     Its second output counts the ones in each row of the mask, and is 0 without a mask.
     """
+    b.ignore("mask_index_type")  # The kernel does.
     return _embed(b, input_at(b.root, 8), lambda values, _: values)
 
 

@@ -4,9 +4,10 @@ import math
 
 from onnx_ir import Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at
+from qpasses.graph.operators import attribute, input_at
 from qpasses.graph.sizes import rank
-from qpasses.inference.contrib import fused_matmul_axes
+from qpasses.ops import MICROSOFT
+from qpasses.ops.contrib import fused_matmul_axes
 from qpasses.rewrite import EXACT, ROUNDING, Builder, any_of, known, lowering, require
 from qpasses_rules.common.biases import plus
 from qpasses_rules.lowering.operands import attributes_except
@@ -92,9 +93,10 @@ def standardize_stft(b: Builder, x: Value) -> Value:
 
 
 def _transposed(b: Builder, x: Value | None, side: str) -> Value | None:
-    if not (attribute(b.root, f"trans{side}") or attribute(b.root, f"transBatch{side}")):
+    flags = attribute(b.root, f"trans{side}"), attribute(b.root, f"transBatch{side}")
+    if not any(flags):
         return x
-    axes = fused_matmul_axes(b.root, side, known(rank(x), "the rank is unknown"))
+    axes = fused_matmul_axes(known(rank(x), "the rank is unknown"), *flags)
     return x if axes == sorted(axes) else b.Transpose(x, perm=axes)
 
 

@@ -2,9 +2,10 @@
 
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import rank
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, Builder, Const, QuantParams, any_of, known, lowering, require
 from qpasses_rules.common.biases import plus
 from qpasses_rules.lowering.operands import Coded, quantize

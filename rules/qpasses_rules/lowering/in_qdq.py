@@ -8,10 +8,11 @@ from typing import NamedTuple
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.constants import is_constant
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, operator, producer
+from qpasses.graph.operators import attribute, input_at, operand, operator, producer
 from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import sole_user
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ONE_STEP, ROUNDING, Builder, any_of, known, lowering
 from qpasses_rules.lowering.operands import Coded, attributes_except, centered, dequantize, quantize
 from qpasses_rules.lowering.products import ScaledProduct, casts_to_float, per_column, per_row

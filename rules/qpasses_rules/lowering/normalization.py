@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ROUNDING, Builder, any_of, known, lowering
 from qpasses_rules.common.biases import plus
 
@@ -27,6 +28,7 @@ def lower_layer_normalization(b: Builder, x: Value) -> Sequence[Value | None]:
     The simplified and RMS kinds leave the mean in. onnxruntime writes these at any opset, so the
     lowering needs none in particular. The statistics are float32 at least.
     """
+    b.ignore("stash_type")  # The statistics are taken in float32 at least.
     axis, centers = attribute(b.root, "axis", -1), b.root.op_type == "LayerNormalization"
     last = 0 if axis < 0 else known(rank(x), "the rank is unknown")
     normal, mean, deviation = _standardize(

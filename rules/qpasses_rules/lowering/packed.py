@@ -3,7 +3,8 @@
 import numpy as np
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at
+from qpasses.graph.operators import attribute, input_at
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import (
     ROUNDING,
     Array,
@@ -36,6 +37,7 @@ def lower_matmul_n_bits(b: Builder, x: Value) -> Value:
     """
     require(input_at(b.root, 4) is None, "g_idx reorders the weight's rows")
     require(not attribute(b.root, "weight_prepacked"), "the weight is packed for a GPU")
+    b.ignore("accuracy_level")
     depth, columns = attribute(b.root, "K"), attribute(b.root, "N")
     packed, scale, zero_point = _constant(b, 1), _constant(b, 2), input_at(b.root, 3)
     require(packed.size, "the weight is empty")

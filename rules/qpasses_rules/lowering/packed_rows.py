@@ -3,8 +3,9 @@
 import numpy as np
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.sizes import rank, static_size
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, Builder, Const, QuantParams, any_of, known, lowering, require
 from qpasses_rules.lowering.quantizers import dequantize_by_arithmetic
 

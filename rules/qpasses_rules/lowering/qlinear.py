@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from onnx_ir import Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.sizes import dims, rank
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, ONE_STEP, Builder, any_of, known, lowering, require
 from qpasses.rewrite.opsets.softmax import softmax_along, softmax_from
 from qpasses_rules.lowering.operands import Coded, attributes_except, dequantize, quantize

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ROUNDING, Builder, Const, any_of, lowering, require
 from qpasses_rules.common.biases import plus
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, operator
+from qpasses.graph.operators import attribute, input_at, operand, operator
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import Const
 
 _COPIED_ELEMENTS = 256

@@ -7,13 +7,23 @@ shift is exact for any zero point as long as everything in a region moves at onc
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from math import inf, prod
 
 from onnx_ir import DataType, Node, Value
 
-from qpasses.analysis.layers import Layer, weight_position
-from qpasses.analysis.units import is_widened, quantizer
-from qpasses.graph.operators import input_at, operand, operator
+from qpasses.analysis.layers import Layer
+from qpasses.analysis.units import is_widened, quantizer, reads_signed
+from qpasses.graph.operators import (
+    attribute,
+    definition,
+    input_at,
+    operand,
+    operator,
+    weight_position,
+)
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, flipped
+from qpasses.graph.sizes import static_dims
+from qpasses.ops import Trait
 from qpasses.rewrite import EXACT, Builder, Const, Editor, QuantParams, graph_pass
 from qpasses_rules.quantization.recoding import Conversion, node_order, recode
 from qpasses_rules.quantization.regions import Region, regions
@@ -22,6 +32,8 @@ INT8, UINT8 = DataType.INT8, DataType.UINT8
 
 _NEED_ONE_TYPE = frozenset({"Add", "Concat", "Mul", "Where"})
 _LARGE_TABLE = 2**22
+_BRIDGE_COST = 64
+"""Converting one code at run time costs what an integer kernel gains on this many products."""
 
 
 def _flipped_at_run_time(b: Builder, codes: Value) -> Value:
@@ -41,7 +53,7 @@ def activations_to_uint8(editor: Editor) -> None:
     quantizer with a single reader. Weights stay int8, which is the quicker pairing.
 
     Codes that must stay int8, such as the model's inputs and outputs, are converted where they
-    enter or leave, if a layer gains by it.
+    enter or leave, if the layers there gain more than that costs.
     """
     shift_regions(editor, INT8, _gains_by_uint8, FLIP_WITH_BRIDGES)
 
@@ -74,10 +86,12 @@ def _gains_by_uint8(region: Region) -> bool:
     if is_constant and any(position == weight_position(node) for node, position in uses):
         return False
     writers = (operand(node).producer() for node in region.nodes(*QUANTIZE))
-    meets_a_layer = any(map(_is_quantized_layer, (*writers, *(node for node, _ in uses))))
+    neighbours = filter(None, (*writers, *(node for node, _ in uses)))
+    layers = [layer for layer in map(Layer.of, neighbours) if layer and layer.quantized]
     if region.border:
-        return meets_a_layer and all(one is None or Const.of(one) for one in region.zero_points())
-    if meets_a_layer or not is_constant:
+        pays = sum(_products_per_code(layer, region) for layer in layers) >= _BRIDGE_COST
+        return pays and all(one is None or Const.of(one) for one in region.zero_points())
+    if layers or not is_constant:
         return True
     # An embedding table is not worth rewriting for the sake of the one sum that follows it.
     is_small = all(one.size < _LARGE_TABLE for one in map(Const.of, region.values) if one)
@@ -90,9 +104,20 @@ def _is_constant(source: Value) -> bool:
     return is_widened(source) or Const.of(source) is not None
 
 
-def _is_quantized_layer(node: Node | None) -> bool:
-    layer = Layer.of(node) if node else None
-    return layer is not None and layer.quantized
+def _products_per_code(layer: Layer, region: Region) -> float:
+    """Count the multiplications that the layer does for each code of the region that it meets."""
+    shape, node = static_dims(layer.weight), layer.node
+    if shape is None or len(shape) < 2 or all(map(_is_constant, region.border)):
+        return inf  # A constant is converted once, at load.
+    if (node, weight_position(node)) in _uses(region):
+        return 0 if reads_signed(node) else inf  # After uint8, int8 could saturate.
+    is_conv = definition(node).has(Trait.CONVOLUTION)
+    outputs = shape[0 if is_conv or attribute(node, "transB") else -1]
+    per_result = prod(shape) / max(outputs, 1)
+    if not any(node is reader for reader, _ in _uses(region)):
+        return per_result
+    overlap = prod(shape[2:]) / prod(attribute(node, "strides") or ()) if is_conv else 1
+    return float(outputs * overlap / attribute(node, "group", 1))
 
 
 def _uses(region: Region) -> Iterator[tuple[Node, int]]:

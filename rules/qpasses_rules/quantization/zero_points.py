@@ -3,9 +3,10 @@
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import MICROSOFT, operand, operator
+from qpasses.graph.operators import operand, operator
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.graph.sizes import dims
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, Array, Builder, Const, QuantParams, any_of, require, rule
 
 # The operators whose zero points are optional and default to 0, and where those inputs stand.

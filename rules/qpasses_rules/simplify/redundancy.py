@@ -7,10 +7,11 @@ from operator import eq
 
 from onnx_ir import Attr, AttributeType, DataType, Node, Value
 
-from qpasses.graph.operators import COMMUTATIVE, MICROSOFT, RANDOM
+from qpasses.graph.operators import COMMUTATIVE, RANDOM, definition, operand
 from qpasses.graph.structure import graphs, subgraphs
 from qpasses.model.tensors import FileTensor
-from qpasses.rewrite import EXACT, Builder, Const, Editor, graph_pass
+from qpasses.ops import MICROSOFT, Trait
+from qpasses.rewrite import EXACT, Builder, Const, Dequantized, Editor, Quantized, graph_pass
 
 _FINGERPRINT = "qpasses.fingerprint"
 _PREFIX_BYTES = 256
@@ -30,12 +31,19 @@ def remove_dead_code(editor: Editor) -> None:
 
 @graph_pass(numerics=EXACT)
 def merge_duplicate_constants(editor: Editor) -> None:
-    """Store once the constants that have the same type, shape and bytes."""
+    """Store once the constants that have the same type, shape and bytes.
+
+    The zero point of codes that a ReduceSum adds up stays apart: OpenVINO gets such a sum wrong if
+    another quantizer shares that tensor.
+    """
+    summed = _summed_zero_points(editor.nodes())
     for graph in graphs(editor.model.graph):
         lookalikes: dict[Hashable, list[Const]] = defaultdict(list)
         for value in list(graph.initializers.values()):
             constant = Const.of(value)
             if constant is None or constant.dtype == DataType.STRING or value.is_graph_output():
+                continue
+            if value in summed and not constant.is_all(0):
                 continue
             earlier = lookalikes[_fingerprint(constant)]
             if twin := next((one for one in earlier if _same_bytes(one, constant)), None):
@@ -58,6 +66,18 @@ def merge_common_subexpressions(editor: Editor) -> None:
         first = first_seen.setdefault(_computation(node), node)
         if first is not node and first.graph is not None:
             editor.rewrite(node, partial(_results_of, first))
+
+
+def _summed_zero_points(nodes: Sequence[Node]) -> set[Value | None]:
+    found = set()
+    for node in (one for one in nodes if one.op_type == "ReduceSum"):
+        source = operand(node)
+        while (mover := source.producer()) and definition(mover).has(Trait.MOVES_DATA):
+            source = operand(mover)
+        if real := Dequantized.of(source):
+            found.add(real.params.zero_point)
+            found.add(codes.params.zero_point if (codes := Quantized.of(real.codes)) else None)
+    return found
 
 
 def _results_of(node: Node, _: Builder) -> Sequence[Value]:

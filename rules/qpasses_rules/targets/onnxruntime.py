@@ -36,6 +36,7 @@ ONNXRUNTIME = Target(
             *CLEAN_UP,
         ),
         (weights.dequantize_weight_at_load, *steps_in(pairing), parting.part_new_hazards),
+        [weights.unpack_weight_from_bytes],
     ],
     objections=[no_cpu_kernel],
     check_deployed=True,

@@ -4,8 +4,7 @@ from math import prod
 
 from onnx_ir import Node
 
-from qpasses.analysis.layers import weight_position
-from qpasses.graph.operators import attribute, input_at, operand, producer
+from qpasses.graph.operators import attribute, input_at, operand, producer, weight_position
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
 from qpasses.graph.sizes import rank
 from qpasses.rewrite import Const, Dequantized

@@ -3,8 +3,9 @@
 from onnx_ir import DataType, Value
 
 from qpasses.analysis.units import EIGHT_BIT
-from qpasses.graph.operators import MICROSOFT, attribute
+from qpasses.graph.operators import attribute
 from qpasses.graph.sizes import rank
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, Builder, Dequantized, known, require, rule
 from qpasses_rules.quantization.pairs import dequantize_like
 from qpasses_rules.quantization.zero_points import is_zero

@@ -10,10 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 from onnx_ir import Node, Value
 
-from qpasses.analysis.layers import weight_position
 from qpasses.analysis.units import EIGHT_BIT, borders_float_layer, feeds_float_matmul
 from qpasses.graph.layout import permutation
-from qpasses.graph.operators import attribute, named_input, operand, operator, producer
+from qpasses.graph.operators import (
+    attribute,
+    named_input,
+    operand,
+    operator,
+    producer,
+    weight_position,
+)
 from qpasses.graph.quantization import QUANTIZE, code_type
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import (

@@ -13,10 +13,11 @@ from onnx_ir import DataType, Graph, Node, Value
 
 from qpasses.analysis.units import EIGHT_BIT
 from qpasses.graph.elementwise import UNARY
-from qpasses.graph.operators import MICROSOFT, operand, operator
+from qpasses.graph.operators import operand, operator
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, Dequantized, QuantParams
 from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import use_count
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, Array, Builder, Const, Editor, graph_pass
 from qpasses.runtime.client import RunFailure
 from qpasses_rules.common.running import run_nodes

@@ -4,7 +4,8 @@ from typing import Any
 
 from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import MICROSOFT, operator
+from qpasses.graph.operators import operator
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, Dequantized, require, rule
 from qpasses_rules.common.gelu import GELU_PATTERNS, Gate, require_gelu
 from qpasses_rules.speed.kernels.projections import Projection

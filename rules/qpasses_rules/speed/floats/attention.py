@@ -5,9 +5,10 @@ from typing import Self
 
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, operand, producer
+from qpasses.graph.operators import attribute, operand, producer
 from qpasses.graph.sizes import Dims, dims
 from qpasses.graph.structure import use_count
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ROUNDING, Builder, known, require, rule
 from qpasses_rules.common.numbers import number, number_and_other
 

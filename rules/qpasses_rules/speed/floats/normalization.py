@@ -5,8 +5,9 @@ from typing import Any
 
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import MICROSOFT, input_at, operand
+from qpasses.graph.operators import input_at, operand
 from qpasses.graph.structure import use_count
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ROUNDING, Builder, Const, any_of, known, require, rule
 from qpasses_rules.common.biases import plus
 from qpasses_rules.common.numbers import is_number

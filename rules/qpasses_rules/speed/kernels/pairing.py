@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from onnx_ir import Model, Node, Value
 
-from qpasses.analysis.layers import Layer, weight_position
+from qpasses.analysis.layers import Layer
 from qpasses.analysis.sampling import activations
 from qpasses.analysis.saturation import TOLERANCE, Product, codes_of, exposed_weights, mixed_layers
+from qpasses.graph.operators import weight_position
 from qpasses.rewrite import EXACT, Array, Dequantized, Editor, graph_pass
 from qpasses_rules.quantization.recoding import Conversion, node_order, recode
 from qpasses_rules.quantization.regions import region_at

@@ -5,10 +5,11 @@ from typing import Self
 
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import MICROSOFT, attribute, input_at, operand, operator, producer
+from qpasses.graph.operators import attribute, input_at, operand, operator, producer
 from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import sole_user, use_count
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, known, require, rule
 from qpasses_rules.speed.channels import Channels, ScaleProduct
 

@@ -11,9 +11,10 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.analysis.hazards import is_fine_enough
 from qpasses.analysis.units import EIGHT_BIT, fits_accumulator, quantizer
-from qpasses.graph.operators import MICROSOFT, attribute, operand
+from qpasses.graph.operators import attribute, operand
 from qpasses.graph.quantization import Quantized
 from qpasses.graph.sizes import dims
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import (
     EXACT,
     ONE_STEP,

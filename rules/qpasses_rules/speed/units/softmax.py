@@ -3,7 +3,8 @@
 from onnx_ir import Value
 
 from qpasses.analysis.units import EIGHT_BIT
-from qpasses.graph.operators import MICROSOFT, operand
+from qpasses.graph.operators import operand
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, ONE_STEP, Builder, Dequantized, any_of, require, rule
 from qpasses.rewrite.steps import Replacement
 from qpasses_rules.lowering.qlinear import lower_qlinear_softmax

@@ -1,5 +1,6 @@
 """Weights that onnxruntime should unpack once, at load. The file keeps them as they are."""
 
+import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.analysis.units import (
@@ -54,6 +55,26 @@ def dequantize_weight_at_load(b: Builder, x: Const) -> Value:
     readers = weight.value.consumers()
     require(readers and all(map(_stays_in_float, readers)), "a reader may run in integers")
     return in_arithmetic(b, weight)
+
+
+@rule(any_of("Cast"), numerics=EXACT)
+def unpack_weight_from_bytes(b: Builder, x: Const) -> Value:
+    """Store a 2-bit or 4-bit weight as bytes, and unpack it by shifts that are folded at load.
+
+    onnxruntime can cast from those types only since 1.23. The file is no larger.
+    """
+    require(is_packed(x.value), "the weight is not a packed integer constant")
+    codes, bits, lowest = x.array.astype(np.int8), x.dtype.bitwidth, int(x.dtype.min)
+    if x.size < LARGE:
+        return b.like_root(codes)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    fields = np.pad((codes.ravel() - lowest).view(np.uint8), (0, -x.size % shifts.size))
+    packed = (fields.reshape(-1, shifts.size) << shifts).sum(1, np.uint8, keepdims=True)
+    unpacked = b.Mod(b.BitShift(packed, shifts, direction="RIGHT"), 2**bits)
+    if fields.size > x.size:
+        unpacked = b.Slice(b.Reshape(unpacked, [-1]), [0], [x.size])
+    wide = b.Cast(b.Reshape(unpacked, x.shape), to=DataType.INT32)
+    return b.like_root(b.Add(wide, lowest) if lowest else wide)
 
 
 def _stays_in_float(layer: Node) -> bool:
