@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from qpasses.api import compare, inspect, optimize, quantize, verify
 from qpasses.errors import (
     IllegalNodesError,
     InvalidModelError,
@@ -15,9 +16,8 @@ from qpasses.errors import (
 )
 
 if TYPE_CHECKING:
-    from qpasses.inspector import inspect
-    from qpasses.optimizer import Result, optimize
-    from qpasses.verifier import Verification, verify
+    from qpasses.job import Result
+    from qpasses.verifier import Verification
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,19 +31,15 @@ __all__ = [
     "UnverifiedError",
     "UsageError",
     "Verification",
+    "compare",
     "inspect",
     "optimize",
+    "quantize",
     "verify",
 ]
 
 # Imported on first use, so that `qpasses --help` does not wait for onnx.
-_HOMES = {
-    "inspect": "qpasses.inspector",
-    "optimize": "qpasses.optimizer",
-    "Result": "qpasses.optimizer",
-    "verify": "qpasses.verifier",
-    "Verification": "qpasses.verifier",
-}
+_HOMES = {"Result": "qpasses.job", "Verification": "qpasses.verifier"}
 
 
 def __getattr__(name: str) -> object:

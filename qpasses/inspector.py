@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import onnx_ir as ir
 
-from qpasses.analysis import saturation, scheme
-from qpasses.analysis.layers import Layer, layers
 from qpasses.errors import IllegalNodesError
 from qpasses.graph.operators import describe, operator
 from qpasses.graph.structure import graphs, walk
@@ -17,31 +15,26 @@ from qpasses.model.normalize import to_ir
 from qpasses.model.specialize import specialize
 from qpasses.model.stored import ModelSource, read
 from qpasses.options import Options
-from qpasses.report import blockers
-from qpasses.report.data import Report, census, layer_census
+from qpasses.report import blockers, scheme
+from qpasses.report.data import Report, census
 from qpasses.rewrite.library import Library
 from qpasses.rewrite.manager import Blocker, rewrite
 from qpasses.rewrite.observer import Change, Observer
-from qpasses.rewrite.target import Target
+from qpasses.rewrite.target import Analysis, Target
 from qpasses.runtime.client import Runtime
 
 _NO_TARGET = Target("none", "", stages=[])
 
 
-def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Report:
-    """The quantization scheme, bytes by type, layers left in float and saturation risk.
-
-    With a target, raises `IllegalNodesError` if any node is illegal as the model stands. Its
-    `report` lists them all, each with whether `optimize` would lower it under these options.
-    """
-    chosen = Options(**options) if target is None else Options(target=target, **options)
-    chosen.refuse(["runtime", "benchmark", "min_snr", "external_data"], "inspect")
-    goal = _NO_TARGET if target is None else Library.installed(chosen.rules).select(chosen)
+def inspect(model: ModelSource, target: str | None, chosen: Options) -> Report:
+    library = Library.installed(chosen.rules)
+    goal = _NO_TARGET if target is None else library.select(replace(chosen, target=target))
     stored = specialize(read(model), chosen)
     report: Report = {"model": stored.label, "bytes": stored.size}
     with Runtime() as runtime:
         as_it_stands = replace(goal, stages=[]), replace(chosen, opset=None)
-        _, illegal = rewrite(to_ir(stored), *as_it_stands, runtime, [_Describer(report)])
+        describer = _Describer(report, library.exported(Analysis))
+        _, illegal = rewrite(to_ir(stored), *as_it_stands, runtime, [describer])
         if target is not None:
             report |= {"target": goal.name, "blockers": blockers.entries(illegal)}
         if not illegal:
@@ -62,20 +55,18 @@ def _refusal(goal: Target, illegal: list[Blocker], is_lowerable: bool) -> Illega
 
 
 class _Describer(Observer):
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, report: Report, analyses: Sequence[Analysis]) -> None:
+        self._report, self._analyses = report, analyses
 
     def started(self, model: ir.Model) -> None:
         graph = model.graph
-        found = layers(graph)
         tensors = [kind._asdict() | {"count": n} for kind, n in scheme.kinds(graph).most_common()]
-        self._report |= census(model) | layer_census(model)
-        self._report |= {
+        self._report |= census(model, self._analyses) | {
             "scheme": {"styles": scheme.styles(graph), "tensors": tensors},
             "bytes_by_type": _bytes_by_type(graph),
-            "float_layers": [_float_layer(layer) for layer in found if not layer.integer],
-            "saturation": _saturation(graph),
         }
+        for analysis in self._analyses:
+            self._report |= analysis.details(graph)
 
 
 def _bytes_by_type(main: ir.Graph) -> dict[str, int]:
@@ -85,24 +76,6 @@ def _bytes_by_type(main: ir.Graph) -> dict[str, int]:
             if (tensor := value.const_value) is not None:
                 sizes[tensor.dtype.name.lower()] += tensor.nbytes
     return dict(sizes.most_common())
-
-
-def _saturation(graph: ir.Graph) -> list[Report]:
-    """From the weights alone: the worst case, in multiples of the layer's own rounding noise."""
-    exposed = (one for one in saturation.products(graph) if one.stored.dtype == ir.DataType.INT8)
-    return [
-        {"node": one.layer.name, "op": operator(one.layer.node), "worst_case": one.worst_case}
-        for one in exposed
-        if one.worst_case > saturation.TOLERANCE
-    ]
-
-
-def _float_layer(layer: Layer) -> Report:
-    if layer.quantized:
-        reason = "is quantized, but onnxruntime finds no integer kernel for it"
-    else:
-        reason = "has only its weight quantized" if layer.quantized_weight else "is not quantized"
-    return {"node": layer.name, "op": operator(layer.node), "reason": reason}
 
 
 class _Lineage(Observer):

@@ -7,26 +7,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import onnx
 import onnx_ir as ir
 
 from qpasses import progress
 from qpasses.benchmark import compare_speed
 from qpasses.errors import QpassesError
 from qpasses.history import History
+from qpasses.job import Job, Result
 from qpasses.model.normalize import former_names, to_ir
 from qpasses.model.specialize import declare_outputs, specialize
 from qpasses.model.staging import Staging
 from qpasses.model.stored import ModelSource, StoredModel, read
 from qpasses.options import Options, StrPath
 from qpasses.report import blockers
-from qpasses.report.data import Report, Surveyor
-from qpasses.rewrite.library import Library
+from qpasses.report.data import Recorder, Report
 from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.observer import Observer
-from qpasses.rewrite.target import Target
+from qpasses.rewrite.target import Analysis, Target
 from qpasses.runtime.client import Runtime
 from qpasses.validation.diagnosis import suspecting
 from qpasses.validation.validator import Validator
@@ -35,61 +33,26 @@ from qpasses.validation.verdict import Verdict
 _SKIPPED = Verdict("skipped", "the result was not run")
 
 
-@dataclass(frozen=True)
-class Result:
-    """An optimized model, held in the very file that was validated."""
-
-    report: Report
-    _staging: Staging
-    _original: StoredModel
-
-    def to_proto(self) -> onnx.ModelProto:
-        return read(self._staging.path).skeleton().whole()
-
-    def save(self, path: StrPath) -> None:
-        """Write the model, with its data file if it has one. The suffix chooses the form."""
-        validated = read(self._staging.path)
-        staging = Staging(path, self._original, external=bool(validated.data_files))
-        try:
-            staging.write(validated)
-            staging.commit()
-        finally:
-            staging.discard()
-
-
-def optimize(model: ModelSource, **options: Any) -> Result:
-    """Rewrite a model for a target and validate it. The keywords are those of `Options`."""
-    with Runtime() as runtime:
-        runtime.start()
-        return run(model, None, Options(**options), runtime)
-
-
 def run(source: ModelSource, output: Path | None, options: Options, runtime: Runtime) -> Result:
     """`optimize` on a runtime that the caller keeps for many models."""
-    with optimized(source, output, options, runtime) as result:
+    with optimized(source, output, Job.of(options, runtime)) as result:
         return result
 
 
 @contextmanager
-def optimized(
-    source: ModelSource,
-    output: StrPath | None,
-    options: Options,
-    runtime: Runtime,
-    observers: Sequence[Observer] = (),
-    reserved: Sequence[Path] = (),
-) -> Iterator[Result]:
+def optimized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator[Result]:
     """The validated result. It moves to `output` only if the block ends without an error."""
-    options.refuse(["runtime"], "optimize")
-    target = Library.installed(options.rules).select(options)
+    options, target = job.options, job.library.select(job.options)
     progress.doing("reading")
     original = specialize(read(source), options)
-    staging = Staging(output, original, options.external_data, reserved)
-    phases = _Phases(original, Path(output) if output else None, target, options, runtime)
+    staging = Staging(output, original, options.external_data, job.reserved)
+    phases = _Phases(original, Path(output) if output else None, target, options, job.runtime)
     try:
         model = to_ir(original)
         validator = phases.start_validation()
-        history = phases.rewrite(model, observers)
+        history = phases.rewrite(
+            model, [Recorder(phases.report, job.library.exported(Analysis)), *job.observers]
+        )
         candidate = phases.write(model, staging)
         phases.validate(validator, candidate, history)
         phases.benchmark(candidate)
@@ -126,7 +89,6 @@ class _Phases:
         )
 
     def rewrite(self, model: ir.Model, observers: Sequence[Observer]) -> History:
-        observers = [Surveyor(self.report), *observers]
         with suspecting(self.original, self.runtime):
             history, illegal = rewrite(model, self.target, self.options, self.runtime, observers)
         history.former_names = former_names(model)

@@ -1,9 +1,9 @@
-"""What a caller may ask of a run. The command line and the Python keywords both fill this."""
+"""What a caller may ask of a run. Flags, file keys and Python keywords all come from here."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike
 from typing import Any, TypeAlias
 
@@ -12,72 +12,155 @@ from qpasses.spelling import spelled_right
 
 StrPath: TypeAlias = str | PathLike[str]
 
-RUNTIMES = ("onnxruntime", "openvino", "tract", "opencv")
-FLOAT8_TYPES = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
-FLOAT8_SCALES = ("max", "rms")
-FLOAT8_OPSET = 19
+RUNTIMES = ("onnxruntime", "openvino", "tract", "opencv", "webgpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """One option. `qpasses.optimize(..., fast_math=True)` is `--fast-math` on the command line.
+
+    With a `metavar` or `choices` it takes a value; without, it is a switch.
+    """
+
+    name: str
+    help: str
+    default: Any = None
+    metavar: str | None = None
+    choices: Sequence[str] | None = None
+    parse: Callable[[str], Any] = str
+    """Turns the flag's text into a value; for a repeatable one, into a list or dict of them."""
+    check: Callable[[Options], None] | None = None
+    """Raises UsageError if the option, when it is given, does not go with the others."""
+    commands: Sequence[str] = ("optimize",)
+    flag: str | None = None
+
+    def __call__(self, options: Options) -> Any:
+        """Give its value in a run. So an option can be the `when` of a rule."""
+        return options.for_rules.get(self.name, self.default)
+
+
+def _names(text: str) -> list[str]:
+    return [name for name in text.split(",") if name]
+
+
+def _path(text: str) -> list[str]:
+    return [text]
+
+
+# argparse quotes these two functions' names in its errors.
+def input_shape(text: str) -> dict[str, list[int]]:
+    name, sizes = text.rsplit("=", 1)
+    return {name: [int(size) for size in _names(sizes)]}
+
+
+def dim(text: str) -> dict[str, int]:
+    name, size = text.rsplit("=", 1)
+    return {name: int(size)}
+
+
+def _option(commands: str, default: Any, help: str, **rest: Any) -> Any:
+    option = Option("", help, default, commands=commands.split(), **rest)
+    return field(default_factory=lambda: default, metadata={"option": option})
+
+
+_REWRITING = "optimize quantize inspect"
+_ALL = f"{_REWRITING} verify compare"
+_RUNNING = "optimize quantize verify compare"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    target: str = "generic"
-    inputs: Sequence[Mapping[str, Any] | StrPath] = ()
-    """Samples to validate on: arrays by input name, or .npz files. Generated when empty."""
-    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    dims: Mapping[str, int] = field(default_factory=dict)
-    outputs: Sequence[str] = ()
-    """Values to cut the model down to."""
-    freeze_initializers: bool = False
-    """Treat initializers that are also inputs as constants."""
-    only: Sequence[str] = ()
-    disable: Sequence[str] = ()
-    keep: Sequence[str] = ()
-    """Names of nodes that no rule may rewrite or remove."""
-    rules: Sequence[object] = ()
-    """More rules, passes and targets, or Python files that define them."""
-    exact: bool = False
-    opset: int | None = None
-    qlinear: bool = False
-    """Under `standard`, turn DQ, Conv or MatMul, Q into QLinearConv or QLinearMatMul."""
-    float8: str | None = None
-    """The type to quantize matmuls to: one of `FLOAT8_TYPES`."""
-    float8_scale: str = "max"
-    """A float8 scale comes from the largest magnitude (`max`) or the root mean square (`rms`)."""
-    min_snr: float | None = None
-    """Fail if a lossy rewrite leaves any output with fewer decibels of signal over error."""
-    verify: bool = True
-    benchmark: bool = False
-    """Time the original and the result on this machine, for the report."""
-    runtime: str = "onnxruntime"
-    """Where `verify` runs the candidate: one of `RUNTIMES`."""
-    external_data: bool | None = None
-    """Whether weights go to a file beside the model. By default, if the input's were there."""
+    target: str = _option(
+        _REWRITING, "generic", "what the result is for; `qpasses rules` names all", metavar="NAME"
+    )
+    inputs: Sequence[Mapping[str, Any] | StrPath] = _option(
+        _ALL, (), "samples: .npz or .npy files, or folders of them", metavar="PATH", parse=_path
+    )
+    verify: bool = _option("optimize quantize inspect", True, "skip validation", flag="--no-verify")
+    runtime: str = _option("verify", "onnxruntime", "where to run CANDIDATE", choices=RUNTIMES)
+    benchmark: bool = _option("optimize quantize", False, "time IN and OUT on onnxruntime")
+    external_data: bool | None = _option(
+        "optimize quantize",
+        None,
+        "write the weights to a file beside OUT (default: as IN has them)",
+    )
+
+    input_shapes: Mapping[str, Sequence[int]] = _option(
+        _ALL, {}, "pin an input's shape; repeatable",
+        metavar="NAME=1,3,224,224", parse=input_shape, flag="--input-shape",
+    )  # fmt: skip
+    dims: Mapping[str, int] = _option(
+        _ALL, {}, "pin a named dimension; repeatable", metavar="NAME=N", parse=dim, flag="--dim"
+    )
+    outputs: Sequence[str] = _option(
+        _ALL, (), "cut the model down to these values", metavar="NAME,...", parse=_names
+    )
+    freeze_initializers: bool = _option(_ALL, False, "make inputs that have a default constant")
+    opset: int | None = _option(_REWRITING, None, "raise the opset to N", metavar="N", parse=int)
+
+    rules: Sequence[object] = _option(
+        f"{_ALL} rules", (), "add the rules, targets and operators that this file defines",
+        metavar="FILE.py", parse=_path,
+    )  # fmt: skip
+    only: Sequence[str] = _option(
+        "optimize inspect", (), "run these rules alone", metavar="RULE,...", parse=_names
+    )
+    disable: Sequence[str] = _option(
+        _REWRITING, (), "leave these rules out", metavar="RULE,...", parse=_names
+    )
+    keep: Sequence[str] = _option(
+        _REWRITING, (), "leave these nodes as they are", metavar="NODE,...", parse=_names
+    )
+    exact: bool = _option("optimize inspect", False, "run only rules that keep every bit")
+
+    min_snr: float | None = _option(
+        _RUNNING, None, "the least signal over error of any output", metavar="DB", parse=float
+    )
+    max_kl: float | None = _option(
+        "quantize compare", None, "the most KL divergence of a language model's logits",
+        metavar="NATS", parse=float,
+    )  # fmt: skip
+
+    for_rules: Mapping[str, Any] = field(default_factory=dict)
+    """The values of the options that rules declare. The library checks them."""
+
+    @classmethod
+    def of(cls, command: str, /, **keywords: Any) -> Options:
+        """Make the options of a command; raise UsageError for one that it would ignore."""
+        own = {name: keywords.pop(name) for name in [*keywords] if name in OPTIONS}
+        if keywords and command not in _REWRITING:
+            raise UsageError(f"{command} cannot honour the option {min(keywords)!r}; leave it out")
+        if command == "quantize":
+            own.setdefault("target", "onnxruntime")
+        options = cls(**own, for_rules=keywords)
+        for name in own:
+            given, option = getattr(options, name), OPTIONS[name]
+            is_set = given != option.default and (given or option.default not in ((), {}))
+            if is_set and command not in option.commands:
+                raise UsageError(f"{command} cannot honour the option {name!r}; leave it out")
+        if command == "optimize" and options.min_snr is not None and not options.verify:
+            raise UsageError("--min-snr is measured by validation; leave out --no-verify")
+        return options
 
     def __post_init__(self) -> None:
-        # One item where a list is expected would otherwise be taken apart, letter by letter.
-        for name in ("inputs", "outputs", "only", "disable", "keep", "rules"):
+        for name, option in OPTIONS.items():
             given = getattr(self, name)
-            if isinstance(given, str) or not isinstance(given, Sequence | Set):
-                object.__setattr__(self, name, [] if given is None else [given])
-        spelled_right("runtime", self.runtime, RUNTIMES)
-        self._check_float8()
-        if self.min_snr is not None and not self.verify:
-            raise UsageError("--min-snr is measured by validation; leave out --no-verify")
+            if option.choices:
+                spelled_right(name, given, option.choices)
+            if option.default == ():
+                object.__setattr__(self, name, _listed(given))
 
-    def refuse(self, names: Collection[str], command: str) -> None:
-        """Raise UsageError if any of these, which the command would ignore, is not its default."""
-        defaults = Options()
-        for name in names:
-            given, default = getattr(self, name), getattr(defaults, name)
-            if given != default and (given or default not in ((), {})):
-                raise UsageError(f"{command} cannot honour the option {name!r}; leave it out")
 
-    def _check_float8(self) -> None:
-        spelled_right("float8 scale", self.float8_scale, FLOAT8_SCALES)
-        if self.float8 is None:
-            return
-        spelled_right("float8 type", self.float8, FLOAT8_TYPES)
-        if self.exact:
-            raise UsageError("--float8 changes values, which --exact forbids; pass one of them")
-        if self.opset is not None and self.opset < FLOAT8_OPSET:
-            raise UsageError(f"--float8 needs opset {FLOAT8_OPSET}; raise --opset or leave it out")
+def _listed(given: Any) -> list[Any]:
+    """One item where several may be given is not to be taken apart, letter by letter."""
+    is_one = isinstance(given, str | Mapping) or hasattr(given, "shape")
+    if is_one or not isinstance(given, Iterable):
+        return [] if given is None else [given]
+    return list(given)
+
+
+OPTIONS: dict[str, Option] = {
+    one.name: replace(one.metadata["option"], name=one.name)
+    for one in fields(Options)
+    if one.metadata
+}

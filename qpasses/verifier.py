@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from qpasses import progress
 from qpasses.model.normalize import to_ir
@@ -15,33 +14,19 @@ from qpasses.runtime.client import Runtime
 from qpasses.runtime.extras import extra_runtime
 from qpasses.validation.validator import Validator
 
-_HONOURED = (
-    "inputs",
-    "input_shapes",
-    "dims",
-    "outputs",
-    "freeze_initializers",
-    "min_snr",
-    "runtime",
-)
-
 
 @dataclass(frozen=True)
 class Verification:
     report: Report
 
 
-def verify(original: ModelSource, candidate: ModelSource, **options: Any) -> Verification:
-    """Raise MismatchError or UnverifiedError unless the two agree. The keywords are `Options`."""
-    with Runtime() as runtime:
-        runtime.start()
-        return run(original, candidate, Options(**options), runtime)
-
-
 def run(
     original: ModelSource, candidate: ModelSource, options: Options, runtime: Runtime
 ) -> Verification:
-    options.refuse([one.name for one in fields(Options) if one.name not in _HONOURED], "verify")
+    if options.rules:
+        from qpasses.rewrite.library import Library
+
+        Library.installed(options.rules)  # For the operators that they describe.
     if options.runtime == runtime.name:
         return _compare(original, candidate, options, runtime, None)
     with extra_runtime(options.runtime) as other:

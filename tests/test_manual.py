@@ -10,7 +10,6 @@ import onnx
 import pytest
 
 from qpasses.cli.main import main
-from qpasses.cli.parser import build_parser
 from tools.example_model import SIDE, float_model, write_example
 
 ROOT = Path(__file__).parents[1]
@@ -65,7 +64,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("command", ["optimize", "verify", "inspect", "rules"])
 def test_the_reference_has_every_flag(command, capsys):
     with pytest.raises(SystemExit):
-        build_parser().parse_args([command, "--help"])
+        main([command, "--help"])
     flags = set(re.findall(r"--[a-z0-9-]+\b", capsys.readouterr().out)) - {"--help"}
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
     assert flags - set(re.findall(r"--[a-z0-9-]+\b", reference)) == set()

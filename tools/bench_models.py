@@ -25,7 +25,7 @@ import numpy as np
 import onnxruntime
 
 import qpasses
-from qpasses.analysis.layers import INTEGER_KERNELS
+from qpasses_rules.targets.onnxruntime.analysis.layers import INTEGER_KERNELS
 from tools import corpus
 from tools.chart import chart
 from tools.peers import PEERS, output_of

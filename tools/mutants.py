@@ -10,11 +10,11 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 
+from qpasses.execution.operators import TABLES
+from qpasses.execution.program import Node, Program
 from qpasses.graph.constants import Array
 from qpasses.model.stored import StoredModel
-from qpasses.validation.operators import TABLES
 from qpasses.validation.pieces.noise import scales_of
-from qpasses.validation.program import Node, Program
 
 Edit: TypeAlias = Callable[[np.random.Generator], None]
 Sites: TypeAlias = Iterator[tuple[Node, Edit]]

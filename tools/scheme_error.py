@@ -9,9 +9,10 @@ import numpy as np
 
 from qpasses import optimizer
 from qpasses.model.stored import ModelSource, read
-from qpasses.options import FLOAT8_SCALES, FLOAT8_TYPES, Options
+from qpasses.options import Options
 from qpasses.rewrite import Array
 from qpasses.runtime.client import Runtime
+from qpasses_rules.float8.matmuls import FLOAT8, FLOAT8_SCALE
 from tools import corpus
 from tools.tables import table
 
@@ -24,7 +25,7 @@ _USUAL_MODELS = {
 def settings(scheme: str) -> list[dict[str, Any]]:
     if scheme == "integer":
         return [{"target": "integer"}]
-    choices = product(FLOAT8_TYPES, FLOAT8_SCALES)
+    choices = product(FLOAT8.choices or (), FLOAT8_SCALE.choices or ())
     return [{"float8": name, "float8_scale": scale} for name, scale in choices]
 
 
@@ -37,7 +38,9 @@ def first_output(model: ModelSource, sample: dict[str, Any], runtime: Runtime) -
 def rows(model: corpus.Model, scheme: str, runtime: Runtime) -> Iterator[list[str]]:
     expected = first_output(model.path, model.inputs(), runtime)
     for setting in settings(scheme):
-        result = optimizer.run(model.path, None, Options(verify=False, **setting), runtime)
+        result = optimizer.run(
+            model.path, None, Options.of("optimize", verify=False, **setting), runtime
+        )
         found = first_output(result.to_proto(), model.inputs(), runtime)
         signal, error = np.linalg.norm(expected), np.linalg.norm(found - expected)
         yield [

@@ -6,13 +6,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from qpasses import progress
-from qpasses.cli.config import DEFAULT_FILE
-from qpasses.cli.deferred import import_leanly
+from qpasses import api, progress
+from qpasses.cli.config import DEFAULT_FILE, Config
+from qpasses.cli.parser import build_parser
 from qpasses.errors import QpassesError, UsageError
 from qpasses.options import Options
 from qpasses.report import files
@@ -20,85 +19,71 @@ from qpasses.runtime.client import Runtime
 
 if TYPE_CHECKING:
     from qpasses.report.data import Report
-    from qpasses.rewrite.library import Library
 
 Arguments: TypeAlias = dict[str, Any]
 
+_NO_KEYWORDS = (
+    "command", "model", "output", "candidate", "report", "quiet", "config", "trace", "why",
+)  # fmt: skip
 
-def optimize(arguments: Arguments) -> None:
+
+def write_model(words: list[str]) -> None:
+    """Run `optimize` or `quantize`. Rules declare some of their flags, so those load first."""
     with Runtime() as runtime:
         runtime.start()  # Constant folding needs it too, so even without validation.
-        import_leanly()
-        from qpasses import optimizer
+        from qpasses.job import Job
+        from qpasses.optimizer import optimized
+        from qpasses.quantizer import quantized
         from qpasses.report.trace import Trace
+        from qpasses.rewrite.library import Library
 
-        options = Options(**_keywords(arguments))
-        trace = Trace(sys.stderr, "trace" in arguments, _explained(arguments))
-        paths = arguments["model"], arguments["output"]
+        config = Config.of(words)
+        library = Library.installed(config.rule_files)
+        parser = build_parser(library.options.values())
+        arguments = config.arguments(parser) | parser.arguments(words)
+        options = Options.of(arguments["command"], **_keywords(arguments))
+        explained = [library.step(name).name for name in arguments.get("why", ())]
+        trace = Trace(sys.stderr, "trace" in arguments, explained)
+        job = Job(options, library, runtime, [trace], arguments.get("report", ()))
+        rewritten = optimized if arguments["command"] == "optimize" else quantized
         with (
             _reporting(arguments, _summary) as publish,
-            optimizer.optimized(
-                *paths, options, runtime, [trace], arguments.get("report", ())
-            ) as result,
+            rewritten(arguments["model"], arguments["output"], job) as result,
         ):
             publish(result.report)
 
 
-def verify(arguments: Arguments) -> None:
-    with Runtime() as runtime:
-        runtime.start()
-        import_leanly()
-        from qpasses import verifier
-
-        models = arguments["model"], arguments["candidate"]
-        options = Options(**_keywords(arguments))
-        with _reporting(arguments, _summary) as publish:
-            publish(verifier.run(*models, options, runtime).report)
+def _check_pair(arguments: Arguments) -> None:
+    check = api.verify if arguments["command"] == "verify" else api.compare
+    with _reporting(arguments, _summary) as publish:
+        publish(check(arguments["model"], arguments["candidate"], **_keywords(arguments)).report)
 
 
-def inspect(arguments: Arguments) -> None:
-    import_leanly()
-    from qpasses import inspector
+def _inspect(arguments: Arguments) -> None:
     from qpasses.report.inspection import render
 
     with _reporting(arguments, render) as publish:
-        publish(inspector.inspect(arguments["model"], **_keywords(arguments)))
+        publish(api.inspect(arguments["model"], **_keywords(arguments)))
 
 
-def rules(arguments: Arguments) -> None:
-    import_leanly()
+def _rules(arguments: Arguments) -> None:
     from qpasses.report import catalogue
+    from qpasses.rewrite.library import Library
 
-    library, name = _library(arguments), arguments.get("name")
+    library, name = Library.installed(arguments.get("rules", ())), arguments.get("name")
     print(catalogue.explanation(library, name) if name else catalogue.listing(library))
 
 
-COMMANDS: dict[str, Callable[[Arguments], None]] = {
-    "optimize": optimize,
-    "verify": verify,
-    "inspect": inspect,
-    "rules": rules,
+READING: dict[str, Callable[[Arguments], None]] = {
+    "verify": _check_pair,
+    "compare": _check_pair,
+    "inspect": _inspect,
+    "rules": _rules,
 }
 
 
 def _keywords(arguments: Arguments) -> dict[str, Any]:
-    pins = {name: dict(arguments[name]) for name in ("input_shapes", "dims") if name in arguments}
-    return {
-        one.name: arguments[one.name] for one in fields(Options) if one.name in arguments
-    } | pins
-
-
-def _library(arguments: Arguments) -> Library:
-    from qpasses.rewrite.library import Library
-
-    return Library.installed(arguments.get("rules", ()))
-
-
-def _explained(arguments: Arguments) -> list[str]:
-    if "why" not in arguments:
-        return []
-    library = _library(arguments)
-    return [library.step(name).name for name in arguments["why"]]
+    return {name: value for name, value in arguments.items() if name not in _NO_KEYWORDS}
 
 
 @contextmanager
@@ -143,6 +128,9 @@ def _check_overwrites(arguments: Arguments) -> None:
     reports, output = arguments.get("report", []), arguments.get("output")
     config = arguments.get("config", DEFAULT_FILE)
     sources = [*arguments.get("inputs", ()), *arguments.get("rules", ()), config]
+    sources += (
+        one for path in map(Path, [*sources]) if path.is_dir() for one in path.rglob("*.np[yz]")
+    )
     if output and any(is_same_file(output, source) for source in sources):
         raise UsageError(f"{output} is a file that this run reads; name another OUT")
     if reports:

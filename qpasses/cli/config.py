@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tomllib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,36 @@ DEFAULT_FILE = Path("pyproject.toml")
 _PATH_KEYS = ("inputs", "report", "rules")
 
 
-def configured(parser: Parser, named: Path | None) -> dict[str, Any]:
-    """The parsed options of the named file, else of the working folder's pyproject.toml."""
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    flags: list[str]
+    """The file's keys, as a command line would give them."""
+    rule_files: list[str]
+    """Those of the command line, or else of the file."""
+
+    @classmethod
+    def of(cls, words: list[str]) -> Config:
+        """Read the file that the command line names, else the working folder's pyproject.toml."""
+        early = Parser(prog=f"qpasses {words[0]}", add_help=False)
+        early.add_argument("--config", type=Path)
+        early.add_argument("--rules", action="append")
+        given, _ = early.parse_known_args(words)
+        flags = _read(given.config) if words[0] == "optimize" else []
+        rule_files = given.rules or early.parse_known_args(flags)[0].rules or []
+        return cls(given.config or DEFAULT_FILE, flags, rule_files)
+
+    def arguments(self, parser: Parser) -> dict[str, Any]:
+        try:
+            return vars(parser.parse_args(["optimize", "IN", "OUT", *self.flags]))
+        except UsageError as error:
+            raise UsageError(f"{self.path}: [tool.qpasses]: {error}") from error
+
+
+def _read(named: Path | None) -> list[str]:
     path = named or DEFAULT_FILE
     if not named and not path.is_file():
-        return {}
+        return []
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {}).get("qpasses")
     except (OSError, ValueError) as error:
@@ -26,14 +52,10 @@ def configured(parser: Parser, named: Path | None) -> dict[str, Any]:
     if not isinstance(table, dict):
         if named:
             raise UsageError(f"{path} has no [tool.qpasses] table")
-        return {}
+        return []
     if "rules" in table and not named:
         raise UsageError(f"{path}: `rules` runs Python code; pass --config {path} to allow it")
-    flags = [flag for key, value in table.items() for flag in _flags(key, value, path.parent)]
-    try:
-        return vars(parser.parse_args(["optimize", "IN", "OUT", *flags]))
-    except UsageError as error:
-        raise UsageError(f"{path}: [tool.qpasses]: {error}") from error
+    return [flag for key, value in table.items() for flag in _flags(key, value, path.parent)]
 
 
 def _flags(key: str, value: object, folder: Path) -> Iterator[str]:

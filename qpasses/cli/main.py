@@ -5,23 +5,25 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from qpasses.cli.parser import build_parser
+from qpasses.cli.parser import WRITING, build_parser
 from qpasses.cli.process import run_to_exit
 from qpasses.errors import QpassesError
 from qpasses.plain import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        parser = build_parser()
-        arguments = vars(parser.parse_args(argv))
-        # Imported after parsing, so that --help and --version answer at once.
-        from qpasses.cli.commands import COMMANDS
-        from qpasses.cli.config import configured
+        # The imports come late, so that --help and --version answer at once.
+        if words[:1] and words[0] in WRITING:
+            from qpasses.cli.commands import write_model
 
-        if arguments["command"] == "optimize":
-            arguments = configured(parser, arguments.get("config")) | arguments
-        COMMANDS[arguments["command"]](arguments)
+            write_model(words)
+        else:
+            arguments = build_parser().arguments(words)
+            from qpasses.cli.commands import READING
+
+            READING[arguments["command"]](arguments)
     except QpassesError as error:
         print(f"qpasses: {printable(error)}", file=sys.stderr)
         return error.exit_code

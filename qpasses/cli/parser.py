@@ -1,150 +1,109 @@
-"""The flags. Each that is given lands in the `Options` field of the same name, if there is one."""
+"""The command line, built from the declarations of the options."""
 
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from qpasses import __version__
 from qpasses.errors import UsageError
-from qpasses.options import FLOAT8_SCALES, FLOAT8_TYPES, RUNTIMES
+from qpasses.options import OPTIONS, Option
+
+_IN_AND_OUT = [("model", "IN", "the model to read"), ("output", "OUT", "where to write; may be IN")]
+_CANDIDATE = ("candidate", "CANDIDATE", "the model to check")
+_COMMANDS = {
+    "optimize": ("rewrite a model for a target, and validate the result", _IN_AND_OUT),
+    "quantize": ("make the fastest model within an error budget", _IN_AND_OUT),
+    "verify": (
+        "check that two models compute the same thing",
+        [("model", "ORIGINAL", "the model to trust"), _CANDIDATE],
+    ),
+    "compare": (
+        "measure how far one model is from another, and blame the layers",
+        [("model", "REFERENCE", "the model to trust"), _CANDIDATE],
+    ),
+    "inspect": (
+        "show how a model is quantized and what a target objects to",
+        [("model", "MODEL", "the model to read")],
+    ),
+    "rules": ("list the rules, or explain one", []),
+}
+WRITING = ("optimize", "quantize")
+"""The commands that run rules and write a model."""
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
+    def arguments(self, words: list[str]) -> dict[str, Any]:
+        """Parse the words. If there are too many, `--inputs` takes all the paths that follow it."""
+        if self.parse_known_args(words)[1]:
+            spread, flag = [], ""
+            for last, word in pairwise(["", *words]):
+                flag = word if word.startswith("-") else flag
+                spread += (
+                    [flag, word] if flag == "--inputs" and flag not in (last, word) else [word]
+                )
+            words = spread
+        return vars(self.parse_args(words))
 
-def build_parser() -> Parser:
+
+def build_parser(rule_options: Iterable[Option] = ()) -> Parser:
     parser = Parser(prog="qpasses", description="A validating optimizer for quantized ONNX models.")
     parser.add_argument("--version", action="version", version=f"qpasses {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, declare, purpose in [
-        ("optimize", _optimize, "rewrite a model for a target, and validate the result"),
-        ("verify", _verify, "check that two models compute the same thing"),
-        ("inspect", _inspect, "show how a model is quantized and what a target objects to"),
-        ("rules", _rules, "list the rules, or explain one"),
-    ]:
-        declare(
-            commands.add_parser(
-                name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS
-            )
+    for name, (purpose, positionals) in _COMMANDS.items():
+        command = commands.add_parser(
+            name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS
         )
+        for key, metavar, meaning in positionals:
+            command.add_argument(key, metavar=metavar, help=meaning)
+        for option in (*OPTIONS.values(), *rule_options):
+            if name in option.commands:
+                command.add_argument(flag_of(option), **_keywords(option))
+        _add_terminal_flags(command, name)
     return parser
 
 
-def _optimize(command: Parser) -> None:
-    command.add_argument("model", metavar="IN", type=Path, help="the model to read")
-    command.add_argument("output", metavar="OUT", help="where to write; may be IN")
-    _target(command)
-    _inputs(command)
-    _report(command)
+def flag_of(option: Option) -> str:
+    return option.flag or f"--{option.name.replace('_', '-')}"
+
+
+def _keywords(option: Option) -> dict[str, Any]:
+    keywords: dict[str, Any] = {"dest": option.name, "help": option.help}
+    if option.name == "external_data":
+        return keywords | {"action": argparse.BooleanOptionalAction}
+    if not option.metavar and not option.choices:
+        return keywords | {"action": "store_false" if option.default else "store_true"}
+    keywords |= {"type": option.parse, "metavar": option.metavar, "choices": option.choices}
+    return keywords | ({"action": _Gather} if option.default in ((), {}) else {})
+
+
+class _Gather(argparse.Action):
+    """Joins the lists, or the dicts, of a repeated flag."""
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, more: Any, *__: Any) -> None:
+        so_far = getattr(namespace, self.dest, type(more)())
+        setattr(namespace, self.dest, so_far | more if isinstance(more, dict) else so_far + more)
+
+
+def _add_terminal_flags(command: argparse.ArgumentParser, name: str) -> None:
+    """Add the flags that have no Python keyword."""
     flag = command.add_argument
-    flag("--config", metavar="FILE", type=Path, help="read [tool.qpasses] (default pyproject.toml)")
-    flag(
-        "--external-data",
-        action=argparse.BooleanOptionalAction,
-        help="write the weights to OUT.data (default: as IN has them)",
-    )
-    flag("--no-verify", dest="verify", action="store_false", help="skip validation")
-    flag("--benchmark", action="store_true", help="time IN and OUT on onnxruntime")
-
-    _pins(command)
-    flag("--outputs", metavar="NAME,...", type=_names, action="extend", help="cut down to these")
-    flag("--freeze-initializers", action="store_true", help="make inputs with a default constant")
-    flag("--opset", metavar="N", type=int, help="raise the opset to N")
-
-    _rule_files(command)
-
-    flag = command.add_argument_group("which rules run").add_argument
-    flag("--only", metavar="RULE,...", type=_names, action="extend", help="run these alone")
-    flag("--disable", metavar="RULE,...", type=_names, action="extend", help="leave these out")
-    flag("--keep", metavar="NODE,...", type=_names, action="extend", help="leave these nodes be")
-    flag("--exact", action="store_true", help="run only rules that keep every bit")
-    flag("--trace", action="store_true", help="print each rewrite")
-    flag("--why", metavar="RULE,...", type=_names, action="extend", help="print why these decline")
-
-    flag = command.add_argument_group("changing the quantization").add_argument
-    flag("--qlinear", action="store_true", help="for standard: QLinearConv and QLinearMatMul")
-    flag("--float8", choices=FLOAT8_TYPES, help="float8 matmuls; lossy")
-    flag("--float8-scale", choices=FLOAT8_SCALES, help="largest magnitude (default) or RMS")
-    flag("--min-snr", metavar="DB", type=float, help="exit 1 if an output has more error than this")
-
-
-def _verify(command: Parser) -> None:
-    command.add_argument("model", metavar="ORIGINAL", type=Path, help="the model to trust")
-    command.add_argument("candidate", metavar="CANDIDATE", type=Path, help="the model to check")
-    command.add_argument(
-        "--runtime", metavar="NAME", help=f"where to run CANDIDATE: {', '.join(RUNTIMES)}"
-    )
-    _inputs(command)
-    _report(command)
-    _pins(command)
-
-
-def _inspect(command: Parser) -> None:
-    command.add_argument("model", metavar="MODEL", type=Path, help="the model to read")
-    _target(command)
-    _report(command)
-    _rule_files(command)
-
-
-def _rules(command: Parser) -> None:
-    command.add_argument("name", metavar="NAME", nargs="?", help="the rule to explain")
-    _rule_files(command)
-
-
-def _target(command: Parser) -> None:
-    command.add_argument(
-        "--target",
-        metavar="NAME",
-        help="generic, onnxruntime, standard, qdq, arithmetic, integer, openvino, tract, opencv, "
-        "tensorrt, migraphx or one of your own",
-    )
-
-
-def _inputs(command: Parser) -> None:
-    command.add_argument(
-        "--inputs", metavar="FILE.npz", action="append", help="a sample to validate on; repeatable"
-    )
-
-
-def _report(command: Parser) -> None:
-    flag = command.add_argument
+    if name == "rules":
+        flag("name", metavar="NAME", nargs="?", help="the rule to explain")
+        return
     flag("--report", metavar="FILE", type=Path, action="append", help="write JSON, or .html")
     flag("--quiet", action="store_true", help="print nothing but errors")
-
-
-def _pins(command: Parser) -> None:
-    flag = command.add_argument
-    flag(
-        "--input-shape",
-        dest="input_shapes",
-        metavar="NAME=1,3,224,224",
-        type=input_shape,
-        action="append",
-        help="pin an input's shape; repeatable",
-    )
-    flag("--dim", dest="dims", metavar="NAME=N", type=dim, action="append", help="pin a dimension")
-
-
-def _rule_files(command: Parser) -> None:
-    command.add_argument(
-        "--rules", metavar="FILE.py", action="append", help="add the rules that this file defines"
-    )
-
-
-def _names(text: str) -> list[str]:
-    return [name for name in text.split(",") if name]
-
-
-# argparse quotes these two functions' names in its errors.
-def input_shape(text: str) -> tuple[str, list[int]]:
-    name, sizes = text.rsplit("=", 1)
-    return name, [int(size) for size in _names(sizes)]
-
-
-def dim(text: str) -> tuple[str, int]:
-    name, size = text.rsplit("=", 1)
-    return name, int(size)
+    if name == "optimize":
+        flag("--config", metavar="FILE", type=Path, help="read [tool.qpasses] from this file")
+    if name in WRITING:
+        names = OPTIONS["only"].parse
+        flag("--trace", action="store_true", help="print each rewrite")
+        flag(
+            "--why", metavar="RULE,...", type=names, action=_Gather, help="print why these decline"
+        )

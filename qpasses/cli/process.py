@@ -38,10 +38,8 @@ class _Pipe(io.FileIO):
 
 def _sturdy(stream: TextIO) -> TextIO:
     """Give a stream that survives a closed pipe, and characters that its encoding lacks."""
-    buffer = (
-        stream.buffer if stream.isatty() else io.BufferedWriter(_Pipe(stream.fileno(), "w", False))
-    )
-    return io.TextIOWrapper(buffer, stream.encoding, "backslashreplace", line_buffering=True)
+    raw = stream.buffer if stream.isatty() else _Pipe(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def run_to_exit(main: Callable[[], int]) -> NoReturn:

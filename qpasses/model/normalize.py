@@ -15,7 +15,7 @@ from onnx import TensorProto
 from qpasses.errors import InvalidModelError
 from qpasses.graph.names import Names
 from qpasses.graph.structure import graphs
-from qpasses.model import stowaways
+from qpasses.model import unsupported_fields
 from qpasses.model.graph_check import check
 from qpasses.model.protos import bodies
 from qpasses.model.sources import converting, swap_tensors
@@ -73,9 +73,9 @@ def _prepared(original: onnx.ModelProto) -> onnx.ModelProto:
         assert isinstance(graph, onnx.GraphProto)
         _lift_constants(graph)
         _drop_declarations(graph)
-        stowaways.stow(graph)
+        unsupported_fields.stow(graph)
     for body in bodies(*proto.functions):
-        stowaways.stow(body)
+        unsupported_fields.stow(body)
     return proto
 
 
@@ -131,8 +131,8 @@ def _readable(tensor: ir.TensorProtocol, stored: StoredModel) -> ir.TensorProtoc
         return EmbeddedTensor(tensor.raw)
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
-    if stowaways.is_sparse(tensor):
-        return stowaways.densified_on_demand(tensor)
+    if unsupported_fields.is_sparse(tensor):
+        return unsupported_fields.densified_on_demand(tensor)
     return FileTensor(tensor, stored.folder / tensor.location, tensor.offset or 0, stored.owner)
 
 

@@ -46,7 +46,7 @@ class Weight:
     def source(self) -> Hashable:
         """Equal for weights that are one range of one file, as a tied embedding and head may be."""
         if isinstance(data := self.data, ir.ExternalTensor):
-            return data.location, data.offset, data.nbytes
+            return str(data.location), data.offset, data.nbytes
         return id(data)
 
     def write(self, file: BinaryIO) -> None:

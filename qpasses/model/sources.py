@@ -16,7 +16,7 @@ from onnx import TensorProto
 
 from qpasses.errors import InvalidModelError
 from qpasses.graph.structure import defined_in, graphs
-from qpasses.model import formats, stowaways
+from qpasses.model import formats, unsupported_fields
 from qpasses.model.external import DataFiles
 from qpasses.model.skeleton import Skeleton, Tokens
 from qpasses.model.tensor_check import check_data, check_header, check_length
@@ -104,7 +104,7 @@ def from_ir(model: ir.Model) -> tuple[Skeleton, frozenset[Path]]:
     finally:
         for step in undo:
             step()
-    stowaways.unstow(proto)
+    unsupported_fields.unstow(proto)
 
     def elsewhere(tensor: TensorProto) -> ir.TensorProtocol | None:
         if not _is_external(tensor):

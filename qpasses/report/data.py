@@ -8,47 +8,38 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from qpasses.analysis.layers import layers
 from qpasses.graph.operators import operator
 from qpasses.graph.structure import walk
 from qpasses.graph.text import operand_text
 from qpasses.rewrite.observer import Change, Observer
+from qpasses.rewrite.target import Analysis
 
 Report: TypeAlias = dict[str, Any]
 
 _MAX_SKETCHED_NODES = 14
 
 
-def census(model: ir.Model) -> Report:
-    """Node counts leave out Constant nodes."""
+def census(model: ir.Model, analyses: Sequence[Analysis] = ()) -> Report:
+    """Count the nodes, Constant apart. The analyses need inferred facts."""
     counts = Counter(operator(node) for node in walk(model.graph))
     del counts["Constant"]
     return {
         "nodes": counts.total(),
         "opset": model.opset_imports.get(""),
         "ops": dict(counts.most_common()),
+        **{key: figure for one in analyses for key, figure in one.summary(model.graph).items()},
     }
 
 
-def layer_census(model: ir.Model) -> Report:
-    """Matmuls and convolutions, as onnxruntime would run them. Needs inferred facts."""
-    found = layers(model.graph)
-    return {
-        "layers": len(found),
-        "integer_layers": sum(layer.integer for layer in found),
-        "quantized_layers_in_float": sum(one.quantized and not one.integer for one in found),
-    }
-
-
-class Surveyor(Observer):
+class Recorder(Observer):
     """Fills in a report's `before`, `after` and `examples`: the first rewrite by each rule."""
 
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, report: Report, analyses: Sequence[Analysis]) -> None:
+        self._report, self._analyses = report, analyses
         self._examples: Report = {}
 
     def started(self, model: ir.Model) -> None:
-        self._report.setdefault("before", {}).update(census(model) | layer_census(model))
+        self._report.setdefault("before", {}).update(census(model, self._analyses))
 
     def rewriting(self, change: Change) -> None:
         if change.step.name not in self._examples:
@@ -60,7 +51,7 @@ class Surveyor(Observer):
             }
 
     def finished(self, model: ir.Model) -> None:
-        self._report.setdefault("after", {}).update(census(model) | layer_census(model))
+        self._report.setdefault("after", {}).update(census(model, self._analyses))
         self._report["examples"] = self._examples
 
 

@@ -3,13 +3,14 @@
 from qpasses.graph.constants import Array, Const
 from qpasses.graph.quantization import Dequantized, Quantized, QuantParams
 from qpasses.numerics import Numerics
+from qpasses.options import Option
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.onnxscript_rules import from_onnxscript
 from qpasses.rewrite.pattern import any_of
 from qpasses.rewrite.refusal import known, require
 from qpasses.rewrite.steps import Pass, Rule, Step, graph_pass, lowering, rule, steps_in
-from qpasses.rewrite.target import Objection, Target
+from qpasses.rewrite.target import Analysis, Objection, Target
 
 EXACT = Numerics.EXACT
 ROUNDING = Numerics.ROUNDING
@@ -17,7 +18,8 @@ ONE_STEP = Numerics.ONE_STEP
 LOSSY = Numerics.LOSSY
 
 __all__ = [
-    "EXACT", "LOSSY", "ONE_STEP", "ROUNDING", "Array", "Builder", "Const", "Dequantized", "Editor",
-    "Numerics", "Objection", "Pass", "QuantParams", "Quantized", "Rule", "Step", "Target", "any_of",
-    "from_onnxscript", "graph_pass", "known", "lowering", "require", "rule", "steps_in",
+    "EXACT", "LOSSY", "ONE_STEP", "ROUNDING", "Analysis", "Array", "Builder", "Const",
+    "Dequantized", "Editor", "Numerics", "Objection", "Option", "Pass", "QuantParams", "Quantized",
+    "Rule", "Step", "Target", "any_of", "from_onnxscript", "graph_pass", "known", "lowering",
+    "require", "rule", "steps_in",
 ]  # fmt: skip

@@ -55,12 +55,12 @@ def accounting_for(matched: Sequence[ir.Node], bound: Collection[object]) -> Ite
                 raise Refusal(f"it does not account for the input {name!r}")
 
 
-def _optional_inputs(node: ir.Node) -> Iterator[tuple[int, str | int]]:
+def _optional_inputs(node: ir.Node) -> Iterator[tuple[int, str]]:
     """List the node's inputs that its operator does not require, by name if they have one."""
     formal = definition(node).inputs.split()
     for position in range(0 if formal[-1].endswith("*") else len(node.inputs)):
         if position >= len(formal):
-            yield position, position
+            yield position, str(position)
         elif formal[position].endswith("?"):
             yield position, formal[position][:-1]
 
@@ -98,4 +98,4 @@ class _Inputs(tuple[ir.Value | None, ...]):
         return super().__getitem__(index)
 
     def __iter__(self) -> Iterator[ir.Value | None]:
-        return iter(self[:])
+        yield from self[:]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
-from qpasses.graph import surgery
+from qpasses.graph import fast_edits
 from qpasses.graph.constants import is_constant
 from qpasses.graph.names import Names
 from qpasses.graph.operators import identity_takes
@@ -225,14 +225,14 @@ class Editor:
             new.name = name
             new.type = new.type or old.type
         if old.is_graph_output():
-            surgery.replace_output(old, new)
+            fast_edits.replace_output(old, new)
             return [*readers, *filter(None, [new.producer()])]
         return readers
 
     def _redirect(self, old: ir.Value, new: ir.Value) -> list[ir.Node]:
         readers = []
         for user, position in old.uses():
-            surgery.set_input(user, position, new)
+            fast_edits.set_input(user, position, new)
             readers.append(user)
         self.stale.update(readers)
         self.disturbed += readers
@@ -252,7 +252,7 @@ class Editor:
                 del graph.initializers[value.name or ""]
             else:
                 pending += _detach(node)
-                surgery.remove(node)
+                fast_edits.remove(node)
                 erased.append(node)
         return erased
 
@@ -279,7 +279,7 @@ def _needs_own_node(old: ir.Value, new: ir.Value, b: Builder) -> bool:
 def _detach(node: ir.Node) -> list[ir.Value]:
     """Stop the node and those inside it from reading anything; give what they read."""
     read = [value for value in node.inputs if value is not None]
-    surgery.clear_inputs(node)
+    fast_edits.clear_inputs(node)
     for subgraph in subgraphs(node):
         for inner in subgraph:
             read += _detach(inner)

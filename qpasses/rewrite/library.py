@@ -12,10 +12,11 @@ from importlib.util import module_from_spec, spec_from_loader
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from qpasses.errors import RuleError
 from qpasses.numerics import Numerics
-from qpasses.options import Options
+from qpasses.options import OPTIONS, Option, Options
 from qpasses.rewrite.onnxscript_rules import from_onnxscript
 from qpasses.rewrite.opsets.upgrade import raise_opset
 from qpasses.rewrite.steps import Step
@@ -23,12 +24,16 @@ from qpasses.rewrite.target import Target
 from qpasses.spelling import spelled_right
 
 ENTRY_POINT = "qpasses.rules"
+_T = TypeVar("_T")
 
 
 @dataclass
 class Library:
     steps: dict[str, Step] = field(default_factory=lambda: {raise_opset.name: raise_opset})
     """No target lists `raise_opset`: the manager runs it when it is needed."""
+    options: dict[str, Option] = field(default_factory=dict)
+    """Those that the steps declare."""
+    _exported: list[object] = field(default_factory=list)
     _targets: dict[str, Target] = field(default_factory=dict)
     _everywhere: list[Step] = field(default_factory=list)
 
@@ -56,7 +61,12 @@ class Library:
                     raise RuleError(f"two targets are named {target.name!r}; rename one")
                 for step in target.steps:
                     self._register(step)
+        self._exported += names.values()
         self._everywhere += [step for step in _steps_of(names) if self._register(step)]
+
+    def exported(self, kind: type[_T]) -> list[_T]:
+        """List what the packages and files export of one class, such as `Analysis`."""
+        return list({id(one): one for one in self._exported if isinstance(one, kind)}.values())
 
     @property
     def targets(self) -> list[Target]:
@@ -75,6 +85,7 @@ class Library:
 
     def select(self, options: Options) -> Target:
         """The chosen target, less the steps that the options rule out."""
+        self._check(options)
         only, disabled = set(map(self.step, options.only)), set(map(self.step, options.disable))
 
         def runs(step: Step) -> bool:
@@ -92,7 +103,18 @@ class Library:
         is_new = step.name not in self.steps
         if self.steps.setdefault(step.name, step) is not step:
             raise RuleError(f"two rules are named {step.name!r}; rename one")
+        for option in (one for one in (step.when, *step.options) if isinstance(one, Option)):
+            if option.name in OPTIONS or self.options.setdefault(option.name, option) is not option:
+                raise RuleError(f"two options are named {option.name!r}; rename one")
         return is_new
+
+    def _check(self, options: Options) -> None:
+        for name, value in options.for_rules.items():
+            option = self.options[spelled_right("option", name, [*self.options, *OPTIONS])]
+            if option.choices and value != option.default:
+                spelled_right(name.replace("_", " "), value, option.choices)
+            if option.check and value != option.default:
+                option.check(options)
 
 
 def _steps_of(names: Mapping[str, object]) -> Iterator[Step]:

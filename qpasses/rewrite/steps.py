@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from qpasses.numerics import Numerics
-from qpasses.options import Options
+from qpasses.options import Option, Options
 
 Replacement: TypeAlias = ir.Value | Sequence[ir.Value | None]
 """What stands in for each output of a rule's root. None, or nothing, for an unused output."""
@@ -28,6 +28,8 @@ class Step:
     numerics: Numerics
     when: Condition | None = None
     """The step runs only under options for which this holds."""
+    options: Sequence[Option] = ()
+    """Those that it declares. A `when` that is an option is one of them."""
     lowers: bool = False
     """The step exists to remove nodes that the target objects to."""
 
@@ -57,6 +59,7 @@ def rule(
     *patterns: PatternFunction | Sequence[PatternFunction],
     numerics: Numerics,
     when: Condition | None = None,
+    options: Sequence[Option] = (),
     lowers: bool = False,
 ) -> Callable[[Callable[..., Replacement]], Rule]:
     """Make a rule of a function that builds the replacement for a match of any pattern.
@@ -72,6 +75,7 @@ def rule(
         **_identity(function),
         numerics=numerics,
         when=when,
+        options=options,
         lowers=lowers,
         patterns=flat,
         function=function,
@@ -82,15 +86,17 @@ def lowering(
     *patterns: PatternFunction | Sequence[PatternFunction],
     numerics: Numerics,
     when: Condition | None = None,
+    options: Sequence[Option] = (),
 ) -> Callable[[Callable[..., Replacement]], Rule]:
     """A rule that fires only on nodes the target objects to, and may raise the opset to do so."""
-    return rule(*patterns, numerics=numerics, when=when, lowers=True)
+    return rule(*patterns, numerics=numerics, when=when, options=options, lowers=True)
 
 
 def graph_pass(
     *,
     numerics: Numerics,
     when: Condition | None = None,
+    options: Sequence[Option] = (),
     lowers: bool = False,
     survey: Survey | None = None,
 ) -> Callable[[Callable[..., None]], Pass]:
@@ -103,6 +109,7 @@ def graph_pass(
         **_identity(function),
         numerics=numerics,
         when=when,
+        options=options,
         lowers=lowers,
         survey=survey,
         function=function,

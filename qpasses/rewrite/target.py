@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
@@ -16,6 +16,16 @@ Objection: TypeAlias = Callable[[ir.Node], str | None]
 
 Veto: TypeAlias = Callable[[Change], str | None]
 """Why a rewrite, though right, would do harm on the target; or None."""
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """Figures that a rules package adds to reports. Each function sees a graph with its facts."""
+
+    summary: Callable[[ir.Graph], dict[str, Any]]
+    """For `before` and `after`, and for `inspect`."""
+    details: Callable[[ir.Graph], dict[str, Any]]
+    """For `inspect` alone."""
 
 
 @dataclass(frozen=True, eq=False)

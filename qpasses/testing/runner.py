@@ -49,7 +49,9 @@ def run_case(
     illegal = set(working.graph.all_nodes()) if step.lowers and not lowered else set()
     target = Target("case", "", [[step]], [lambda node: "is given" if node in illegal else None])
     refusals = _Refusals()
-    history, _ = rewrite(working, target, Options(**case.options), _runtime(), [refusals])
+    history, _ = rewrite(
+        working, target, Options.of("optimize", **case.options), _runtime(), [refusals]
+    )
     return CaseRun(read(working), _canonical_text(working, given), history, refusals.reasons)
 
 
@@ -80,7 +82,9 @@ def check_variants(case: Case, step: Step) -> None:
 
 
 def _judge(case: Case, original: StoredModel, run: CaseRun) -> Verdict:
-    return Validator(original, Options(**case.options), _runtime()).judge(run.result, run.history)
+    return Validator(original, Options.of("optimize", **case.options), _runtime()).judge(
+        run.result, run.history
+    )
 
 
 @cache

@@ -11,17 +11,17 @@ import numpy as np
 import onnx
 
 from qpasses.errors import UnverifiedError
+from qpasses.execution import copies, tensors
+from qpasses.execution.executor import Values, by_name, fed_to, session, try_whole
+from qpasses.execution.program import Program
 from qpasses.graph.operators import RANDOM
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime, Session
 from qpasses.runtime.messages import Cause, RunFailure, Sample
-from qpasses.validation import copies, tensors
-from qpasses.validation.execution import Values, by_name, fed_to, session, try_whole
-from qpasses.validation.inputs.declared import declared_inputs
-from qpasses.validation.inputs.generator import Generator
-from qpasses.validation.inputs.given import check_named_sizes, given_sample
-from qpasses.validation.program import Program
+from qpasses.samples.declared import declared_inputs
+from qpasses.samples.generator import Generator
+from qpasses.samples.given import GivenSamples, check_named_sizes
 
 _TRIES_FOR_NUMBERS = 4
 """Runs that may end in NaN or in nothing before the search settles for the first of them."""
@@ -61,11 +61,10 @@ class Baseline:
 
     def __init__(self, stored: StoredModel, options: Options, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._shuns_nan = options.float8 is not None
+        self._shuns_nan = bool(options.for_rules.get("float8"))
         """A float8 scale is taken from the whole tensor, so one NaN spoils all of it."""
         program = copies.program_of(stored)
-        declared = declared_inputs(program)
-        self.given = [given_sample(one, declared, program.defaults) for one in options.inputs]
+        self.given = list(GivenSamples(options.inputs, program))
         self.seeds = copies.pin_seeds(program)
         self.written = program
         """As stored, but repeatable."""

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
+from qpasses.execution import tensors
 from qpasses.graph.constants import Array
-from qpasses.validation import tensors
 
 FLOAT32_ROUNDING = 2.0**-14
 """Long sums in another order stay well below this; a wrong constant lies well above it."""

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from qpasses.execution.executor import Values, try_whole
+from qpasses.execution.program import Program
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import RunFailure, Sample
 from qpasses.validation import wording
 from qpasses.validation.drift import Yardstick, excess
-from qpasses.validation.execution import Values, try_whole
-from qpasses.validation.program import Program
 from qpasses.validation.verdict import Verdict
 
 

@@ -14,11 +14,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import onnx
 
+from qpasses.execution import tensors
+from qpasses.execution.executor import Values
+from qpasses.execution.program import Program
 from qpasses.runtime.messages import RunFailure
-from qpasses.validation import bounds, tensors
-from qpasses.validation.execution import Values
+from qpasses.validation import bounds
 from qpasses.validation.pieces.noise import jiggled, scales_of
-from qpasses.validation.program import Program
 
 Errors: TypeAlias = dict[str, float]
 """Relative L2, by output."""

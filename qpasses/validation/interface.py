@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
-from qpasses.validation import tensors
-from qpasses.validation.execution import Values
-from qpasses.validation.inputs.declared import Declared, declared_inputs, spell
-from qpasses.validation.program import Program
+from qpasses.execution import tensors
+from qpasses.execution.executor import Values
+from qpasses.execution.program import Program
+from qpasses.samples.declared import Declared, declared_inputs, spell
 
 
 def interface_faults(original: Program, candidate: Program) -> Iterator[str]:

@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from qpasses.execution import tensors
+from qpasses.execution.operators import TABLES
+from qpasses.execution.program import Program
 from qpasses.graph.constants import Array
 from qpasses.history import History
+from qpasses.ops import Role
 from qpasses.runtime.messages import Sample
-from qpasses.validation import tensors
-from qpasses.validation.inputs.generator import Generator
-from qpasses.validation.inputs.roles import Kind
-from qpasses.validation.operators import TABLES
-from qpasses.validation.program import Program
+from qpasses.samples.generator import Generator
 
 _MIN_ROWS = 3
 _MAX_POSITION = 2048
@@ -89,8 +89,8 @@ def _reaching(rows: Array, height: int, generator: Generator, base: Sample) -> I
     """Put the rows in each input that indexes such a table; failing that, they are positions."""
     indices = [
         name
-        for name, role in generator.roles.items()
-        if role.kind == Kind.INDEX and role.rows == height and isinstance(base[name], np.ndarray)
+        for name, usage in generator.usages.items()
+        if usage.role == Role.INDEX and usage.rows == height and isinstance(base[name], np.ndarray)
     ]
     for name in indices:
         spread = rows[np.linspace(0, len(rows) - 1, base[name].size).astype(np.int64)]

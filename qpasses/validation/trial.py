@@ -13,19 +13,20 @@ from typing import Any
 import onnx
 
 from qpasses import progress
+from qpasses.execution import tensors
+from qpasses.execution.executor import THREAD_DEPENDENT, Values, run_whole, try_whole
+from qpasses.execution.program import Program
 from qpasses.history import History
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.extras import refusal
 from qpasses.runtime.messages import Cause, RunFailure, Sample
-from qpasses.validation import bounds, tensors, wording
+from qpasses.samples.generator import Generator
+from qpasses.validation import bounds, wording
 from qpasses.validation.baseline import Run
 from qpasses.validation.drift import Yardstick, excess
-from qpasses.validation.execution import THREAD_DEPENDENT, Values, run_whole, try_whole
-from qpasses.validation.inputs.generator import Generator
 from qpasses.validation.interface import misdeclared_outputs
 from qpasses.validation.pieces.findings import Layer, Mismatch, Uncheckable, any_differs
 from qpasses.validation.pieces.piecewise import compare_in_pieces
-from qpasses.validation.program import Program
 from qpasses.validation.tables import aimed_samples
 from qpasses.validation.verdict import Status, Verdict
 

@@ -6,17 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from qpasses.errors import InvalidModelError, UnverifiedError
+from qpasses.execution import copies
+from qpasses.execution.program import Program
 from qpasses.history import History
 from qpasses.model.stored import StoredModel, blaming
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Cause, RunFailure
-from qpasses.validation import copies, wording
+from qpasses.validation import wording
 from qpasses.validation.background import in_background
 from qpasses.validation.baseline import Baseline
 from qpasses.validation.deployed import Deployment
 from qpasses.validation.interface import interface_faults
-from qpasses.validation.program import Program
 from qpasses.validation.trial import Trial
 from qpasses.validation.verdict import Verdict
 

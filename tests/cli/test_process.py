@@ -80,21 +80,6 @@ def test_progress_shows_on_a_terminal_and_not_in_a_log(tmp_path):
     assert any("rewriting" in line for line in lines) and last.isspace()
 
 
-def test_what_is_put_off_is_not_imported_and_still_works(tmp_path):
-    script = """if True:
-        import sys
-        from qpasses.cli.main import main
-        for target in ("generic", "onnxruntime", "arithmetic"):
-            assert main(["optimize", *sys.argv[1:], "--quiet", "--target", target]) == 0
-        print(sorted({"sympy", "onnxscript", "onnx.reference", "networkx"} & sys.modules.keys()))
-        import onnx_ir, onnxscript.optimizer
-        onnxscript.optimizer.optimize(onnx_ir.load(sys.argv[1]))
-        print((onnx_ir.SymbolicDim("max(n, 2)") + 1).evaluate({"n": 5}))
-    """
-    command = [sys.executable, "-c", script, save(tmp_path / "in.onnx"), tmp_path / "out.onnx"]
-    assert subprocess.check_output(command, text=True) == "[]\n6\n"
-
-
 def test_a_signal_while_onnx_sets_up_its_native_module(tmp_path):
     script = """if True:
         import itertools, signal, sys

@@ -30,7 +30,7 @@ def runtime():
 @pytest.fixture
 def optimized(runtime, tmp_path):
     def validate(source, name="out.onnx", **options):
-        result = run(source, tmp_path / name, Options(**options), runtime)
+        result = run(source, tmp_path / name, Options.of("optimize", **options), runtime)
         assert result.report["validation"]["status"] in ("exact", "close")
         return result.to_proto()
 

@@ -92,7 +92,7 @@ def run(model, feeds):
 
 def lower(model, target, **keywords):
     """The model as the target wants it, unvalidated, and the record of how it got there."""
-    options = Options(target=target, **keywords)
+    options = Options.of("optimize", target=target, **keywords)
     working = to_ir(read(model))
     history, blockers = rewrite(working, _library().select(options), options, runtime())
     assert not blockers

@@ -5,10 +5,10 @@ from functools import cache
 
 import pytest
 
-from qpasses.analysis.layers import INTEGER_KERNELS
 from qpasses.optimizer import run
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
+from qpasses_rules.targets.onnxruntime.analysis.layers import INTEGER_KERNELS
 from tests.support.deployment import deployed_operators
 
 on_x86 = pytest.mark.skipif(
@@ -20,7 +20,9 @@ _shared_runtime = cache(Runtime)
 
 
 def for_onnxruntime(model, **options):
-    return run(model, None, Options(target="onnxruntime", **options), _shared_runtime())
+    return run(
+        model, None, Options.of("optimize", target="onnxruntime", **options), _shared_runtime()
+    )
 
 
 def integer_kernels(model):

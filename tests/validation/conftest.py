@@ -30,7 +30,9 @@ def judge(runtime):
             read(parse_model(one, opset) if isinstance(one, str) else one)
             for one in (original, candidate)
         )
-        validator = Validator(original, Options(**options), runtime, deployed=deployed)
+        validator = Validator(
+            original, Options.of("optimize", **options), runtime, deployed=deployed
+        )
         return validator.judge(candidate, history)
 
     return verdict

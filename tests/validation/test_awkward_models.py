@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 import qpasses
+from qpasses.execution import copies, executor
 from qpasses.model.stored import read
 from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
-from qpasses.validation import copies, execution
 from qpasses.validation.baseline import observe
 from tests.support.networks import changed, perceptron
 
@@ -69,7 +69,7 @@ def test_a_loop_that_goes_wrong_late_is_caught(judge):
 
 
 def test_a_loop_without_end_is_stopped(judge, monkeypatch):
-    monkeypatch.setattr(execution, "LOOP_SECONDS", 0.1)
+    monkeypatch.setattr(executor, "LOOP_SECONDS", 0.1)
     text = """g (float[8] x) => (float[8] y) <bool yes = {1}> {
       y = Loop<body = b (int64 i, bool go, float[8] v) => (bool on, float[8] w) {
         on = Identity(go)

@@ -17,7 +17,7 @@ def generate(runtime):
 
     def samples(model, **options):
         stored = read(parse_model(model) if isinstance(model, str) else model)
-        found = samples_for(stored, Options(**options), runtime)
+        found = samples_for(stored, Options.of("optimize", **options), runtime)
         observe(stored, [one.name for one in stored.proto.graph.output], found, runtime)
         return found
 
@@ -152,10 +152,10 @@ GOOD = np.ones((2, 4), np.float32)
     ("sample", "message"),
     [
         ({"a": GOOD}, r"input 'b' is missing; it is float\[n,4\]"),
-        ({"a": GOOD, "b": GOOD, "c": GOOD}, "no input 'c'; its inputs are 'a', 'b'"),
-        ({"a": GOOD, "b": np.ones((2, 4))}, "'b' is float64, but the model takes float32"),
+        ({"c": GOOD}, "no input 'c'; its inputs are 'a', 'b'"),
+        ({"a": GOOD, "b": np.ones((2, 4), np.uint8)}, "'b' is uint8, but the model takes float32"),
         ({"a": GOOD, "b": GOOD.T}, r"'b' has shape \[4,2\], but the model takes \[n,4\]"),
-        ({"a": GOOD[0], "b": GOOD}, r"'a' has shape \[4\]"),
+        ({"a": GOOD[None], "b": GOOD}, r"'a' has shape \[1,2,4\]"),
     ],
 )
 def test_a_given_sample_that_does_not_fit_is_named(generate, tmp_path, sample, message):

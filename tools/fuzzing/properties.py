@@ -28,7 +28,7 @@ def check(example: Example, target: str, runtime: Runtime) -> bytes | None:
     """The optimized model, or None if the target rightly refuses it. Raises `Fault` otherwise."""
     model = example.model
     samples = example.samples + example.at_other_sizes(runtime)
-    options = Options(target=target, inputs=samples, **example.options)
+    options = Options.of("optimize", target=target, inputs=samples, **example.options)
     if (result := _optimized(model, options, runtime)) is None:
         return None
     _check_form(model, onnx.load_from_string(result))

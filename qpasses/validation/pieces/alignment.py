@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from qpasses.validation.execution import Executor, Values
+from qpasses.execution.executor import Executor, Values
+from qpasses.execution.program import Node
 from qpasses.validation.pieces.numbering import Numbering
 from qpasses.validation.pieces.reference import Reference
 from qpasses.validation.pieces.twins import Twin
-from qpasses.validation.program import Node
 
 
 class Alignment:

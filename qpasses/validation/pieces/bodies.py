@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from qpasses.execution.executor import Values
+from qpasses.execution.program import Node, Program
 from qpasses.runtime.messages import RunFailure
 from qpasses.validation import bounds
-from qpasses.validation.execution import Values
 from qpasses.validation.pieces.alignment import Alignment
 from qpasses.validation.pieces.reference import Reference
 from qpasses.validation.pieces.twins import Twin
 from qpasses.validation.pieces.visits import Visit, branch_visits, first_trips, later_trips
 from qpasses.validation.pieces.workbench import Workbench
-from qpasses.validation.program import Node, Program
 
 OPENED = frozenset({"If", "Loop", "Scan"})
 

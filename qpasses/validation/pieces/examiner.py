@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from qpasses.execution.operators import quantizers_in_series, quantizes
+from qpasses.execution.program import Node
 from qpasses.graph.operators import RANDOM
 from qpasses.history import History
 from qpasses.numerics import Numerics
@@ -17,12 +19,10 @@ from qpasses.runtime.extras import HALF_PRECISION
 from qpasses.runtime.messages import RunFailure
 from qpasses.validation import bounds
 from qpasses.validation.bounds import Bound, Difference
-from qpasses.validation.operators import quantizers_in_series, quantizes
 from qpasses.validation.pieces import noise
 from qpasses.validation.pieces.alignment import Alignment
 from qpasses.validation.pieces.findings import Layer
 from qpasses.validation.pieces.twins import Twin
-from qpasses.validation.program import Node
 
 _NOISY_QUANTIZERS = 1
 _VOUCHED_NOISY_QUANTIZERS = 4

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from qpasses.execution.program import Node
 from qpasses.validation.bounds import Difference
-from qpasses.validation.program import Node
 
 
 @dataclass(frozen=True)

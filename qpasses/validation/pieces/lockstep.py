@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from qpasses.execution import tensors
+from qpasses.execution.program import Node
 from qpasses.graph.operators import RANDOM
 from qpasses.numerics import Numerics
-from qpasses.validation import bounds, tensors
+from qpasses.validation import bounds
 from qpasses.validation.pieces.bodies import OPENED, Bodies
 from qpasses.validation.pieces.examiner import Claim
 from qpasses.validation.pieces.findings import Layer, Uncheckable, any_differs
@@ -22,7 +24,6 @@ from qpasses.validation.pieces.lossy import hold_to_statement, swallowed
 from qpasses.validation.pieces.search import Search
 from qpasses.validation.pieces.twins import Twin
 from qpasses.validation.pieces.workbench import Workbench
-from qpasses.validation.program import Node
 
 _BATCH_BYTES = 4 << 20
 """Pieces share a session until their results take about this much memory."""

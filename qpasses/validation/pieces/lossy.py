@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from qpasses.execution.executor import Executor, Stuck, Values
+from qpasses.execution.program import Node, Program
 from qpasses.history import Statement
 from qpasses.validation import bounds
-from qpasses.validation.execution import Executor, Stuck, Values
 from qpasses.validation.pieces import noise
 from qpasses.validation.pieces.findings import Layer, Uncheckable
 from qpasses.validation.pieces.search import Search
 from qpasses.validation.pieces.twins import Twin
 from qpasses.validation.pieces.workbench import Workbench
-from qpasses.validation.program import Node, Program
 
 
 def hold_to_statement(name: str, statement: Statement, bench: Workbench, search: Search) -> None:

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from qpasses.execution import tensors
+from qpasses.execution.executor import Values
+from qpasses.execution.operators import takes_scales
+from qpasses.execution.program import Node, Program
 from qpasses.graph.constants import Array
-from qpasses.validation import tensors
-from qpasses.validation.execution import Values
-from qpasses.validation.operators import takes_scales
 from qpasses.validation.pieces.reference import Reference
-from qpasses.validation.program import Node, Program
 
 _SCALE_TYPES = (onnx.TensorProto.FLOAT, *tensors.HALVES)
 _AMPLITUDE = 2.0**-16

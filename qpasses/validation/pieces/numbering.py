@@ -7,8 +7,8 @@ from functools import cache
 
 import onnx
 
-from qpasses.validation import tensors
-from qpasses.validation.program import Node, Program, domain_of
+from qpasses.execution import tensors
+from qpasses.execution.program import Node, Program, domain_of
 
 
 class Numbering:

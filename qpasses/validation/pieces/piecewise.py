@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from qpasses.execution import tensors
+from qpasses.execution.executor import Executor
+from qpasses.execution.program import Program
 from qpasses.history import History
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
-from qpasses.validation import tensors
-from qpasses.validation.execution import Executor
 from qpasses.validation.pieces import lossy
 from qpasses.validation.pieces.alignment import Alignment
 from qpasses.validation.pieces.findings import Layer
@@ -17,7 +18,6 @@ from qpasses.validation.pieces.numbering import Numbering
 from qpasses.validation.pieces.reference import Reference
 from qpasses.validation.pieces.twins import Twin
 from qpasses.validation.pieces.workbench import Workbench
-from qpasses.validation.program import Program
 
 
 def compare_in_pieces(

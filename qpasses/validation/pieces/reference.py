@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qpasses.execution import tensors
+from qpasses.execution.executor import Executor, Values
+from qpasses.execution.program import Node
 from qpasses.runtime.messages import RunFailure
-from qpasses.validation import tensors
-from qpasses.validation.execution import Executor, Values
-from qpasses.validation.inputs.declared import Declared
-from qpasses.validation.inputs.generator import MAX_ELEMENTS
-from qpasses.validation.inputs.roles import role_of
-from qpasses.validation.inputs.values import Draw
-from qpasses.validation.program import Node
+from qpasses.samples.declared import Declared
+from qpasses.samples.generator import MAX_ELEMENTS
+from qpasses.samples.roles import usage_of
+from qpasses.samples.values import Draw
 
 _MEASURES = ("Shape", "Size")
 
@@ -140,14 +140,14 @@ class Reference:
         stated = next((one for one in (*graph.value_info, *graph.output) if one.name == name), None)
         declared = Declared.of(name, stated.type) if stated else None
         dtype = (declared and declared.dtype) or tensors.element_type(like)
-        role = role_of(name, self.program, ir.DataType(dtype).is_floating_point())
+        usage = usage_of(name, self.program, ir.DataType(dtype).is_floating_point())
         if declared is None or declared.shape is None:
             shape = list(like.shape)
-            for axis, size in role.sizes.items():
+            for axis, size in usage.sizes.items():
                 if -len(shape) <= axis < len(shape):
                     shape[axis] = size
         else:
             sizes = zip(declared.shape, (*like.shape, *[2] * len(declared.shape)), strict=False)
             shape = [size if isinstance(size, int) else guess for size, guess in sizes]
-        draw = Draw(name, ir.DataType(dtype), tuple(shape), role, sample)
+        draw = Draw(name, ir.DataType(dtype), tuple(shape), usage, sample)
         return (draw if math.prod(shape) <= MAX_ELEMENTS else replace(draw, shape=(1,))).array()

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from qpasses.validation import bounds, tensors
-from qpasses.validation.execution import Values, self_contained
+from qpasses.execution import tensors
+from qpasses.execution.executor import Values, self_contained
+from qpasses.execution.program import Node, Program
+from qpasses.validation import bounds
 from qpasses.validation.pieces.alignment import Alignment
-from qpasses.validation.program import Node, Program
 
 
 def save_region(

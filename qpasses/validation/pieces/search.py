@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from qpasses.execution import operators, tensors
+from qpasses.execution.executor import Values
+from qpasses.execution.program import Node
 from qpasses.numerics import Numerics
-from qpasses.validation import bounds, operators, tensors
-from qpasses.validation.execution import Values
+from qpasses.validation import bounds
 from qpasses.validation.pieces.findings import Layer
 from qpasses.validation.pieces.twins import possible_twins
 from qpasses.validation.pieces.workbench import Workbench
-from qpasses.validation.program import Node
 
 _REACH = 32
 """How many of the original's nodes may hold a twin, plus two for each node of the piece."""

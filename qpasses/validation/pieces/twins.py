@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from qpasses.execution import tensors
 from qpasses.graph.constants import Array
-from qpasses.validation import tensors
 
 _SIGN_SHIFT = {1: 128, 2: 32768}
 _MAX_PERMUTED_RANK = 5

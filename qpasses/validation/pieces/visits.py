@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from qpasses.execution.executor import Executor, Values
+from qpasses.execution.program import Node
 from qpasses.graph.constants import Array
 from qpasses.runtime.messages import RunFailure
-from qpasses.validation.execution import Executor, Values
-from qpasses.validation.program import Node
 
 _FIRST_TRIPS = 8
 _MAX_TRIPS = 1024

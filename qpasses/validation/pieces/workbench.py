@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator
 from functools import cached_property, partial
 from typing import Any
 
+from qpasses.execution.executor import Values
+from qpasses.execution.operators import quantizers_in_series
+from qpasses.execution.program import Node
 from qpasses.history import History
 from qpasses.runtime.messages import Cause, RunFailure
 from qpasses.validation import bounds
-from qpasses.validation.execution import Values
-from qpasses.validation.operators import quantizers_in_series
 from qpasses.validation.pieces.alignment import Alignment
 from qpasses.validation.pieces.examiner import Claim, Examiner
 from qpasses.validation.pieces.findings import Layer, Mismatch, Uncheckable
@@ -18,7 +19,6 @@ from qpasses.validation.pieces.lone_change import Pair, lone_change
 from qpasses.validation.pieces.numbering import operation
 from qpasses.validation.pieces.region import save_region
 from qpasses.validation.pieces.twins import Twin
-from qpasses.validation.program import Node
 
 
 class Workbench:

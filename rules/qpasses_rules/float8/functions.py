@@ -17,8 +17,7 @@ from onnxscript.onnx_opset import all_opsets
 from onnxscript.values import Opset
 
 from qpasses.errors import UsageError
-from qpasses.options import FLOAT8_OPSET
-from qpasses_rules.float8.scheme import TYPES, largest, spread
+from qpasses_rules.float8.scheme import FLOAT8_OPSET, TYPES, largest, spread
 
 Function: TypeAlias = OnnxFunction[..., Any]
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx_ir import DataType, Function, Value
 
+from qpasses.errors import UsageError
 from qpasses.graph.operators import attribute
 from qpasses.ops import MICROSOFT
-from qpasses.options import FLOAT8_OPSET, Options
+from qpasses.options import Option, Options
 from qpasses.rewrite import LOSSY, Array, Builder, Const, known, require, rule
-from qpasses_rules.float8.scheme import TYPES, quantize
+from qpasses_rules.float8.scheme import FLOAT8_OPSET, TYPES, quantize
 
 FLOAT = DataType.FLOAT
 
@@ -23,15 +24,25 @@ class _Factor(NamedTuple):
     """From the layer's activation."""
 
 
-def _requested(options: Options) -> bool:
-    return options.float8 is not None
+def _check(options: Options) -> None:
+    if options.exact:
+        raise UsageError("--float8 changes values, which --exact forbids; pass one of them")
+    if options.opset is not None and options.opset < FLOAT8_OPSET:
+        raise UsageError(f"--float8 needs opset {FLOAT8_OPSET}; raise --opset or leave it out")
+
+
+FLOAT8 = Option("float8", "quantize matmuls to float8; lossy", choices=[*TYPES], check=_check)
+FLOAT8_SCALE = Option(
+    "float8_scale", "from the largest magnitude or the RMS", default="max", choices=["max", "rms"]
+)
 
 
 @rule(
     lambda op, x, y: op.MatMul(x, y),
     lambda op, x, y, bias: op.Gemm(x, y, bias),
     numerics=LOSSY,
-    when=_requested,
+    when=FLOAT8,
+    options=[FLOAT8_SCALE],
 )
 def float8_matmul(b: Builder, x: Value, y: Value, bias: Value | None) -> Value:
     """Quantize the float weight of a MatMul or Gemm to float8, and its activation at run time.
@@ -75,7 +86,14 @@ def _whole_layer(op: Any, x: Any, w: Any, scale: Any, zero: Any, bias: Any) -> A
     return op.DynamicQuantizeMatMul(x, w, scale, zero, bias, _domain=MICROSOFT)
 
 
-@rule(_integer_product, _fused_product, _whole_layer, numerics=LOSSY, when=_requested)
+@rule(
+    _integer_product,
+    _fused_product,
+    _whole_layer,
+    numerics=LOSSY,
+    when=FLOAT8,
+    options=[FLOAT8_SCALE],
+)
 def float8_dynamic_matmul(
     b: Builder, x: Value, w: Const, scale: Const, zero: Const | None, bias: Value | None
 ) -> Value:
@@ -131,7 +149,7 @@ def _inline(b: Builder, function: Function, x: Value) -> list[Value]:
 
 
 def _scheme(b: Builder) -> tuple[DataType, str]:
-    return TYPES[b.options.float8 or ""], b.options.float8_scale
+    return TYPES[FLOAT8(b.options)], FLOAT8_SCALE(b.options)
 
 
 def _dequantize(codes: Array, scale: Array) -> Array:

@@ -7,10 +7,12 @@ from numpy.typing import ArrayLike
 from onnx_ir import DataType
 
 from qpasses.errors import UsageError
-from qpasses.options import FLOAT8_TYPES
 from qpasses.rewrite import Array
 
-TYPES = {name: DataType[f"FLOAT8{name.upper()}"] for name in FLOAT8_TYPES}
+FLOAT8_OPSET = 19
+TYPES = {
+    name: DataType[f"FLOAT8{name.upper()}"] for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+}
 
 
 def spread(dtype: DataType) -> float:

@@ -10,9 +10,9 @@ from qpasses.rewrite import EXACT, Builder, Const, QuantParams, any_of, known, l
 from qpasses_rules.common.biases import plus
 from qpasses_rules.lowering.operands import Coded, quantize
 from qpasses_rules.lowering.products import ScaledProduct, per_column, per_output_column, per_row
-from qpasses_rules.quantization.broadcast import broadcast
-from qpasses_rules.quantization.parameters import optional, over, scalar, times
-from qpasses_rules.quantization.zero_points import unless_zero
+from qpasses_rules.qdq.broadcast import broadcast
+from qpasses_rules.qdq.parameters import optional, over, scalar, times
+from qpasses_rules.qdq.zero_points import unless_zero
 
 FLOAT = DataType.FLOAT
 

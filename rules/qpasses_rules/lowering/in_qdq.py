@@ -16,8 +16,8 @@ from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ONE_STEP, ROUNDING, Builder, any_of, known, lowering
 from qpasses_rules.lowering.operands import Coded, attributes_except, centered, dequantize, quantize
 from qpasses_rules.lowering.products import ScaledProduct, casts_to_float, per_column, per_row
-from qpasses_rules.quantization.broadcast import reshaped
-from qpasses_rules.quantization.parameters import optional, scalar, shape_of, times
+from qpasses_rules.qdq.broadcast import reshaped
+from qpasses_rules.qdq.parameters import optional, scalar, shape_of, times
 
 FLOAT = DataType.FLOAT
 

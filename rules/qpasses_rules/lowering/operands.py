@@ -11,9 +11,9 @@ from qpasses.graph.operators import input_at, operand
 from qpasses.graph.quantization import is_single
 from qpasses.graph.sizes import rank
 from qpasses.rewrite import Builder, Const, QuantParams, known, require
-from qpasses_rules.quantization.broadcast import reshaped
-from qpasses_rules.quantization.parameters import optional, scalar, shape_of
-from qpasses_rules.quantization.zero_points import unless_zero
+from qpasses_rules.qdq.broadcast import reshaped
+from qpasses_rules.qdq.parameters import optional, scalar, shape_of
+from qpasses_rules.qdq.zero_points import unless_zero
 
 FLOAT = DataType.FLOAT
 

@@ -12,8 +12,8 @@ from qpasses.graph.sizes import rank
 from qpasses.rewrite import Builder, require
 from qpasses_rules.common.biases import plus
 from qpasses_rules.lowering.operands import Coded
-from qpasses_rules.quantization.broadcast import reshaped
-from qpasses_rules.quantization.parameters import optional, scalar, shape_of
+from qpasses_rules.qdq.broadcast import reshaped
+from qpasses_rules.qdq.parameters import optional, scalar, shape_of
 
 
 def per_row(b: Builder, parameter: Value) -> Value:

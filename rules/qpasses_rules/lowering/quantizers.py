@@ -9,8 +9,8 @@ from qpasses.graph.operators import attribute, operand
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.graph.sizes import dims
 from qpasses.rewrite import EXACT, Builder, Const, QuantParams, any_of, known, lowering, require
-from qpasses_rules.quantization.broadcast import broadcast, reshaped, whole_blocks
-from qpasses_rules.quantization.zero_points import unless_zero
+from qpasses_rules.qdq.broadcast import broadcast, reshaped, whole_blocks
+from qpasses_rules.qdq.zero_points import unless_zero
 
 FLOAT = DataType.FLOAT
 _FIRST_OPSET_WITH_AXIS = 13

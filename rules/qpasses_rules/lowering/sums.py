@@ -9,8 +9,8 @@ from qpasses.graph.sizes import dims, product
 from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, QuantParams, any_of, lowering, require
 from qpasses_rules.lowering.operands import centered
 from qpasses_rules.lowering.products import casts_to_float, per_column, per_row
-from qpasses_rules.quantization.broadcast import broadcast
-from qpasses_rules.quantization.parameters import optional, scalar
+from qpasses_rules.qdq.broadcast import broadcast
+from qpasses_rules.qdq.parameters import optional, scalar
 
 FLOAT = DataType.FLOAT
 _LAST_CONSECUTIVE_FLOAT = 2**24

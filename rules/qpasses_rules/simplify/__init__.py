@@ -1,6 +1,7 @@
 """Rewrites that suit every runtime and leave quantization as it is."""
 
 from qpasses.rewrite import steps_in
+from qpasses_rules.qdq.zero_points import fold_symmetric_zero_points
 from qpasses_rules.simplify import (
     activations,
     arithmetic,
@@ -29,3 +30,6 @@ SIMPLIFY = (
     *steps_in(transposes, batches, elementwise, reshapes, slicing, reductions),
     *steps_in(sequences, control_flow, padding, layers, gemm, normalization, activations),
 )
+
+CLEAN_UP = (*SIMPLIFY, fold_symmetric_zero_points)
+"""What every target starts from."""

@@ -10,7 +10,7 @@ from qpasses.graph.quantization import QUANTIZE
 from qpasses.graph.sizes import same_dims
 from qpasses.graph.slices import pads_nothing
 from qpasses.rewrite import EXACT, Dequantized, Editor, graph_pass
-from qpasses_rules.quantization.pairs import cancel_dequantize_quantize
+from qpasses_rules.qdq.pairs import cancel_dequantize_quantize
 
 
 @graph_pass(numerics=EXACT)

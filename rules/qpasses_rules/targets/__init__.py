@@ -8,6 +8,7 @@ from qpasses_rules.targets.generic import GENERIC
 from qpasses_rules.targets.integer import INTEGER
 from qpasses_rules.targets.migraphx import MIGRAPHX
 from qpasses_rules.targets.onnxruntime import ONNXRUNTIME
+from qpasses_rules.targets.onnxruntime.analysis.census import LAYER_CENSUS
 from qpasses_rules.targets.opencv import OPENCV
 from qpasses_rules.targets.openvino import OPENVINO
 from qpasses_rules.targets.portable import ARITHMETIC, QDQ, STANDARD
@@ -18,6 +19,7 @@ __all__ = [
     "ARITHMETIC",
     "GENERIC",
     "INTEGER",
+    "LAYER_CENSUS",
     "MIGRAPHX",
     "ONNXRUNTIME",
     "OPENCV",

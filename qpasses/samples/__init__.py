@@ -1,0 +1,1 @@
+"""Reading, completing and generating inputs, for validation, calibration and timing."""

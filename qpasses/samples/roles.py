@@ -1,0 +1,172 @@
+"""What a value is for, judged by the nodes that it reaches."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from qpasses.execution.program import Node, Program
+from qpasses.graph.constants import Array
+from qpasses.ops import Role, Trait, operators
+
+_MAX_USES = 200
+
+
+class Grid(NamedTuple):
+    """The quantizer that a value feeds."""
+
+    scale: Array
+    zero_point: Array
+    axis: int
+
+
+@dataclass
+class Usage:
+    role: Role = Role.DATA
+    rows: int | None = None
+    """Of the smallest table that an index reaches, if known."""
+    grid: Grid | None = None
+    sizes: dict[int, int] = field(default_factory=dict)
+    """By axis: the size that a weight demands."""
+
+
+class _Use(NamedTuple):
+    node: Node
+    position: int
+    program: Program
+
+
+_KEEPS_SHAPE = frozenset({
+    "Cast", "CastLike", "Clip", "DequantizeLinear", "DynamicQuantizeLinear", "Identity",
+    "QuantizeLinear", "Relu",
+})  # fmt: skip
+_MOVEMENT = frozenset({"Cast", "CastLike", *(one.name for one in operators(Trait.MOVES_DATA))})
+_KEEPS_NUMBERS = _MOVEMENT | {"Clip", "Max", "MaxPool", "Min", "Relu"}
+_SCALING = frozenset({"Mul", "Sub"})
+_COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+
+
+def usage_of(name: str, program: Program, is_float: bool) -> Usage:
+    usage = Usage()
+    for use in _uses(name, program, _KEEPS_NUMBERS if is_float else _KEEPS_NUMBERS | {"Add"}):
+        usage.role = max(usage.role, _role(use, is_float))
+        if rows := _rows(use):
+            usage.rows = min(rows, usage.rows or rows)
+        usage.grid = usage.grid or _grid(use)
+    for use in _uses(name, program, _KEEPS_SHAPE):
+        usage.sizes = _sizes(use) | usage.sizes
+    if usage.role < Role.MASK:
+        usage.role = _named_role(name, is_float) or usage.role
+    return usage
+
+
+def static_shape(name: str, program: Program) -> tuple[int, ...] | None:
+    """The shape of a constant or an input, seen through nodes that keep it. 0 where unknown."""
+    while (node := program.producers.get(name)) is not None:
+        if node.op == "Transpose" and (shape := static_shape(node.inputs[0], program)):
+            order = node.attribute("perm") or reversed(range(len(shape)))
+            return tuple(shape[axis] for axis in order)
+        if node.op not in _KEEPS_SHAPE and not (name in program.static and node.op in _SCALING):
+            return None
+        name = node.inputs[0]
+    if (tensor := program.constants.get(name, program.defaults.get(name))) is not None:
+        return tuple(tensor.dims)
+    if name in program.inputs:
+        return tuple(max(size.dim_value, 0) for size in program.inputs[name].tensor_type.shape.dim)
+    return static_shape(name, program.outer) if program.outer else None
+
+
+def _uses(name: str, program: Program, through: frozenset[str]) -> Iterator[_Use]:
+    """The nearest uses of the value, and of what these operators make of it."""
+    pending, seen = deque([(name, program)]), set[Node]()
+    while pending and len(seen) < _MAX_USES:
+        name, program = pending.popleft()
+        for node in program.readers.get(name, ()):
+            pending += ((name, program.body(node, body)) for body in node.bodies)
+            for position in (at for at, one in enumerate(node.inputs) if one == name):
+                yield _Use(node, position, program)
+                is_data = position == 0 or node.op in ("Add", "Concat", "Max", "Min")
+                if node.op in through and is_data and node not in seen:
+                    seen.add(node)
+                    results = node.writes if node.op == "Split" else node.writes[:1]
+                    pending += ((result, program) for result in results)
+
+
+def _role(use: _Use, is_float: bool) -> Role:
+    node, position = use.node, use.position
+    if not is_float:
+        if node.op in _COMPARISONS and _counts_up(node.inputs[1 - position], use.program):
+            return Role.LENGTH
+        if (node.op, position) == ("Sub", 1) and _is_one(node.inputs[0], use.program):
+            return Role.MASK
+    role = node.definition.role_positions.get(position, Role.DATA)
+    return Role.DATA if role == Role.QUANTIZED and not is_float else role
+
+
+def _named_role(name: str, is_float: bool) -> Role | None:
+    if "mask" in name.lower():
+        return Role.MASK
+    if not is_float and re.search(r"len(gth)?s?$", name.lower()):
+        return Role.LENGTH
+    return None
+
+
+def _is_one(name: str, program: Program) -> bool:
+    return static_shape(name, program) in ((), (1,)) and bool(program.array(name) == 1)
+
+
+def _counts_up(name: str, program: Program) -> bool:
+    while (node := program.producers.get(name)) is not None and node.op in _MOVEMENT:
+        name = node.inputs[0]
+    return node is not None and node.op == "Range"
+
+
+def _rows(use: _Use) -> int | None:
+    node, program = use.node, use.program
+    if node.op == "OneHot" and use.position == 0:
+        depth = program.array(node.inputs[1])
+        return None if depth is None else int(depth.item())
+    if (table := node.definition.table_positions.get(use.position)) is None:
+        return None
+    shape = static_shape(node.input(table), program) or ()
+    axis: int = node.attribute("axis", node.attribute("gather_axis", 0))
+    return shape[axis] if -len(shape) <= axis < len(shape) else None
+
+
+def _grid(use: _Use) -> Grid | None:
+    node, program = use.node, use.program
+    if (node.op, use.position) != ("QuantizeLinear", 0):
+        return None
+    scale, zero_point = program.array(node.inputs[1]), program.array(node.input(2))
+    if scale is None or not scale.size:
+        return None
+    if zero_point is None or zero_point.size != scale.size:
+        stated = node.attribute("output_dtype")
+        zero_point = np.zeros(scale.shape, tensor_dtype_to_np_dtype(stated) if stated else np.uint8)
+    return Grid(scale.ravel().astype(np.float64), zero_point.ravel(), node.attribute("axis", 1))
+
+
+def _sizes(use: _Use) -> dict[int, int]:
+    node = use.node
+    if use.position != 0:
+        return {}
+    if node.op == "MatMulNBits":
+        return {-1: node.attribute("K")}
+    described = node.definition
+    weight = static_shape(node.input(described.find(described.weight)), use.program) or ()
+    if len(weight) < 2 or not all(weight):
+        return {}
+    if node.op.endswith("Gemm"):
+        return {1 - node.attribute("transA", 0): weight[node.attribute("transB", 0)]}
+    if node.op == "ConvTranspose":
+        return {1: weight[0]}
+    if described.has(Trait.CONVOLUTION) and not node.attribute("channels_last"):
+        return {1: weight[1] * node.attribute("group", 1)}
+    is_transposed = any(one.name.startswith("trans") and one.i for one in node.proto.attribute)
+    return {-1: weight[-2]} if described.has(Trait.MATMUL) and not is_transposed else {}

@@ -1,1 +1,0 @@
-"""Inputs that mean something, read off the graph."""

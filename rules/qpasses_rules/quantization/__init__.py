@@ -1,1 +1,0 @@
-"""Rewrites of quantizers and their parameters, which several targets draw on."""

@@ -1,0 +1,1 @@
+"""The lossy rules, which change how a model is quantized."""

@@ -1,0 +1,91 @@
+"""What MIGraphX refuses or miscomputes, by its operator table and the source of its parser."""
+
+from onnx_ir import DataType, Node
+
+from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.graph.quantization import QUANTIZE
+from qpasses.graph.sizes import dims, product, rank
+from qpasses_rules.lowering import QDQ_LOWERINGS
+from qpasses_rules.qdq.signedness import symmetric_uint8_to_int8
+from qpasses_rules.targets.shared import conditions as where
+from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
+from qpasses_rules.targets.shared.defaults import state_conv_zero_points
+from qpasses_rules.targets.shared.narrow_types import widen_quantized_pair, widen_weight
+from qpasses_rules.targets.shared.runtime import lacks, runtime_target
+from qpasses_rules.targets.shared.signed import uint8_to_int8
+
+_MISSING = """
+    Bernoulli BlackmanWindow CenterCropPad Col2Im Compress DFT DeformConv Det HammingWindow
+    HannWindow MaxRoiPool MaxUnpool MelWeightMatrix NegativeLogLikelihoodLoss Optional
+    OptionalGetElement OptionalHasElement STFT SequenceAt SequenceConstruct SequenceEmpty
+    SequenceErase SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss
+    SplitToSequence StringNormalizer TfIdfVectorizer
+"""
+# It parses MatMulIntegerToFloat too, but subtracts the bias and mislays the scales.
+_CONTRIB = """
+    BiasGelu DequantizeLinear FastGelu Gelu GroupQueryAttention MatMulNBits QLinearAdd
+    QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
+    QLinearSigmoid QuantizeLinear
+"""
+_FOUR_BIT = types("int4 uint4")
+
+
+def _has_dynamic_shape(node: Node) -> bool:
+    return any(map(where.has_free_size, node.inputs[:2]))
+
+
+def _is_not_plain_int8(matmul: Node) -> bool:
+    """It subtracts zero points in int8, where they wrap, and takes an absent uint8 one for 128."""
+    signed = all(operand(matmul, position).dtype == DataType.INT8 for position in range(2))
+    return not signed or bool(where.has_input(2, 3)(matmul))
+
+
+def _leaves_out_a_zero_point(conv: Node) -> bool:
+    absent = [position for position in range(2) if input_at(conv, position + 2) is None]
+    return absent == [0] or any(operand(conv, at).dtype == DataType.UINT8 for at in absent)
+
+
+def _has_odd_size(node: Node) -> bool:
+    packed = (value for value in node.inputs if value and value.dtype in _FOUR_BIT)
+    sizes = (product(dims(value) or ()) for value in packed)
+    return any(isinstance(size, int) and size % 2 for size in sizes)
+
+
+def _has_unusual_packing(matmul: Node) -> bool:
+    zero_points = input_at(matmul, 3)
+    packed = zero_points is None or (zero_points.dtype, rank(zero_points)) == (DataType.UINT8, 1)
+    return not packed or attribute(matmul, "bits", 4) != 4 or attribute(matmul, "block_size") < 16
+
+
+MIGRAPHX = runtime_target(
+    "migraphx",
+    "signed forms that MIGraphX parses correctly and fuses, by its documents and source",
+    first=[symmetric_uint8_to_int8, widen_quantized_pair, state_conv_zero_points],
+    lowerings=QDQ_LOWERINGS,
+    last=[widen_weight, uint8_to_int8],
+    objections=[
+        lacks(_MISSING),
+        where.extensions(*microsoft(_CONTRIB)),
+        where.lacks_types(types("int2 uint2 string")),
+        # Before any other objection to it, so that no clean-up drops a zero point once stated.
+        refuses("ConvInteger", _leaves_out_a_zero_point, "leaves out a zero point"),
+        refuses(
+            ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"),
+            _has_dynamic_shape,
+            "has a free size",
+        ),
+        refuses("MatMulInteger", _is_not_plain_int8, "is not int8 with zero point 0"),
+        refuses("QLinearMatMul", where.has_vector(1, 2, 4, 5), "is per channel"),
+        refuses((*QUANTIZERS, "Cast"), _has_odd_size, "has an odd number of 4-bit codes"),
+        refuses(
+            (*QUANTIZE, "Cast"), lambda node: attribute(node, "saturate") == 0, "does not saturate"
+        ),
+        refuses(microsoft("MatMulNBits"), _has_unusual_packing, "is not in plain 4-bit blocks"),
+        refuses(microsoft("MatMulNBits"), where.has_input(4, 5), "has a bias or group indices"),
+        refuses(
+            microsoft("QLinearAveragePool QLinearGlobalAveragePool"),
+            where.has_attribute("channels_last"),
+            "has its channels last",
+        ),
+    ],
+)

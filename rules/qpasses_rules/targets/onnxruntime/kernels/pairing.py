@@ -1,0 +1,123 @@
+"""Pair uint8 activations with the quickest type of weight that keeps them accurate."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx_ir import Model, Node, Value
+
+from qpasses.graph.operators import weight_position
+from qpasses.rewrite import EXACT, Array, Dequantized, Editor, graph_pass
+from qpasses_rules.qdq.recoding import Conversion, node_order, recode
+from qpasses_rules.qdq.regions import region_at
+from qpasses_rules.qdq.signedness import FLIP, FLIP_WITH_BRIDGES, INT8, UINT8
+from qpasses_rules.targets.onnxruntime.analysis.layers import Layer
+from qpasses_rules.targets.onnxruntime.analysis.sampling import activations
+from qpasses_rules.targets.onnxruntime.analysis.saturation import (
+    TOLERANCE,
+    Product,
+    codes_of,
+    exposed_weights,
+    mixed_layers,
+)
+from qpasses_rules.targets.onnxruntime.kernels.mirroring import mirror
+from qpasses_rules.targets.onnxruntime.node_units.weights import LARGE
+
+_NOTICEABLE = TOLERANCE / 10
+
+
+@dataclass
+class _Record:
+    exposed_as_given: Counter[str | None]
+    judged: set[str | None] = field(default_factory=set)
+    """The layers' results. Each is judged once in a run, since that may take running the model."""
+
+
+def _new_record(model: Model) -> _Record:
+    return _Record(exposed_weights(mixed_layers(model.graph)))
+
+
+@graph_pass(numerics=EXACT, survey=_new_record)
+def choose_weight_signedness(editor: Editor, record: _Record) -> None:
+    """Store a weight as int8 for speed, or as uint8 where int8 would saturate enough to matter.
+
+    uint8 x int8 is the quick kernel, but on AVX2 without VNNI it adds pairs of products in 16
+    bits. The loss is worked out from the weights and samples, whatever the processor here. A layer
+    that was on that kernel in the original keeps its weight. An operand that is not stored cannot
+    be judged, and becomes uint8.
+
+    Activations that crowd at the top of their range are first mirrored, to `255 - code` under the
+    negated scale. They stand for the same numbers, and are then too small to saturate.
+    """
+    mixed = mixed_layers(editor.model.graph)
+    newly_exposed = exposed_weights(mixed) - record.exposed_as_given
+    everything = []
+    for layer in mixed:
+        if product := Product.of(layer):
+            everything.append(product)
+        elif codes_of(layer.weight).name in newly_exposed:
+            _flip_weight(editor, layer, node_order(editor), FLIP_WITH_BRIDGES)
+    undecided = [one for one in everything if _is_ours(one, newly_exposed)]
+    if undecided := [one for one in undecided if _result(one) not in record.judged]:
+        record.judged.update(map(_result, undecided))
+        _store_weights(editor, _errors(editor, undecided, everything))
+
+
+def _is_ours(product: Product, newly_exposed: Container[str | None]) -> bool:
+    """An int8 weight that we brought onto the kernel, or a uint8 one that is worth changing."""
+    if product.stored.dtype == INT8:
+        return product.codes.name in newly_exposed
+    return product.stored.size >= LARGE
+
+
+def _result(product: Product) -> str | None:
+    return product.layer.node.outputs[0].name
+
+
+def _errors(
+    editor: Editor, undecided: Sequence[Product], everything: Sequence[Product]
+) -> dict[Product, float]:
+    """What each layer would lose with an int8 weight, once activations have been mirrored."""
+    suspects = [one for one in undecided if one.worst_case > _tolerance(editor, one)]
+    seen = activations(editor.model, suspects, editor.options, editor.runtime)
+    errors = {one: _error(editor, one, seen.get(one.activation)) for one in undecided}
+    for activation in dict.fromkeys(one.activation for one in suspects):
+        readers = [one for one in everything if one.activation is activation]
+        if activation in seen and max(errors.get(one, 0) for one in readers) > _NOTICEABLE:
+            lowered = mirror(editor, readers, seen[activation])
+            errors |= {one: error for one, error in lowered.items() if one in errors}
+    return errors
+
+
+def _tolerance(editor: Editor, product: Product) -> float:
+    """An integer operator saturates even with onnxruntime's optimizer off, where bits count."""
+    is_operator = Dequantized.of(product.layer.weight) is None
+    return 0.0 if editor.options.exact and is_operator else TOLERANCE
+
+
+def _error(editor: Editor, product: Product, samples: Sequence[Array] | None) -> float:
+    return product.error(samples) if samples and _tolerance(editor, product) else product.worst_case
+
+
+def _store_weights(editor: Editor, errors: Mapping[Product, float]) -> None:
+    by_weight: dict[Value, list[Product]] = defaultdict(list)
+    for product in errors:
+        by_weight[product.stored.value].append(product)
+    order = node_order(editor)
+    for readers in by_weight.values():
+        saturating = [one for one in readers if errors[one] > _tolerance(editor, one)]
+        for product in saturating:
+            entry = {"layer": product.layer.name, "error": round(errors[product], 2)}
+            editor.history.notes.setdefault("kept_from_saturating", []).append(entry)
+        if readers[0].stored.dtype == (UINT8 if saturating else INT8):
+            continue
+        # Where something else reads the weight as it is, onnxruntime folds the bridge at load.
+        _flip_weight(editor, readers[0].layer, order, FLIP_WITH_BRIDGES if saturating else FLIP)
+
+
+def _flip_weight(editor: Editor, layer: Layer, order: Mapping[Node, int], flip: Conversion) -> None:
+    if layer.node.graph is None:
+        return
+    weight, position = Dequantized.of(layer.weight), weight_position(layer.node) or 1
+    if region := region_at(weight.node, 0) if weight else region_at(layer.node, position):
+        recode(editor, region, order, flip)

@@ -1,0 +1,61 @@
+"""The target for speed on onnxruntime."""
+
+from qpasses.rewrite import Target, steps_in
+from qpasses_rules.lowering import LOWERINGS
+from qpasses_rules.qdq import pairs
+from qpasses_rules.simplify import CLEAN_UP
+from qpasses_rules.targets.onnxruntime.codes import clamps, embeddings, movement, tables
+from qpasses_rules.targets.onnxruntime.floats import (
+    activations,
+    attention,
+    normalization,
+    residuals,
+)
+from qpasses_rules.targets.onnxruntime.kernels import (
+    convolutions,
+    layout,
+    pairing,
+    projections,
+    unfused,
+)
+from qpasses_rules.targets.onnxruntime.legality import no_cpu_kernel
+from qpasses_rules.targets.onnxruntime.node_units import (
+    blocking,
+    completion,
+    depthwise,
+    scales,
+    softmax,
+    weights,
+)
+from qpasses_rules.targets.onnxruntime.node_units.unsigned import activations_to_uint8
+
+# A stage trusts that those before it have done all they can: a table is made only of what did not
+# cancel, and a layer counts as stranded in float only once its unit has been completed.
+ONNXRUNTIME = Target(
+    "onnxruntime",
+    "fastest on onnxruntime's CPU provider",
+    stages=[
+        (*CLEAN_UP, *LOWERINGS),
+        (
+            *steps_in(pairs, embeddings, movement, clamps),
+            scales.batch_norm_into_quantized_layer,
+            scales.arithmetic_into_quantized_layer,
+            weights.widen_weight_at_load,
+            activations_to_uint8,
+            *CLEAN_UP,
+        ),
+        steps_in(tables),
+        (*steps_in(completion, depthwise, softmax), blocking.part_unsound_unit),
+        (
+            *steps_in(unfused),
+            scales.factor_into_dequantize,
+            *steps_in(projections, convolutions, layout),
+            *steps_in(attention, normalization, activations, residuals),
+            *CLEAN_UP,
+        ),
+        (weights.dequantize_weight_at_load, *steps_in(pairing), blocking.part_new_hazards),
+        [weights.unpack_weight_from_bytes],
+    ],
+    objections=[no_cpu_kernel],
+    check_deployed=True,
+)

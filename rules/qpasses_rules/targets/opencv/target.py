@@ -1,0 +1,153 @@
+"""What OpenCV's own DNN engine refuses or miscomputes. The tests run each form on it."""
+
+import numpy as np
+from onnx_ir import DataType, Node, Value
+
+from qpasses.graph.operators import attribute, input_at, operand, operator, producer
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
+from qpasses.graph.structure import use_count
+from qpasses.rewrite import Const, Dequantized
+from qpasses_rules.targets.shared import conditions as where
+from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
+from qpasses_rules.targets.shared.defaults import state_resize_mode
+from qpasses_rules.targets.shared.layers import float_bias, pad_in_float, shield_max_pool
+from qpasses_rules.targets.shared.narrow_types import widen_weight
+from qpasses_rules.targets.shared.runtime import lacks, runtime_target
+
+_MISSING = """
+    Bernoulli Col2Im DeformConv DequantizePacked Expm1 GeGLU GlobalLpPool GroupedMatMul Log1p
+    LogCumSumExp MeanVarianceNormalization MelWeightMatrix OptionalGetElement Pack ReverseSequence
+    STFT SplitToSequence SwiGLU TensorScatter TfIdfVectorizer Unpack
+"""
+_CONTRIB = """
+    DequantizeLinear Gelu GroupQueryAttention MatMulNBits MultiHeadAttention QLinearAdd
+    QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
+    QLinearSigmoid QLinearSoftmax QuantizeLinear SkipSimplifiedLayerNormalization
+"""
+# Between quantizers, it fuses each of these into an addition.
+_TAKEN_FOR_ADD = ("Div", "Max", "Mean", "Min", "Mod", "Pow", "PRelu", "Sub")
+
+
+def _is_quantized_unit(node: Node) -> bool:
+    """Whether OpenCV fuses the node with the quantizers around it."""
+    ends = [node, *where.readers(node, "Relu")]
+    quantized = any(where.readers(end, *QUANTIZE) for end in ends)
+    return quantized and all(map(Dequantized.of, node.inputs[:2]))
+
+
+def _feeds_a_false_addition(dequantize: Node) -> bool:
+    return any(map(_is_quantized_unit, where.readers(dequantize, *_TAKEN_FOR_ADD)))
+
+
+def _is_unfusable_bias(dequantize: Node) -> bool:
+    return any(
+        input_at(layer, 2) is dequantize.outputs[0]
+        and _is_quantized_unit(layer)
+        and (
+            _has_symmetric_weight(layer)
+            if layer.op_type == "Gemm"
+            else not _has_product_scale(layer)
+        )
+        for layer in where.readers(dequantize, "Conv", "Gemm")
+    )
+
+
+def _has_symmetric_weight(gemm: Node) -> bool:
+    weight = Dequantized.of(operand(gemm, 1))
+    return bool(
+        weight and weight.codes.dtype == DataType.INT8 and not where.has_zero_point(weight.node)
+    )
+
+
+def _has_product_scale(conv: Node) -> bool:
+    """Whether the bias has the scale that OpenCV assumes without looking."""
+    x, w, bias = (
+        source.params.constant_scale if source else None
+        for source in map(Dequantized.of, conv.inputs)
+    )
+    if x is None or w is None or bias is None or x.size != 1:
+        return False
+    return np.allclose(bias, x * w, rtol=1e-5, atol=0)
+
+
+def _is_fused_result(codes: Value) -> bool:
+    """Whether OpenCV would fuse a Sigmoid of these codes into their layer, with the wrong table."""
+    if use_count(codes) != 1:
+        return False
+    if quantize := producer(codes, *QUANTIZE):
+        return bool(where.origin(operand(quantize), ["Relu"], "Add", "Conv", "Mul", "Sum"))
+    return bool(producer(codes, "QLinearConv", *microsoft("QLinearAdd QLinearMul")))
+
+
+def _feeds_a_fused_sigmoid(dequantize: Node) -> bool:
+    sigmoids = where.readers(dequantize, "Sigmoid") if use_count(dequantize.outputs[0]) == 1 else []
+    return any(map(_is_quantized_unit, sigmoids)) and _is_fused_result(operand(dequantize))
+
+
+def _is_shared_with_a_fused_sum(dequantize: Node) -> bool:
+    """As in a residual block. Fusing the Add with its Relu, OpenCV loses the shared operand."""
+    quantize = producer(operand(dequantize), *QUANTIZE)
+    is_inner = quantize is not None and operand(quantize).producer() is not None
+    sums = where.readers(dequantize, "Add") if use_count(dequantize.outputs[0]) > 1 else []
+    return is_inner and any(where.readers(one, "Relu") and _is_quantized_unit(one) for one in sums)
+
+
+def _is_taken_for_an_integer_pool(pool: Node) -> bool:
+    if operand(pool).dtype in types("int8 uint8") or where.readers(pool, *QUANTIZE):
+        return False
+    source = operand(pool).producer()
+    while source and operator(source) not in DEQUANTIZE:
+        first = input_at(source, 0)
+        source = first.producer() if first else None
+    return source is not None
+
+
+def _is_blocked_float8(node: Node) -> bool:
+    codes = code_type(node)
+    return bool(QuantParams.of(node).block_size and codes and not codes.is_integer())
+
+
+def _may_pad_with_negative_code(pad: Node) -> bool:
+    if operand(pad).dtype != DataType.INT8 or (fill := input_at(pad, 2)) is None:
+        return False
+    return (constant := Const.of(fill)) is None or bool((constant.array < 0).any())
+
+
+def _leaves_out_padding(pool: Node) -> bool:
+    padded = any(attribute(pool, "pads", ())) or "SAME" in attribute(pool, "auto_pad", "")
+    return padded and not attribute(pool, "count_include_pad")
+
+
+OPENCV = runtime_target(
+    "opencv",
+    "what OpenCV's DNN module loads and computes correctly",
+    first=[float_bias, pad_in_float, shield_max_pool, state_resize_mode],
+    last=[widen_weight],
+    objections=[
+        lacks(_MISSING),
+        where.extensions(*microsoft(_CONTRIB)),
+        where.lacks_types(types("int2 uint2 string")),
+        refuses(QUANTIZE, where.has_codes(types("int4 uint4")), "has 4-bit codes"),
+        refuses(QUANTIZERS, _is_blocked_float8, "has blocks of float8"),
+        refuses(DEQUANTIZE, _feeds_a_false_addition, "feeds an operator that is taken for Add"),
+        refuses(DEQUANTIZE, _is_shared_with_a_fused_sum, "is shared with an Add and its Relu"),
+        refuses(DEQUANTIZE, _is_unfusable_bias, "is a bias that the fused layer cannot take"),
+        refuses(DEQUANTIZE, _feeds_a_fused_sigmoid, "lies between an integer layer and a Sigmoid"),
+        refuses(
+            microsoft("QLinearSigmoid"),
+            lambda node: _is_fused_result(operand(node)),
+            "follows an integer layer",
+        ),
+        refuses("MaxPool", _is_taken_for_an_integer_pool, "is in float after a DequantizeLinear"),
+        refuses("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
+        refuses("Resize", where.omits("mode"), "omits `mode`"),
+        refuses(microsoft("MatMulNBits"), where.has_input(3, 4, 5), "has zero points or a bias"),
+        refuses(microsoft("MatMulNBits"), lambda node: attribute(node, "bits") == 2, "has 2 bits"),
+        refuses(microsoft("QLinearAveragePool"), _leaves_out_padding, "does not count its padding"),
+        refuses(
+            microsoft("QLinearAveragePool QLinearGlobalAveragePool"),
+            where.has_attribute("channels_last"),
+            "has its channels last",
+        ),
+    ],
+)

@@ -1,0 +1,173 @@
+"""What OpenVINO's CPU plug-in refuses or miscomputes. The tests run each form on it."""
+
+from math import prod
+
+from onnx_ir import Node
+
+from qpasses.graph.operators import attribute, input_at, operand, producer, weight_position
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
+from qpasses.graph.sizes import rank
+from qpasses.rewrite import Const, Dequantized
+from qpasses_rules.lowering import in_qdq, preferring
+from qpasses_rules.targets.openvino.channels import (
+    regroups_channels,
+    shield_channel_arithmetic,
+    shifts_across_channels,
+)
+from qpasses_rules.targets.openvino.concat import concatenate_unsigned, joins_signed_codes
+from qpasses_rules.targets.shared import conditions as where
+from qpasses_rules.targets.shared.conditions import (
+    ARITHMETIC,
+    QUANTIZERS,
+    microsoft,
+    refuses,
+    stored,
+    types,
+)
+from qpasses_rules.targets.shared.defaults import (
+    state_conv_zero_points,
+    state_matmul_zero_points,
+    state_rotary_layout,
+)
+from qpasses_rules.targets.shared.layers import (
+    InnerScale,
+    average_by_convolution,
+    matrix_of,
+    scale_input_instead_of_weight,
+    spread_blocks,
+)
+from qpasses_rules.targets.shared.narrow_types import look_up_float8_weight, widen_weight
+from qpasses_rules.targets.shared.runtime import lacks, runtime_target
+
+_MISSING = """
+    Bernoulli BitCast CausalConvWithState CumProd DequantizePacked Det Expm1 GeGLU GroupedMatMul
+    ImageDecoder LinearAttention Log1p LogCumSumExp MelWeightMatrix OptionalGetElement
+    OptionalHasElement Pack RegexFullMatch StringConcat StringNormalizer StringSplit SwiGLU
+    TfIdfVectorizer Unpack
+"""
+_CONTRIB = """
+    Attention BiasGelu DequantizeLinear EmbedLayerNormalization FastGelu FusedConv FusedGemm
+    FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention MatMulIntegerToFloat MatMulNBits
+    MultiHeadAttention QuantizeLinear QuickGelu RotaryEmbedding SkipLayerNormalization
+    SkipSimplifiedLayerNormalization
+"""
+
+
+def _is_constant_operand(quantize: Node) -> bool:
+    pairs = where.readers(quantize, *DEQUANTIZE) if Const.of(operand(quantize)) else []
+    return any(where.readers(dequantize, *ARITHMETIC) for dequantize in pairs)
+
+
+def _has_negative_scale(quantize: Node) -> bool:
+    scale = QuantParams.of(quantize).constant_scale
+    return scale is not None and bool((scale < 0).any())
+
+
+def _is_laid_out_across_its_layer(dequantize: Node) -> bool:
+    """Scales belong along a weight's output channels, and blocks along the other axis."""
+    params, weight = QuantParams.of(dequantize), dequantize.outputs[0]
+    if params.per_tensor or rank(weight) != 2 or not Const.of(operand(dequantize)):
+        return False
+    sources = [dequantize, *where.readers(dequantize, "Transpose")]
+    layers = [layer for source in sources for layer in where.readers(source, "Gemm", "MatMul")]
+    summed_axes = {int(turned) for matrix, turned in map(matrix_of, layers) if matrix is weight}
+    return any((params.axis % 2 == axis) != bool(params.block_size) for axis in summed_axes)
+
+
+def _stacks_rows_for_a_matmul(quantize: Node) -> bool:
+    """It would give each concatenated part a zero point of its own, and fail to compile."""
+    if (concat := producer(operand(quantize), "Concat")) is None:
+        return False
+    if attribute(concat, "axis") in (-1, (rank(operand(concat)) or 0) - 1):
+        return False
+    layers = where.reached(quantize, DEQUANTIZE, "Gemm", "MatMul", "QLinearMatMul")
+    weights = (operand(layer, weight_position(layer) or 1) for layer in layers)
+    return where.has_zero_point(quantize) and any(map(stored, weights))
+
+
+def _embeds_patches(quantize: Node) -> bool:
+    """With a free batch size, it scrambles the patches that a class token is put before."""
+    if not producer(operand(quantize), "Conv") or not where.has_free_size(operand(quantize)):
+        return False
+    joins = where.reached(quantize, (*QUANTIZERS, "Flatten", "Reshape", "Transpose"), "Concat")
+    parts = (part for concat in joins for part in concat.inputs if part)
+    return any(where.origin(part, QUANTIZERS, "Expand") for part in parts)
+
+
+def _precedes_a_constant_per_head(quantize: Node) -> bool:
+    """It would fuse the constant into the integer matmul as if heads were its output channels."""
+    if not producer(operand(quantize), "MatMul") or rank(operand(quantize)) != 4:
+        return False
+    steps = where.reached(quantize, DEQUANTIZE, *ARITHMETIC)
+    shapes = (one.shape for step in steps for value in step.inputs if (one := stored(value)))
+    return any(len(shape) > 2 and prod(shape) == shape[-3] > 1 for shape in shapes)
+
+
+def _averages_padded_codes(pool: Node) -> bool:
+    pads = any(attribute(pool, "pads", ())) or attribute(pool, "auto_pad").startswith("SAME")
+    source = Dequantized.of(operand(pool))
+    counted = pads and attribute(pool, "count_include_pad")
+    return bool(counted and source and where.has_zero_point(source.node))
+
+
+def _skips_a_zero_point(node: Node) -> bool:
+    return input_at(node, 2) is None and input_at(node, 3) is not None
+
+
+def _has_unusual_activation(gemm: Node) -> bool:
+    return attribute(gemm, "activation") not in ("LeakyRelu", "Relu")
+
+
+OPENVINO = runtime_target(
+    "openvino",
+    "what OpenVINO loads and computes correctly",
+    first=[
+        concatenate_unsigned,
+        state_conv_zero_points,
+        state_matmul_zero_points,
+        state_rotary_layout,
+        scale_input_instead_of_weight,
+        spread_blocks,
+        average_by_convolution,
+        shield_channel_arithmetic,
+    ],
+    # Its integer kernels are built from Q/DQ units.
+    lowerings=preferring(
+        in_qdq.qlinear_conv_in_qdq, in_qdq.qlinear_matmul_in_qdq, in_qdq.qgemm_in_qdq
+    ),
+    last=[widen_weight, look_up_float8_weight],
+    objections=[
+        lacks(_MISSING),
+        where.extensions(*microsoft(_CONTRIB)),
+        where.lacks_types(types("int2 uint2 float8e4m3fnuz float8e5m2fnuz")),
+        refuses(QUANTIZE, where.has_codes(types("int16 uint16")), "has 16-bit codes"),
+        refuses(QUANTIZE, _has_negative_scale, "has a negative scale"),
+        refuses(QUANTIZE, _is_constant_operand, "quantizes a constant for elementwise arithmetic"),
+        # It folds the arithmetic before a quantizer into its range, which float32 cannot then hold.
+        refuses(QUANTIZE, where.reads_a_mask(2**18), "reads a mask far outside its range"),
+        refuses(QUANTIZE, joins_signed_codes, "has int8 codes between a Concat and a Conv"),
+        refuses(QUANTIZE, _stacks_rows_for_a_matmul, "is asymmetric between a Concat and a matmul"),
+        refuses(QUANTIZE, _embeds_patches, "quantizes patches that are joined to a class token"),
+        refuses(
+            QUANTIZE, _precedes_a_constant_per_head, "lies between a matmul and a constant per head"
+        ),
+        refuses(QUANTIZERS, where.has_short_block, "has a short last block"),
+        refuses(DEQUANTIZE, _is_laid_out_across_its_layer, "scales a weight along the wrong axis"),
+        refuses(("Gemm", "MatMul"), InnerScale.at, "has a weight scaled along the summed axis"),
+        refuses("AveragePool", _averages_padded_codes, "averages padding into asymmetric codes"),
+        refuses(("Add", "Sub"), shifts_across_channels, "shifts across channels that were scaled"),
+        refuses("Reshape", regroups_channels, "regroups channels after arithmetic on each"),
+        refuses(("ConvInteger", "MatMulInteger"), _skips_a_zero_point, "has a blank input"),
+        refuses(("QLinearConv", "QLinearMatMul"), where.has_vector(4, 5), "is per channel"),
+        refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
+        refuses(microsoft("MatMulIntegerToFloat"), where.has_vector(2), "has several input scales"),
+        refuses(microsoft("Attention"), where.has_attribute("scale"), "has a scale of its own"),
+        refuses(microsoft("RotaryEmbedding"), where.omits("interleaved"), "omits `interleaved`"),
+        refuses(microsoft("FusedGemm"), _has_unusual_activation, "has an unusual activation"),
+        refuses(
+            microsoft("FusedMatMul"),
+            where.has_attribute("transBatchA", "transBatchB"),
+            "transposes batch axes",
+        ),
+    ],
+)

@@ -1,0 +1,1 @@
+"""The objections and forms that more than one runtime's target uses."""

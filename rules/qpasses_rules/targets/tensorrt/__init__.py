@@ -1,0 +1,5 @@
+"""The target for TensorRT."""
+
+from qpasses_rules.targets.tensorrt.target import TENSORRT
+
+__all__ = ["TENSORRT"]

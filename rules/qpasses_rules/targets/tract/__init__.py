@@ -1,0 +1,5 @@
+"""The target for tract."""
+
+from qpasses_rules.targets.tract.target import TRACT
+
+__all__ = ["TRACT"]

@@ -1,0 +1,121 @@
+"""What tract refuses or miscomputes. The tests run each form on it."""
+
+from onnx_ir import DataType, Node
+
+from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
+from qpasses.graph.sizes import dims, rank
+from qpasses_rules.targets.shared import conditions as where
+from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
+from qpasses_rules.targets.shared.defaults import state_code_type, state_rotary_layout
+from qpasses_rules.targets.shared.layers import (
+    flatten_by_reshape,
+    multiply_positions_in_double,
+    scales_positions,
+)
+from qpasses_rules.targets.shared.narrow_types import (
+    look_up_float8_weight,
+    widen_quantized_pair,
+    widen_weight,
+)
+from qpasses_rules.targets.shared.runtime import lacks, runtime_target
+
+_MISSING = """
+    AffineGrid Bernoulli BitCast CausalConvWithState CenterCropPad Col2Im CumProd DeformConv
+    DequantizePacked Det Expm1 GeGLU GroupedMatMul ImageDecoder LinearAttention Log1p Loop LpPool
+    MaxUnpool NegativeLogLikelihoodLoss OptionalHasElement Pack RegexFullMatch RoiAlign
+    SoftmaxCrossEntropyLoss SplitToSequence StringConcat StringNormalizer StringSplit SwiGLU
+    TensorScatter TfIdfVectorizer Unpack Upsample
+"""
+_CONTRIB = """
+    BiasGelu DequantizeLinear FastGelu Gelu GroupQueryAttention MatMulNBits MultiHeadAttention
+    QuantizeLinear QuickGelu RotaryEmbedding SkipLayerNormalization
+    SkipSimplifiedLayerNormalization
+"""
+_LACKED_TYPES = """
+    int2 uint2 int4 uint4 float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz bfloat16
+"""
+
+_overflows_int32 = where.reads_a_mask(2**30)
+
+
+def _wraps_around(quantize: Node) -> bool:
+    """It saturates to int32 first, and then adds the zero point."""
+    return where.has_zero_point(quantize) and bool(_overflows_int32(quantize))
+
+
+def _is_not_float32(node: Node) -> bool:
+    return DataType.FLOAT16 in where.types_at(node)
+
+
+def _feeds_quantized_softmax(dequantize: Node) -> bool:
+    softmaxes = where.readers(dequantize, "LogSoftmax", "Softmax")
+    return any(where.readers(softmax, *QUANTIZE) for softmax in softmaxes)
+
+
+def _multiplies_free_sizes(flatten: Node) -> bool:
+    free, cut = (
+        [not isinstance(size, int) for size in dims(operand(flatten)) or ()],
+        attribute(flatten, "axis"),
+    )
+    return max(sum(free[:cut]), sum(free[cut:])) > 1
+
+
+def _has_batched_zero_point(matmul: Node) -> bool:
+    return (rank(input_at(matmul, 3)) or 0) > 2
+
+
+def _has_unusual_packing(matmul: Node) -> bool:
+    zero_points = input_at(matmul, 3)
+    unpacked = zero_points is not None and zero_points.dtype != operand(matmul, 1).dtype
+    return unpacked or attribute(matmul, "bits", 4) == 8
+
+
+def _omits_heads(rotary: Node) -> bool:
+    return rank(operand(rotary)) == 3 and not attribute(rotary, "num_heads")
+
+
+def _has_bias_and_sum(norm: Node) -> bool:
+    return input_at(norm, 3) is not None and len(norm.outputs) > 3
+
+
+TRACT = runtime_target(
+    "tract",
+    "what tract loads and computes correctly",
+    first=[
+        widen_quantized_pair,
+        state_code_type,
+        state_rotary_layout,
+        flatten_by_reshape,
+        multiply_positions_in_double,
+    ],
+    last=[widen_weight, look_up_float8_weight],
+    objections=[
+        lacks(_MISSING),
+        where.extensions(*microsoft(_CONTRIB)),
+        where.lacks_types(types(_LACKED_TYPES)),
+        refuses(QUANTIZERS, where.has_codes(types("int16 uint16")), "has 16-bit codes"),
+        refuses(QUANTIZERS, lambda node: QuantParams.of(node).block_size, "is blocked"),
+        refuses(QUANTIZERS, where.has_computed_parameters, "has parameters that are not constant"),
+        refuses(QUANTIZERS, _is_not_float32, "works in float16"),
+        refuses(QUANTIZE, where.has_attribute("output_dtype"), "has an output_dtype"),
+        refuses(QUANTIZE, _wraps_around, "reads a mask far outside its range"),
+        refuses(DEQUANTIZE, _feeds_quantized_softmax, "feeds a softmax that is quantized again"),
+        refuses("Flatten", _multiplies_free_sizes, "multiplies two free sizes"),
+        refuses("Mul", scales_positions, "multiplies positions by a free size"),
+        refuses("MatMulInteger", where.has_vector_operand(0, 1), "has a 1-D operand"),
+        refuses("MatMulInteger", _has_batched_zero_point, "has a batch of zero points"),
+        refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
+        refuses(microsoft("RotaryEmbedding"), _omits_heads, "omits `num_heads`"),
+        refuses(microsoft("MatMulNBits"), _has_unusual_packing, "has 8 bits or float zero points"),
+        refuses(microsoft("MultiHeadAttention"), where.has_input(3, 4, 5), "has a bias or mask"),
+        refuses(
+            microsoft("MultiHeadAttention"), where.has_attribute("unidirectional"), "is causal"
+        ),
+        refuses(
+            microsoft("SkipSimplifiedLayerNormalization"),
+            _has_bias_and_sum,
+            "has a bias and also gives its sum",
+        ),
+    ],
+)
