@@ -96,6 +96,9 @@ class Options:
         _ALL, (), "cut the model down to these values", metavar="NAME,...", parse=_names
     )
     freeze_initializers: bool = _option(_ALL, False, "make inputs that have a default constant")
+    last_token: bool = _option(
+        _ALL, False, "compute a language model's logits for the last position alone"
+    )
     opset: int | None = _option(_REWRITING, None, "raise the opset to N", metavar="N", parse=int)
 
     rules: Sequence[object] = _option(

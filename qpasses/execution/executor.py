@@ -148,6 +148,8 @@ class Executor:
             return self.run([node], feeds, wanted, stuck)
         # Quantized kernels find out only as they run that they lack a form; others blame inputs.
         lacks_kernel = failure.cause != Cause.INPUTS or takes_scales(node) or "Integer" in node.op
+        if lacks_kernel and node.definition.reference and not self.is_foreign:
+            return self._run_described(node, feeds, wanted, stuck)
         if lacks_kernel and not node.bodies and not self.is_foreign:
             try:
                 return self._run_piece([node], feeds, wanted, self._run_reference)
@@ -155,6 +157,29 @@ class Executor:
                 pass
         results = feeds | stuck(node, feeds, failure)
         return {name: results[name] for name in wanted}
+
+    def _run_described(
+        self, node: Node, feeds: Values, wanted: Collection[str], stuck: Stuck
+    ) -> Values:
+        """Run the numpy function that came with the operator's description."""
+        reference = node.definition.reference
+        assert reference is not None
+        stored = [name for name in (*node.reads, *wanted) if name in self.program.constants]
+        values = {name: [self.program.array(name)] * self.count for name in stored} | feeds
+        attributes = {name: node.attribute(name) for name in node.definition.attributes}
+        try:
+            results = [
+                reference(*(sample.get(name) for name in node.inputs), **attributes)
+                for sample in by_sample(values, self.count)
+            ]
+        except Exception as error:
+            values |= stuck(node, feeds, RunFailure(f"its reference raised {error!r}"))
+        else:
+            rows = (result if isinstance(result, tuple | list) else [result] for result in results)
+            values |= by_name(
+                [dict(zip(node.proto.output, map(np.asarray, row), strict=False)) for row in rows]
+            )
+        return {name: values[name] for name in wanted}
 
     def _run_reference(self, model: onnx.ModelProto, samples: list[Sample]) -> list[dict[str, Any]]:
         from onnx.reference import ReferenceEvaluator

@@ -61,8 +61,12 @@ class Node:
         return self.inputs[position] if position is not None and position < len(self.inputs) else ""
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        stated = (one for one in self.proto.attribute if one.name == name)
-        return next(map(onnx.helper.get_attribute_value, stated), default)
+        """Give the attribute's value, else the default of its description, else `default`."""
+        for stated in self.proto.attribute:
+            if stated.name == name:
+                return onnx.helper.get_attribute_value(stated)
+        implied = self.definition.defaults.get(name)
+        return default if implied is None else implied
 
     def all_writes(self) -> list[str]:
         """Its outputs, and those of the nodes in its subgraphs."""
