@@ -6,8 +6,9 @@ from qpasses.numerics import Numerics
 from qpasses.options import Option
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.editor import Editor
+from qpasses.rewrite.matching import Pattern
 from qpasses.rewrite.onnxscript_rules import from_onnxscript
-from qpasses.rewrite.pattern import any_of
+from qpasses.rewrite.pattern import SubPattern, any_of, either, optional, skipping, where
 from qpasses.rewrite.refusal import known, require
 from qpasses.rewrite.steps import Pass, Rule, Step, graph_pass, lowering, rule, steps_in
 from qpasses.rewrite.target import Analysis, Objection, Target
@@ -19,7 +20,8 @@ LOSSY = Numerics.LOSSY
 
 __all__ = [
     "EXACT", "LOSSY", "ONE_STEP", "ROUNDING", "Analysis", "Array", "Builder", "Const",
-    "Dequantized", "Editor", "Numerics", "Objection", "Option", "Pass", "QuantParams", "Quantized",
-    "Rule", "Step", "Target", "any_of", "from_onnxscript", "graph_pass", "known", "lowering",
-    "require", "rule", "steps_in",
+    "Dequantized", "Editor", "Numerics", "Objection", "Option", "Pass", "Pattern", "QuantParams",
+    "Quantized", "Rule", "Step", "SubPattern", "Target", "any_of", "either", "from_onnxscript",
+    "graph_pass", "known", "lowering", "optional", "require", "rule", "skipping", "steps_in",
+    "where",
 ]  # fmt: skip

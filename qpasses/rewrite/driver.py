@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
 
 import onnx_ir as ir
 
@@ -12,9 +12,10 @@ from qpasses.graph.operators import describe
 from qpasses.rewrite.accounting import accounting_for
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.editor import Editor
-from qpasses.rewrite.pattern import Matcher
+from qpasses.rewrite.matching import Match
+from qpasses.rewrite.pattern import Matcher, bound_values, matched_nodes
 from qpasses.rewrite.provenance import provenance
-from qpasses.rewrite.steps import Replacement, Rule, Step
+from qpasses.rewrite.steps import Replacement, Rule, Step, mistake
 
 _SPARE_GENERATIONS = 200
 _INDEXED_INPUTS = 2
@@ -57,7 +58,7 @@ class Driver:
         """The matchers for this operator that suit the operators before it."""
         if not (matchers := self._by_operator.get(operator := (node.domain, node.op_type))):
             return []
-        producers = [one.producer() if one else None for one in node.inputs[:_INDEXED_INPUTS]]
+        producers = [value.producer() if value else None for value in node.inputs[:_INDEXED_INPUTS]]
         sources = [None if producer is None else producer.op_type for producer in producers]
         if (key := (operator, *sources)) not in self._by_sources:
             self._by_sources[key] = [matcher for matcher in matchers if matcher.suits(sources)]
@@ -69,8 +70,7 @@ class Driver:
             if rule in idle or (rule.lowers and not editor.wants_lowered(node)):
                 continue
             try:
-                found = matcher.match(editor.model, node)
-                if found and _apply(editor, rule, node, *found):
+                if any(_apply(editor, rule, node, match) for match in matcher.matches(node)):
                     return True
             except QpassesError:
                 raise
@@ -79,15 +79,21 @@ class Driver:
         return False
 
 
-def _apply(
-    editor: Editor, rule: Rule, root: ir.Node, arguments: dict[str, object], matched: list[ir.Node]
-) -> bool:
+def _apply(editor: Editor, rule: Rule, root: ir.Node, match: Match) -> bool:
     editor.step = rule
+    matched = matched_nodes(match)
 
     def build(b: Builder) -> Replacement:
-        bound = [getattr(one, "value", one) for one in arguments.values()]
-        with accounting_for(matched, bound):
-            return rule.function(b, **arguments)
+        with accounting_for(matched, list(bound_values(match.arguments))):
+            replacement = rule.function(b, **match.arguments)
+        if not isinstance(replacement, ir.Value | Sequence):
+            kind = "nothing" if replacement is None else f"a {type(replacement).__name__}"
+            raise mistake(
+                rule.function,
+                f"rule {rule.name} returned {kind} at {describe(root)}; "
+                "return the new value, or decline with require()",
+            )
+        return replacement
 
     return editor.rewrite(root, build, matched)
 

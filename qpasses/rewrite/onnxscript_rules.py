@@ -10,6 +10,7 @@ from qpasses.errors import RuleError
 from qpasses.graph.operators import operator
 from qpasses.numerics import Numerics
 from qpasses.rewrite.builder import Builder
+from qpasses.rewrite.matching import trace
 from qpasses.rewrite.pattern import any_of
 from qpasses.rewrite.refusal import known, require
 from qpasses.rewrite.steps import Replacement, Rule
@@ -47,7 +48,8 @@ def from_onnxscript(
         name=name,
         doc=f"An onnxscript rule for {root[1]}.",
         numerics=numerics,
-        patterns=tuple(any_of(f"{root[0]}.{root[1]}")),
+        patterns=[trace(pattern) for pattern in any_of(f"{root[0]}.{root[1]}")],
+        parameters={},
         function=replace,
     )
 

@@ -1,26 +1,29 @@
-"""Compile a rule's patterns into onnxscript matchers, with a quick test to run before each."""
+"""What qpasses adds to onnxscript's pattern language: choices, repeats and named sub-patterns."""
 
 from __future__ import annotations
 
-import inspect
-import itertools
-import math
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import ClassVar, Self, dataclass_transform
 
 import onnx_ir as ir
-from onnxscript.rewriter.pattern import OpsetPatternBuilder, Pattern, Var
 
-from qpasses.errors import RuleError
-from qpasses.graph.operators import COMMUTATIVE, input_at
-from qpasses.rewrite.steps import PatternFunction, Rule
+from qpasses.graph.operators import COMMUTATIVE
+from qpasses.rewrite.matching import (
+    Choice,
+    Match,
+    Parameter,
+    Pattern,
+    PatternFunction,
+    Search,
+    last_nodes,
+)
+from qpasses.rewrite.steps import Rule, checked_patterns
 
 
 def any_of(*operators: str) -> list[PatternFunction]:
-    """Patterns for one node of any of these operators, whatever its inputs. `x` is the first."""
+    """Match one node of any of these operators, whatever its inputs. `x` is the first."""
 
     def single(operator: str) -> PatternFunction:
         domain, _, op_type = operator.rpartition(".")
@@ -29,154 +32,111 @@ def any_of(*operators: str) -> list[PatternFunction]:
     return [single(operator) for operator in operators]
 
 
+def either(*alternatives: Pattern, name: str | None = None) -> Pattern:
+    """Match the first alternative with which the whole pattern matches."""
+    return Choice(alternatives, name)
+
+
+def optional(step: Pattern, otherwise: Pattern = None) -> Pattern:
+    """Match a step that may be left out: `optional(op.Cast(x))` is that Cast, or else `x`.
+
+    A step of several nodes says what stands there `otherwise`.
+    """
+    return either(step, otherwise or step.producer().inputs[0])
+
+
+def skipping(step: Callable[[Pattern], Pattern], x: Pattern, at_most: int = 4) -> Pattern:
+    """Match `x` behind as many repeats of a step as there are: `skipping(op.Cast, x)`."""
+    return either(step(skipping(step, x, at_most - 1)), x) if at_most else x
+
+
+def where(
+    test: Callable[[ir.Value], object], pattern: Pattern = None, name: str | None = None
+) -> Pattern:
+    """Match a value that passes the test, and that matches the pattern if one is given."""
+    return Choice([pattern] if pattern else [], name, test)
+
+
+@dataclass_transform(frozen_default=True)
 @dataclass(frozen=True)
-class _Parameter:
-    """A parameter of a rule's function, and how a matched value becomes its argument."""
+class SubPattern:
+    """A pattern with a name and variables of its own, to annotate a rule's parameter with.
 
-    narrow: Callable[[ir.Value], object] | None
-    optional: bool
+    A subclass has a `pattern` and, as annotated fields, the variables it wants. Those narrow
+    the match as a rule's parameters do, so a field may be a sub-pattern in turn.
+    """
 
-    def admits(self, value: ir.Value | None) -> bool:
+    pattern: ClassVar[PatternFunction]
+    _traced: ClassVar[Pattern]
+    _parameters: ClassVar[dict[str, Parameter]]
+    value: ir.Value
+    nodes: Sequence[ir.Node]
+    """Those that it matched, nested sub-patterns included. The producer of `value` is first."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+        hints = typing.get_type_hints(cls, localns={cls.__name__: cls})
+        cls._parameters = {field.name: Parameter.of(hints[field.name]) for field in fields(cls)[2:]}
+        (cls._traced,) = checked_patterns(cls.__name__, cls.pattern, [cls.pattern], cls._parameters)
+
+    def holds(self) -> bool:
+        """Say whether the match counts. If not, the search goes on."""
+        return True
+
+    @classmethod
+    def of(cls, value: ir.Value | None) -> Self | None:
+        """Give the first match that ends at the value."""
         if value is None:
-            return self.optional
-        return self.narrow is None or self.narrow(value) is not None
+            return None
+
+        search = Search(cls._parameters, lambda match: cls._from(value, match).holds())
+        matches = search.run(cls._traced, value)
+        return cls._from(value, matches[0]) if matches else None
+
+    @classmethod
+    def _from(cls, value: ir.Value, match: Match) -> Self:
+        return cls(value, matched_nodes(match), **match.arguments)
 
 
-@cache
-def _parameters(rule: Rule) -> dict[str, _Parameter]:
-    hints = typing.get_type_hints(rule.function)
-    parameters = {}
-    for name in list(inspect.signature(rule.function).parameters)[1:]:
-        kinds = typing.get_args(hints.get(name)) or (hints.get(name),)
-        narrow = ir.Value.producer if kinds[0] is ir.Node else getattr(kinds[0], "of", None)
-        parameters[name] = _Parameter(narrow, optional=type(None) in kinds)
-    return parameters
+def matched_nodes(match: Match) -> list[ir.Node]:
+    """List the nodes of a match and of its sub-patterns."""
+    views = [view for view in match.arguments.values() if isinstance(view, SubPattern)]
+    return list(dict.fromkeys([*match.nodes, *(node for view in views for node in view.nodes)]))
 
 
-class _Commuting:
-    """An `op` that swaps the operands of the commutative nodes it is told to."""
-
-    def __init__(self, op: Any, swaps: tuple[bool, ...]) -> None:
-        self._op, self._swaps = op, swaps
-        self.choices = 0
-        self.has_literal = False
-
-    def __getattr__(self, op_type: str) -> Callable[..., Any]:
-        def build(*inputs: Any, **attributes: Any) -> Any:
-            self.has_literal |= any(isinstance(one, int | float | Sequence) for one in inputs)
-            if op_type in COMMUTATIVE and len(inputs) == 2:
-                self.choices += 1
-                if self._swaps and self._swaps[self.choices - 1]:
-                    inputs = inputs[::-1]
-            return getattr(self._op, op_type)(*inputs, **attributes)
-
-        return build
+def bound_values(arguments: dict[str, object]) -> Iterator[object]:
+    """List what a match hands to its rule, within sub-patterns too."""
+    for argument in arguments.values():
+        yield getattr(argument, "value", argument)
+        if isinstance(argument, SubPattern):
+            yield from bound_values(vars(argument))
 
 
 class Matcher:
-    """One operand order of one pattern of a rule. Not to be shared between threads."""
+    """One pattern of a rule, for one of the operators that it may end in."""
 
-    def __init__(self, rule: Rule, pattern: PatternFunction, swaps: tuple[bool, ...] = ()) -> None:
-        self.rule = rule
-        self._pattern, self._swaps = pattern, swaps
-        self._parameters = _parameters(rule)
-        self._root = self._trace(OpsetPatternBuilder("")).producer()
-        self.operator: tuple[str, str] = self._root.op_identifier()[:2]
+    def __init__(self, rule: Rule, pattern: Pattern, operator: tuple[str, str]) -> None:
+        self.rule, self.operator, self._pattern = rule, operator, pattern
+        self._search = Search(rule.parameters)
 
     @classmethod
     def all_for(cls, rule: Rule) -> Iterator[Matcher]:
         for pattern in rule.patterns:
-            yield (written := cls(rule, pattern))
-            for swaps in itertools.product((False, True), repeat=written._choices):
-                if any(swaps):
-                    yield cls(rule, pattern, swaps)
+            roots = last_nodes(pattern) or ()
+            for operator in dict.fromkeys((str(root.domain), root.op_type) for root in roots):
+                yield cls(rule, pattern, operator)
 
-    def match(self, model: ir.Model, node: ir.Node) -> tuple[dict[str, Any], list[ir.Node]] | None:
-        """The rule's arguments and the matched nodes, if the pattern ends at this node."""
-        for position, admits in self._operand_tests:
-            if not admits(input_at(node, position)):
-                return None
-        if (found := self._bind(model, node)) is None:
-            return None
-        bindings, matched = found
-        arguments = {}
-        for name, parameter in self._parameters.items():
-            argument = bindings.get(name)
-            if argument is None and not parameter.optional:
-                return None
-            narrow = parameter.narrow
-            arguments[name] = narrow(argument) if narrow and argument is not None else argument
-            if argument is not None and arguments[name] is None:
-                return None
-        return arguments, matched
+    def matches(self, node: ir.Node) -> list[Match]:
+        return self._search.run(self._pattern, node.outputs[0]) if node.outputs else []
 
     def suits(self, sources: Sequence[str | None]) -> bool:
-        """Whether it could match a node whose first inputs come from these operators."""
-        expected = (one and one.producer() for one in self._root.inputs)
-        pairs = zip(expected, sources, strict=False)
-        return all(node is None or node.op_type == source for node, source in pairs)
-
-    def _bind(self, model: ir.Model, node: ir.Node) -> tuple[dict[str, Any], list[ir.Node]] | None:
-        if (names := self._flat_names) and len(node.inputs) <= self._most_inputs and node.outputs:
-            return dict(zip(names, node.inputs, strict=False)), [node]
-        assert node.graph is not None
-        match = self._compiled.match(model, node.graph, node, check_nodes_are_removable=False)
-        return (match.bindings, list(match.nodes)) if match else None
-
-    def _trace(self, op: Any) -> Any:
-        code = self._pattern.__code__
-        variables = [
-            Var(name, can_match_none=self._may_be_absent(name))
-            for name in code.co_varnames[1 : code.co_argcount]
-        ]
-        commuting = _Commuting(op, self._swaps)
-        outputs = self._pattern(commuting, *variables)
-        self._choices = commuting.choices
-        if commuting.has_literal:
-            raise RuleError(
-                f"rule {self.rule.name}: a literal in a pattern matches approximately; "
-                "bind a Const and test it"
+        """Say whether it could match a node whose first inputs come from these operators."""
+        orders = [sources, sources[::-1]] if self.operator[1] in COMMUTATIVE else [sources]
+        return any(
+            all(
+                nodes is None or any(node.op_type == source for node in nodes)
+                for nodes, source in zip(map(last_nodes, root.inputs), order, strict=False)
             )
-        return outputs[0] if isinstance(outputs, list | tuple) else outputs
-
-    def _may_be_absent(self, name: str) -> bool:
-        return name not in self._parameters or self._parameters[name].optional
-
-    @cached_property
-    def _flat_names(self) -> list[str] | None:
-        """The variables of a pattern that is one node of distinct inputs, and needs no matcher."""
-        root = self._root
-        names = [one.name for one in root.inputs if type(one) is Var and one.name]
-        plain = not root.attributes and root.allow_other_attributes and root.check_method is None
-        unnamed = len(root.outputs) == 1 and root.outputs[0].name is None
-        return names if plain and unnamed and len(set(names)) == len(root.inputs) else None
-
-    @cached_property
-    def _most_inputs(self) -> float:
-        return math.inf if self._root.allow_other_inputs else len(self._root.inputs)
-
-    @cached_property
-    def _compiled(self) -> Pattern:
-        return Pattern(lambda op: self._trace(op))
-
-    @cached_property
-    def _operand_tests(self) -> list[tuple[int, Callable[[ir.Value | None], bool]]]:
-        tests = [(position, self._test(one)) for position, one in enumerate(self._root.inputs)]
-        return [(position, test) for position, test in tests if test is not None]
-
-    def _test(self, expected: Any) -> Callable[[ir.Value | None], bool] | None:
-        if expected is None:
-            return None
-        if (source := expected.producer()) is None:
-            parameter = self._parameters.get(expected.name)
-            return parameter.admits if parameter and parameter.narrow else None
-        op_type = source.op_type
-        deeper = [(position, self._test(one)) for position, one in enumerate(source.inputs)]
-
-        def is_computed_so(value: ir.Value | None) -> bool:
-            node = value.producer() if value is not None else None
-            if node is None or node.op_type != op_type:
-                return False
-            return all(test is None or test(input_at(node, position)) for position, test in deeper)
-
-        return is_computed_so
+            for root in last_nodes(self._pattern) or ()
+            for order in orders
+        )

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from inspect import cleandoc
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from qpasses.errors import RuleError
 from qpasses.numerics import Numerics
 from qpasses.options import Option, Options
+from qpasses.rewrite.matching import (
+    Parameter,
+    Pattern,
+    PatternFunction,
+    last_nodes,
+    names_in,
+    trace,
+)
 
 Replacement: TypeAlias = ir.Value | Sequence[ir.Value | None]
 """What stands in for each output of a rule's root. None, or nothing, for an unused output."""
 
-PatternFunction: TypeAlias = Callable[..., Any]
 Condition: TypeAlias = Callable[[Options], object]
 Survey: TypeAlias = Callable[[ir.Model], object]
 
@@ -45,7 +54,8 @@ class Step:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rule(Step):
-    patterns: tuple[PatternFunction, ...]
+    patterns: Sequence[Pattern]
+    parameters: Mapping[str, Parameter]
     function: Callable[..., Replacement]
 
 
@@ -68,18 +78,28 @@ def rule(
     match: `Const`, `Dequantized` or any class with an `of(value)` that may give None; `Node` for
     the producer of an output named with `_outputs`; `| None` for an optional input.
     """
-    flat = tuple(
-        one for some in patterns for one in (some if isinstance(some, Sequence) else [some])
-    )
-    return lambda function: Rule(
-        **_identity(function),
-        numerics=numerics,
-        when=when,
-        options=options,
-        lowers=lowers,
-        patterns=flat,
-        function=function,
-    )
+    groups = [group if isinstance(group, Sequence) else [group] for group in patterns]
+
+    def define(function: Callable[..., Replacement]) -> Rule:
+        hints = typing.get_type_hints(function)
+        names = list(inspect.signature(function).parameters)[1:]
+        parameters = {name: Parameter.of(hints.get(name)) for name in names}
+        written = [pattern for group in groups for pattern in group]
+        traced = checked_patterns(f"rule {function.__name__}", function, written, parameters)
+        if not traced or not all(map(last_nodes, traced)):
+            raise mistake(function, f"rule {function.__name__}: a pattern must end in an operator")
+        return Rule(
+            **_identity(function),
+            numerics=numerics,
+            when=when,
+            options=options,
+            lowers=lowers,
+            patterns=traced,
+            parameters=parameters,
+            function=function,
+        )
+
+    return define
 
 
 def lowering(
@@ -122,5 +142,31 @@ def steps_in(*modules: ModuleType) -> tuple[Step, ...]:
     return tuple(item for item in found if isinstance(item, Step))
 
 
+def checked_patterns(
+    owner: str,
+    function: Callable[..., object],
+    patterns: Sequence[PatternFunction],
+    parameters: Mapping[str, Parameter],
+) -> list[Pattern]:
+    """Trace the patterns, and reject a parameter that would keep one from ever matching."""
+    try:
+        traced = [trace(pattern) for pattern in patterns]
+    except (TypeError, ValueError) as error:
+        raise mistake(function, f"{owner}: {error}") from error
+    bound = [names_in(pattern) for pattern in traced]
+    for name, parameter in parameters.items():
+        if not (any if parameter.optional else all)(name in names for names in bound):
+            lacking = next((names for names in bound if name not in names), set())
+            names = ", ".join(sorted(lacking)) or "nothing"
+            raise mistake(function, f"{owner}: {name!r} is not in its pattern, which binds {names}")
+    return traced
+
+
+def mistake(function: Callable[..., object], message: str) -> RuleError:
+    """Make the error for a mistake in a rule, with the file and line of its function."""
+    code = inspect.unwrap(function).__code__
+    return RuleError(f"{code.co_filename}:{code.co_firstlineno}: {message}")
+
+
 def _identity(function: Callable[..., object]) -> dict[str, Any]:
-    return {"name": function.__name__, "doc": cleandoc(function.__doc__ or "")}
+    return {"name": function.__name__, "doc": inspect.cleandoc(function.__doc__ or "")}

@@ -1,14 +1,15 @@
 """Single numbers within formulas that are written out node by node."""
 
 from collections.abc import Sequence
-from math import isclose
+from math import isclose, prod
 
 import numpy as np
-from onnx_ir import Value
+from onnx_ir import Node, Value
 
-from qpasses.graph.operators import producer
+from qpasses.graph.operators import operand, producer
 from qpasses.graph.quantization import is_single
-from qpasses.rewrite import Const
+from qpasses.graph.structure import is_read_once
+from qpasses.rewrite import Const, Pattern, SubPattern, either, skipping, where
 
 _TOLERANCE = 1e-6
 
@@ -32,20 +33,50 @@ def is_number(value: Value | None, expected: float) -> bool:
     return isclose(found, expected, rel_tol=_TOLERANCE)
 
 
+def scalar(expected: float | None = None, name: str | None = None) -> Pattern:
+    """Match a constant that is this number, or any single number."""
+    if expected is None:
+        return where(lambda value: number(value) is not None, name=name)
+    return where(lambda value: is_number(value, expected), name=name)
+
+
+def times(x: Pattern, factor: float) -> Pattern:
+    """Match `x * factor`, written with a Mul or a Div."""
+    return either(x * scalar(factor), x / scalar(1 / factor))
+
+
+def once(pattern: Pattern, name: str | None = None) -> Pattern:
+    """Match a value that nothing else reads, so that a fusion does away with it."""
+    return where(is_read_once, pattern, name)
+
+
+class Scaled(SubPattern):
+    """`x` times any numbers, or none."""
+
+    x: Value
+
+    @staticmethod
+    def pattern(op: Pattern, x: Pattern) -> Pattern:
+        return skipping(lambda inner: once(either(inner * scalar(), inner / where(number))), x)
+
+    @property
+    def factor(self) -> float:
+        return prod(map(_factor, self.nodes))
+
+
+def _factor(node: Node) -> float:
+    last = number(operand(node, 1))
+    if node.op_type == "Div":
+        return 1 / (last or 1)
+    return (number(operand(node)) or 0) if last is None else last
+
+
 def number_and_other(value: Value | None, op_type: str) -> tuple[float | None, Value | None]:
     """The operands of the Add or Mul that computes the value, if one of them is a number."""
     for constant, other in either_order(value, op_type):
         if (found := number(constant)) is not None:
             return found, other
     return None, None
-
-
-def without(value: Value | None, op_type: str, expected: float) -> Value | None:
-    """`x`, if the value is `x + expected` or `x * expected`. A Div counts as a Mul."""
-    if op_type == "Mul" and (quotient := producer(value, "Div")):
-        return quotient.inputs[0] if is_number(quotient.inputs[1], 1 / expected) else None
-    pairs = either_order(value, op_type)
-    return next((other for constant, other in pairs if is_number(constant, expected)), None)
 
 
 def either_order(value: Value | None, op_type: str) -> list[Sequence[Value | None]]:

@@ -1,15 +1,11 @@
 """GELU and HardSwish, written out as arithmetic."""
 
-from dataclasses import dataclass
-from typing import Self
-
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute, operand, producer
-from qpasses.graph.structure import is_read_once
-from qpasses.rewrite import ROUNDING, Builder, Const, require, rule
+from qpasses.graph.operators import attribute
+from qpasses.rewrite import ROUNDING, Builder, Const, Pattern, either, require, rule
 from qpasses_rules.common.gelu import GELU_PATTERNS, Gate, require_gelu
-from qpasses_rules.common.numbers import is_number, without
+from qpasses_rules.common.numbers import once, scalar, times
 from qpasses_rules.common.shapes import keeps_shape
 
 
@@ -28,30 +24,13 @@ def fuse_hard_swish(b: Builder, x: Value, gate: Node) -> Value:
     return b.HardSwish(x)
 
 
-@dataclass(frozen=True)
-class Ramp:
-    """`Clip(x + 3, 0, 6)`: six times what HardSwish multiplies x by."""
-
-    value: Value
-    x: Value
-
-    @classmethod
-    def of(cls, value: Value) -> Self | None:
-        clip = producer(value, "Clip")
-        if clip is None or not is_read_once(value) or len(clip.inputs) < 3:
-            return None
-        x = without(operand(clip), "Add", 3)
-        bounded = is_number(clip.inputs[1], 0) and is_number(clip.inputs[2], 6)
-        return cls(value, x) if x is not None and bounded else None
+def _hard_swish(op: Pattern, x: Pattern) -> Pattern:
+    ramp = once(op.Clip(x + scalar(3), scalar(0), scalar(6)))
+    return either(times(x * ramp, 1 / 6), x * times(ramp, 1 / 6))
 
 
-@rule(
-    lambda op, x, ramp, six: op.Div(op.Mul(x, ramp), six),
-    lambda op, x, ramp, six: op.Mul(op.Div(ramp, six), x),
-    numerics=ROUNDING,
-)
-def fuse_clipped_hard_swish(b: Builder, x: Value, ramp: Ramp, six: Const) -> Value:
+@rule(_hard_swish, numerics=ROUNDING)
+def fuse_clipped_hard_swish(b: Builder, x: Value) -> Value:
     """Replace `x * Clip(x + 3, 0, 6) / 6` by HardSwish, from opset 14 on."""
-    require(ramp.x is x and is_number(six.value, 6), "it is not x times a sixth of its ramp")
     require(x.dtype == DataType.FLOAT and keeps_shape(b, x), "it is not float32 of the same shape")
     return b.HardSwish(x)
