@@ -7,12 +7,12 @@ from qpasses.graph.quantization import QUANTIZE
 from qpasses.graph.sizes import dims, product, rank
 from qpasses_rules.lowering import QDQ_LOWERINGS
 from qpasses_rules.qdq.signedness import symmetric_uint8_to_int8
+from qpasses_rules.targets.migraphx.forms import uint8_to_int8
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
 from qpasses_rules.targets.shared.defaults import state_conv_zero_points
 from qpasses_rules.targets.shared.narrow_types import widen_quantized_pair, widen_weight
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
-from qpasses_rules.targets.shared.signed import uint8_to_int8
 
 _MISSING = """
     Bernoulli BlackmanWindow CenterCropPad Col2Im Compress DFT DeformConv Det HammingWindow

@@ -7,10 +7,10 @@ from qpasses.graph.operators import attribute, input_at, operand, operator, prod
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import Const, Dequantized
+from qpasses_rules.targets.opencv.forms import pad_in_float, shield_max_pool, state_resize_mode
 from qpasses_rules.targets.shared import conditions as where
+from qpasses_rules.targets.shared.codes import float_bias
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
-from qpasses_rules.targets.shared.defaults import state_resize_mode
-from qpasses_rules.targets.shared.layers import float_bias, pad_in_float, shield_max_pool
 from qpasses_rules.targets.shared.narrow_types import widen_weight
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 

@@ -15,6 +15,13 @@ from qpasses_rules.targets.openvino.channels import (
     shifts_across_channels,
 )
 from qpasses_rules.targets.openvino.concat import concatenate_unsigned, joins_signed_codes
+from qpasses_rules.targets.openvino.forms import average_by_convolution, state_matmul_zero_points
+from qpasses_rules.targets.openvino.weights import (
+    InnerScale,
+    matrix_of,
+    scale_input_instead_of_weight,
+    spread_blocks,
+)
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.conditions import (
     ARITHMETIC,
@@ -24,18 +31,7 @@ from qpasses_rules.targets.shared.conditions import (
     stored,
     types,
 )
-from qpasses_rules.targets.shared.defaults import (
-    state_conv_zero_points,
-    state_matmul_zero_points,
-    state_rotary_layout,
-)
-from qpasses_rules.targets.shared.layers import (
-    InnerScale,
-    average_by_convolution,
-    matrix_of,
-    scale_input_instead_of_weight,
-    spread_blocks,
-)
+from qpasses_rules.targets.shared.defaults import state_conv_zero_points, state_rotary_layout
 from qpasses_rules.targets.shared.narrow_types import look_up_float8_weight, widen_weight
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 

@@ -3,11 +3,9 @@
 from onnx_ir import Value
 
 from qpasses.graph.operators import attribute, input_at, operand
-from qpasses.graph.quantization import QUANTIZE, code_type
 from qpasses.graph.sizes import dims, rank
 from qpasses.ops import MICROSOFT
 from qpasses.rewrite import EXACT, Builder, any_of, known, lowering, require
-from qpasses_rules.qdq.zero_points import default_zero_point
 
 
 @lowering(any_of("ConvInteger"), numerics=EXACT)
@@ -16,32 +14,7 @@ def state_conv_zero_points(b: Builder) -> Value:
 
     OpenVINO refuses a blank input, and MIGraphX takes an absent uint8 zero point for 128.
     """
-    return _with_zero_points(b)
-
-
-@lowering(any_of("MatMulInteger"), numerics=EXACT)
-def state_matmul_zero_points(b: Builder) -> Value:
-    """Write out the absent zero points of a MatMulInteger. OpenVINO refuses a blank input."""
-    return _with_zero_points(b)
-
-
-@lowering(any_of(*QUANTIZE), numerics=EXACT)
-def state_code_type(b: Builder, x: Value) -> Value:
-    """Give a QuantizeLinear its type by a zero point instead of `output_dtype`.
-
-    tract ignores the attribute and writes uint8.
-    """
-    stated = code_type(b.root) if attribute(b.root, "output_dtype") else None
-    dtype = known(stated, "there is no output_dtype")
-    zero_point = input_at(b.root, 2) or default_zero_point(b.root, dtype)
-    return b.like_root(x, operand(b.root, 1), zero_point, output_dtype=None)
-
-
-@lowering(any_of("Resize"), numerics=EXACT)
-def state_resize_mode(b: Builder) -> Value:
-    """Write out the default mode of a Resize, without which OpenCV refuses it."""
-    require("mode" not in b.root.attributes, "the mode is given")
-    return b.like_root(*b.root.inputs, mode="nearest")
+    return with_zero_points(b)
 
 
 @lowering(any_of(f"{MICROSOFT}.RotaryEmbedding"), numerics=EXACT)
@@ -60,7 +33,7 @@ def state_rotary_layout(b: Builder, x: Value) -> Value:
     return b.like_root(*b.root.inputs, interleaved=interleaved, num_heads=heads)
 
 
-def _with_zero_points(b: Builder) -> Value:
+def with_zero_points(b: Builder) -> Value:
     operands = operand(b.root, 0), operand(b.root, 1)
     given = input_at(b.root, 2), input_at(b.root, 3)
     require(None in given, "both zero points are given")

@@ -9,15 +9,11 @@ from qpasses.rewrite import Const, steps_in
 from qpasses_rules.lowering import QDQ_LOWERINGS, in_integers, quantizers, sums
 from qpasses_rules.qdq.signedness import symmetric_uint8_to_int8
 from qpasses_rules.targets.shared import conditions as where
+from qpasses_rules.targets.shared.codes import float_bias, move_dequantized
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, refuses, types
-from qpasses_rules.targets.shared.layers import float_bias
 from qpasses_rules.targets.shared.objections import no_integer_products, standard_only, without
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
-from qpasses_rules.targets.shared.signed import (
-    cast_by_dequantizing,
-    center_weight,
-    move_dequantized,
-)
+from qpasses_rules.targets.tensorrt.weights import cast_by_dequantizing, center_weight
 
 _MISSING = """
     AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im

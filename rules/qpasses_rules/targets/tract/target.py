@@ -7,18 +7,19 @@ from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
 from qpasses.graph.sizes import dims, rank
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
-from qpasses_rules.targets.shared.defaults import state_code_type, state_rotary_layout
-from qpasses_rules.targets.shared.layers import (
-    flatten_by_reshape,
-    multiply_positions_in_double,
-    scales_positions,
-)
+from qpasses_rules.targets.shared.defaults import state_rotary_layout
 from qpasses_rules.targets.shared.narrow_types import (
     look_up_float8_weight,
     widen_quantized_pair,
     widen_weight,
 )
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
+from qpasses_rules.targets.tract.forms import state_code_type
+from qpasses_rules.targets.tract.sizes import (
+    flatten_by_reshape,
+    multiply_positions_in_double,
+    scales_positions,
+)
 
 _MISSING = """
     AffineGrid Bernoulli BitCast CausalConvWithState CenterCropPad Col2Im CumProd DeformConv

@@ -1,37 +1,21 @@
-"""The signed, symmetric forms that GPU compilers build their integer kernels from."""
+"""Weights in the signed, symmetric form that TensorRT builds its kernels from."""
 
 import numpy as np
-from onnx_ir import DataType, Node, Value
+from onnx_ir import DataType, Value
 
-from qpasses.graph.operators import attribute, operand, operator
+from qpasses.graph.operators import attribute
 from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.rewrite import (
     EXACT,
     Array,
     Builder,
     Const,
-    Editor,
-    Quantized,
     QuantParams,
     any_of,
-    graph_pass,
     known,
     lowering,
     require,
 )
-from qpasses_rules.qdq.regions import ties
-from qpasses_rules.qdq.signedness import shift_regions
-
-_MOVERS = (
-    "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "MaxPool", "Reshape",
-    "Resize", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze",
-)  # fmt: skip
-
-
-@graph_pass(numerics=EXACT)
-def uint8_to_int8(editor: Editor) -> None:
-    """Store uint8 codes as int8, whatever their zero point. MIGraphX fuses only int8."""
-    shift_regions(editor, DataType.UINT8, lambda region: bool(region.nodes(*DEQUANTIZE)))
 
 
 @lowering(any_of(*DEQUANTIZE), numerics=EXACT)
@@ -56,43 +40,12 @@ def center_weight(b: Builder, x: Const) -> Value:
     return b.like_root(b.constant(steps, dtype), positive, zeros)
 
 
-@lowering(any_of(*_MOVERS), numerics=EXACT)
-def move_dequantized(b: Builder) -> Value:
-    """Put an operator that moves 8-bit codes between a DequantizeLinear and a QuantizeLinear.
-
-    Quantizing a dequantized code gives it back. TensorRT takes codes nowhere else, and itself
-    removes the pair again.
-    """
-    moves_codes = ties(b.root) and operand(b.root).dtype in (DataType.INT8, DataType.UINT8)
-    require(moves_codes, "the operator does not move 8-bit codes")
-    neighbour = known(_quantizer_beside(b.root), "no per-tensor quantizer is next to it")
-    params = QuantParams.of(neighbour)
-    scale = known(Const.of(params.scale), "the parameters are not constant")
-    zero_point = params.zero_point or b.constant(0, operand(b.root).dtype)
-    require(
-        scale.dtype == DataType.FLOAT and (scale.array > 0).all(),
-        "the scale is not a positive float32",
-    )
-    inputs = [
-        b.DequantizeLinear(value, scale, zero_point) if at in ties(b.root)[0].codes else value
-        for at, value in enumerate(b.root.inputs)
-    ]
-    return b.QuantizeLinear(b.like_root(*inputs), scale, zero_point)
-
-
 @lowering(any_of("Cast"), numerics=EXACT)
 def cast_by_dequantizing(b: Builder, x: Const) -> Value:
     """Write the Cast of an 8-bit weight as a DequantizeLinear by 1. TensorRT has no such Cast."""
     to_float = attribute(b.root, "to") == DataType.FLOAT
     require(to_float and x.dtype == DataType.INT8, "the Cast is not from int8 to float")
     return b.DequantizeLinear(x, np.float32(1), np.int8(0))
-
-
-def _quantizer_beside(node: Node) -> Node | None:
-    before = Quantized.of(operand(node))
-    after = [user for user in node.outputs[0].consumers() if operator(user) in DEQUANTIZE]
-    beside = [before.node] if before else after
-    return next((one for one in beside if QuantParams.of(one).per_tensor), None)
 
 
 def _spread(parameter: Array, params: QuantParams, shape: tuple[int, ...]) -> Array:

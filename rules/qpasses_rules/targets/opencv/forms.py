@@ -1,0 +1,40 @@
+"""Other spellings of the single operators that OpenCV gets wrong."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx_ir import DataType, Value
+
+from qpasses.rewrite import (
+    EXACT,
+    Builder,
+    any_of,
+    lowering,
+    require,
+)
+
+
+@lowering(any_of("MaxPool"), numerics=EXACT)
+def shield_max_pool(b: Builder, x: Value) -> Sequence[Value]:
+    """Have a float MaxPool read `Max(-inf, x)`, which is `x`.
+
+    OpenCV follows first inputs back from the pool, and if it meets a DequantizeLinear, however far
+    away, expects codes. The constant ends that search.
+    """
+    require(x.dtype is not None and x.dtype.is_floating_point(), "the pool reads codes")
+    return b.multi("MaxPool", len(b.root.outputs), b.Max(-np.inf, x), **b.root.attributes)
+
+
+@lowering(lambda op, x, pads, fill: op.Pad(x, pads, fill, _allow_other_inputs=True), numerics=EXACT)
+def pad_in_float(b: Builder, x: Value, pads: Value, fill: Value) -> Value:
+    """Pad int8 codes as floats. OpenCV pads int8 with the wrong value when that is negative."""
+    require(x.dtype == DataType.INT8, "the type is not int8")
+    wide, wide_fill = (b.cast(value, DataType.FLOAT) for value in (x, fill))
+    return b.cast(b.like_root(wide, pads, wide_fill, *b.root.inputs[3:]), DataType.INT8)
+
+
+@lowering(any_of("Resize"), numerics=EXACT)
+def state_resize_mode(b: Builder) -> Value:
+    """Write out the default mode of a Resize, without which OpenCV refuses it."""
+    require("mode" not in b.root.attributes, "the mode is given")
+    return b.like_root(*b.root.inputs, mode="nearest")
