@@ -26,7 +26,8 @@ def set_input(node: ir.Node, position: int, new: ir.Value) -> None:
     new._add_usage(node, position)
     if old is not None and old is not new:
         old._remove_usage(node, position)
-        node._drop_sharding_for_value(old)
+        if hasattr(node, "_drop_sharding_for_value"):  # Older onnx-ir has no sharding.
+            node._drop_sharding_for_value(old)
 
 
 def clear_inputs(node: ir.Node) -> None:
