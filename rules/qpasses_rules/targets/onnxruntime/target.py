@@ -5,6 +5,7 @@ from qpasses_rules.lowering import LOWERINGS
 from qpasses_rules.qdq import pairs
 from qpasses_rules.simplify import CLEAN_UP
 from qpasses_rules.targets.onnxruntime.codes import clamps, embeddings, movement, tables
+from qpasses_rules.targets.onnxruntime.decoders import groups, head, masks, rotary
 from qpasses_rules.targets.onnxruntime.floats import (
     activations,
     attention,
@@ -30,7 +31,7 @@ from qpasses_rules.targets.onnxruntime.node_units import (
 from qpasses_rules.targets.onnxruntime.node_units.unsigned import activations_to_uint8
 
 # A stage trusts that those before it have done all they can: a table is made only of what did not
-# cancel, and a layer counts as stranded in float only once its unit has been completed.
+# cancel, and a layer counts as unfused only once its node unit has been completed.
 ONNXRUNTIME = Target(
     "onnxruntime",
     "fastest on onnxruntime's CPU provider",
@@ -50,6 +51,7 @@ ONNXRUNTIME = Target(
             *steps_in(unfused),
             scales.factor_into_dequantize,
             *steps_in(projections, convolutions, layout),
+            *steps_in(head, groups, rotary, masks),
             *steps_in(attention, normalization, activations, residuals),
             *CLEAN_UP,
         ),

@@ -20,11 +20,15 @@ from qpasses.graph.constants import Array, Const
 from qpasses.graph.operators import attribute, operand, producer
 from qpasses.graph.quantization import Dequantized, flipped
 from qpasses.graph.sizes import dims
+from qpasses_rules.common.numbers import is_number
 from qpasses_rules.targets.onnxruntime.analysis.layers import Layer, layers
 from qpasses_rules.targets.onnxruntime.analysis.node_units import is_widened, reads_signed
 
 TOLERANCE = 0.5
 """The error that matters, as a multiple of the layer's own rounding noise: it adds 12% to that."""
+
+SAFE_CODES = 128
+"""Two products with activations below this fit in 16 bits, whatever the weights."""
 
 _SUM = np.iinfo(np.int16)
 _SAFE_PAIR = 128
@@ -170,7 +174,15 @@ def _is_mixed_kernel(layer: Layer) -> bool:
     if not layer.integer or node.op_type == "ConvInteger" or reads_signed(node):
         return False
     is_depthwise = (dims(codes) or ())[:2] == (attribute(node, "group"), 1)
-    return not is_depthwise and not is_widened(codes)
+    return not is_depthwise and not is_widened(codes) and not _has_safe_codes(operand(node))
+
+
+def _has_safe_codes(activation: Value) -> bool:
+    cast = producer(activation, "Cast")
+    remainder = producer(operand(cast), "Mod") if cast else None
+    if remainder is None or attribute(remainder, "fmod"):
+        return False
+    return is_number(operand(remainder, 1), SAFE_CODES)
 
 
 def codes_of(value: Value) -> Value:

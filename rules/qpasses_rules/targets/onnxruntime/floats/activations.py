@@ -1,12 +1,10 @@
 """Quicker forms of activation functions."""
 
-from typing import Any
-
 from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import operator
 from qpasses.ops import MICROSOFT
-from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, Dequantized, require, rule
+from qpasses.rewrite import EXACT, ROUNDING, Builder, Const, Dequantized, Pattern, require, rule
 from qpasses_rules.common.gelu import GELU_PATTERNS, Gate, require_gelu
 from qpasses_rules.targets.onnxruntime.kernels.projections import Projection
 
@@ -40,7 +38,7 @@ def gelu_bias_into_projection(b: Builder, projection: Projection, bias: Value) -
     return b.op(f"{MICROSOFT}.{gelu}", projection.plus(b, bias))
 
 
-def _nan_guard(op: Any, scores: Any, zero: Any) -> Any:
+def _nan_guard(op: Pattern, scores: Pattern, zero: Pattern) -> Pattern:
     weights = op.Softmax(scores, _outputs=["weights"])
     return op.Where(op.IsNaN(weights), zero, weights)
 

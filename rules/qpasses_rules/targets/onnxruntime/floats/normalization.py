@@ -1,14 +1,13 @@
 """Layer and instance normalization."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import input_at, operand
 from qpasses.graph.structure import use_count
 from qpasses.ops import MICROSOFT
-from qpasses.rewrite import ROUNDING, Builder, Const, any_of, known, require, rule
+from qpasses.rewrite import ROUNDING, Builder, Const, Pattern, any_of, either, known, require, rule
 from qpasses_rules.common.biases import plus
 from qpasses_rules.common.numbers import is_number
 from qpasses_rules.lowering.normalization import normalize
@@ -42,16 +41,15 @@ def _reaches(start: Node, *op_types: str) -> bool:
     return False
 
 
-def _root_mean_square(op: Any, x: Any, two: Any, epsilon: Any) -> Any:
+def _times_reciprocal_rms(
+    op: Pattern, x: Pattern, two: Pattern, epsilon: Pattern, one: Pattern
+) -> Pattern:
     mean = op.ReduceMean(op.Pow(x, two), _allow_other_inputs=True)
-    return op.Sqrt(op.Add(mean, epsilon), _outputs=["root"])
+    root = op.Sqrt(mean + epsilon, _outputs=["root"])
+    return x * either(op.Reciprocal(root), one / root)
 
 
-@rule(
-    lambda op, x, two, eps: op.Mul(x, op.Reciprocal(_root_mean_square(op, x, two, eps))),
-    lambda op, x, one, two, eps: op.Mul(x, op.Div(one, _root_mean_square(op, x, two, eps))),
-    numerics=ROUNDING,
-)
+@rule(_times_reciprocal_rms, numerics=ROUNDING)
 def rms_norm_as_division(b: Builder, x: Value, root: Value, one: Const | None) -> Value:
     """Divide by the root mean square instead of multiplying by its reciprocal.
 
@@ -61,15 +59,12 @@ def rms_norm_as_division(b: Builder, x: Value, root: Value, one: Const | None) -
     return b.Div(x, root)
 
 
-@rule(
-    lambda op, x, gain, bias, term: op.Mul(
-        op.InstanceNormalization(x, gain, bias, _outputs=["norm"]), term
-    ),
-    lambda op, x, gain, bias, term: op.Add(
-        op.InstanceNormalization(x, gain, bias, _outputs=["norm"]), term
-    ),
-    numerics=ROUNDING,
-)
+def _styled(op: Pattern, x: Pattern, gain: Pattern, bias: Pattern, term: Pattern) -> Pattern:
+    norm = op.InstanceNormalization(x, gain, bias, _outputs=["norm"])
+    return either(norm * term, norm + term)
+
+
+@rule(_styled, numerics=ROUNDING)
 def style_into_instance_norm(
     b: Builder, x: Value, gain: Value, bias: Value, term: Value, norm: Node
 ) -> Value:

@@ -5,7 +5,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import operand
 from qpasses.rewrite import Array, Builder, Const, Dequantized
-from qpasses.rewrite.steps import PatternFunction
+from qpasses.rewrite.matching import PatternFunction
 from qpasses_rules.lowering.quantizers import dequantize_by_arithmetic
 from qpasses_rules.targets.onnxruntime.analysis.node_units import (
     EIGHT_BIT,
