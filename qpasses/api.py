@@ -5,6 +5,8 @@ Each starts onnxruntime's process before it imports the rest, so that the two lo
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from qpasses.options import Options
@@ -18,41 +20,33 @@ if TYPE_CHECKING:
 
 
 def optimize(model: ModelSource, **options: Any) -> Result:
-    """Rewrite a model for a target, and validate the result."""
-    with Runtime() as runtime:
-        runtime.start()
-        from qpasses import optimizer
-
-        return optimizer.run(model, None, Options.of("optimize", **options), runtime)
+    """Rewrite a model, or a folder of them, for a target, and validate the result."""
+    return _rewritten("optimize", model, options)
 
 
 def quantize(model: ModelSource, **options: Any) -> Result:
     """Make the fastest model that is within an error budget on the samples in `inputs`."""
-    with Runtime() as runtime:
-        runtime.start()
-        from qpasses.job import Job
-        from qpasses.quantizer import quantized
-
-        with quantized(model, None, Job.of(Options.of("quantize", **options), runtime)) as result:
-            return result
+    return _rewritten("quantize", model, options)
 
 
 def verify(original: ModelSource, candidate: ModelSource, **options: Any) -> Verification:
     """Raise MismatchError or UnverifiedError unless the two compute the same function."""
-    with Runtime() as runtime:
-        runtime.start()
+    with _started() as runtime:
         from qpasses import verifier
+        from qpasses.model.repair import repaired
 
-        return verifier.run(original, candidate, Options.of("verify", **options), runtime)
+        chosen = Options.of("verify", **options)
+        return verifier.run(repaired(original), candidate, chosen, runtime)
 
 
 def compare(reference: ModelSource, candidate: ModelSource, **options: Any) -> Verification:
     """Measure how far a model is from another, and which layers are to blame."""
-    with Runtime() as runtime:
-        runtime.start()
+    with _started() as runtime:
         from qpasses import comparer
+        from qpasses.model.repair import repaired
 
-        return comparer.run(reference, candidate, Options.of("compare", **options), runtime)
+        chosen = Options.of("compare", **options)
+        return comparer.run(repaired(reference), candidate, chosen, runtime)
 
 
 def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Report:
@@ -64,3 +58,20 @@ def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Re
     from qpasses import inspector
 
     return inspector.inspect(model, target, Options.of("inspect", **options))
+
+
+def _rewritten(command: str, model: ModelSource, options: dict[str, Any]) -> Result:
+    with _started() as runtime:
+        from qpasses.folders.run import rewritten
+        from qpasses.job import Job
+
+        job = Job.of(Options.of(command, **options), runtime)
+        with rewritten(command, model, None, job) as result:
+            return result
+
+
+@contextmanager
+def _started() -> Iterator[Runtime]:
+    with Runtime() as runtime:
+        runtime.start()
+        yield runtime

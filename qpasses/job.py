@@ -31,7 +31,7 @@ class Job:
         return cls(options, Library.installed(options.rules), runtime)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Result:
     """A rewritten model, held in the very file that was validated."""
 

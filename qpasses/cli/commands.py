@@ -14,6 +14,7 @@ from qpasses.cli.config import DEFAULT_FILE, Config
 from qpasses.cli.parser import build_parser
 from qpasses.errors import QpassesError, UsageError
 from qpasses.options import Options
+from qpasses.plain import printable
 from qpasses.report import files
 from qpasses.runtime.client import Runtime
 
@@ -31,9 +32,8 @@ def write_model(words: list[str]) -> None:
     """Run `optimize` or `quantize`. Rules declare some of their flags, so those load first."""
     with Runtime() as runtime:
         runtime.start()  # Constant folding needs it too, so even without validation.
+        from qpasses.folders.run import rewritten
         from qpasses.job import Job
-        from qpasses.optimizer import optimized
-        from qpasses.quantizer import quantized
         from qpasses.report.trace import Trace
         from qpasses.rewrite.library import Library
 
@@ -45,10 +45,9 @@ def write_model(words: list[str]) -> None:
         explained = [library.step(name).name for name in arguments.get("why", ())]
         trace = Trace(sys.stderr, "trace" in arguments, explained)
         job = Job(options, library, runtime, [trace], arguments.get("report", ()))
-        rewritten = optimized if arguments["command"] == "optimize" else quantized
         with (
             _reporting(arguments, _summary) as publish,
-            rewritten(arguments["model"], arguments["output"], job) as result,
+            rewritten(arguments["command"], arguments["model"], arguments["output"], job) as result,
         ):
             publish(result.report)
 
@@ -123,19 +122,23 @@ def _reporting(
 
 def _check_overwrites(arguments: Arguments) -> None:
     """Refuse to write a file that the run reads. Only OUT may be IN."""
+    from qpasses.folders.folder import Folder
     from qpasses.model.destination import data_files, is_same_file
 
     reports, output = arguments.get("report", []), arguments.get("output")
     config = arguments.get("config", DEFAULT_FILE)
     sources = [*arguments.get("inputs", ()), *arguments.get("rules", ()), config]
     sources += (
-        one for path in map(Path, [*sources]) if path.is_dir() for one in path.rglob("*.np[yz]")
+        file for path in map(Path, [*sources]) if path.is_dir() for file in path.rglob("*.np[yz]")
     )
     if output and any(is_same_file(output, source) for source in sources):
         raise UsageError(f"{output} is a file that this run reads; name another OUT")
     if reports:
         models = [arguments[key] for key in ("model", "output", "candidate") if key in arguments]
         sources += [*models, *(data for model in models for data in data_files(Path(model)))]
+        if output and Path(models[0]).is_dir():
+            entries = Folder.read(models[0], without=output).entries
+            sources += [Path(folder, entry) for folder in models for entry in entries]
     for path in reports:
         if any(is_same_file(path, source) for source in sources):
             raise UsageError(
@@ -147,4 +150,8 @@ def _summary(report: Report) -> str:
     from qpasses.report.terminal import render
 
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return render(report, color=sys.stdout.isatty() and not is_plain)
+    color = sys.stdout.isatty() and not is_plain
+    if "graphs" not in report:
+        return render(report, color)
+    graphs = [f"{printable(name)}\n{render(own, color)}" for name, own in report["graphs"].items()]
+    return "\n\n".join([*graphs, *map(printable, report["remarks"])])

@@ -12,7 +12,10 @@ from qpasses import __version__
 from qpasses.errors import UsageError
 from qpasses.options import OPTIONS, Option
 
-_IN_AND_OUT = [("model", "IN", "the model to read"), ("output", "OUT", "where to write; may be IN")]
+_IN_AND_OUT = [
+    ("model", "IN", "the model to read, or a folder of them"),
+    ("output", "OUT", "where to write; may be IN"),
+]
 _CANDIDATE = ("candidate", "CANDIDATE", "the model to check")
 _COMMANDS = {
     "optimize": ("rewrite a model for a target, and validate the result", _IN_AND_OUT),

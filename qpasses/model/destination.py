@@ -13,6 +13,7 @@ from pathlib import Path
 
 from qpasses.errors import InvalidModelError, OutputError
 from qpasses.model import formats
+from qpasses.model.scratch import PREFIX
 from qpasses.model.stored import DATA_SUFFIX, StoredModel, read
 from qpasses.options import StrPath
 
@@ -31,27 +32,6 @@ class Destination:
         self._reserved = {Path(os.path.realpath(path)) for path in reserved}
         if fault := self._fault():
             raise OutputError(f"{named}: {fault}")
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other runs from moving files into the folder. A killed process lets go."""
-        if sys.platform == "win32":
-            handle = None
-            while handle is None:
-                with suppress(FileExistsError):
-                    flags = os.O_CREAT | os.O_EXCL | os.O_TEMPORARY
-                    handle = os.open(self.path.with_name(".qpasses-lock"), flags)
-                time.sleep(0.01)
-        else:
-            import fcntl
-
-            handle = os.open(self.path.parent, os.O_RDONLY)
-            with suppress(OSError):  # Some network file systems cannot lock a folder.
-                fcntl.flock(handle, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            os.close(handle)
 
     def _fault(self) -> str | None:
         path = self.path
@@ -95,6 +75,36 @@ class Destination:
         files = filter(Path.is_file, self.path.parent.iterdir())
         others = (one for one in files if formats.may_be_model(one) and one.resolve() != self.path)
         return self._source_data.union(*map(data_files, others))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs from moving files into the folder. A killed process lets go."""
+    if sys.platform == "win32":
+        handle = None
+        while handle is None:
+            with suppress(FileExistsError):
+                handle = os.open(folder / f"{PREFIX}lock", os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+            time.sleep(0.01)
+    else:
+        import fcntl
+
+        handle = os.open(folder, os.O_RDONLY)
+        with suppress(OSError):  # Some network file systems cannot lock a folder.
+            fcntl.flock(handle, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def writing(label: object) -> Iterator[None]:
+    """Turn a failure of the file system into an OutputError about what is being written."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"{label}: {(error.strerror or str(error)).lower()}") from error
 
 
 def _through_link(named: Path, external: bool) -> Path:

@@ -100,7 +100,9 @@ def _attributes_of_other_opsets(node: onnx.NodeProto, form: Form, opset: int) ->
             versions = range(1, onnx.defs.onnx_opset_version() + 1)
             others = (_form("", node.op_type, version) for version in versions)
             if any(one and name in {*one.required, *one.optional} for one in others):
-                yield f"has the attribute {name!r}, which it does not take at opset {opset}"
+                is_repairable = name == "axis" and node.op_type.endswith("uantizeLinear")
+                advice = "; `qpasses optimize` repairs that" if is_repairable else ""
+                yield f"has the attribute {name!r}, which it does not take at opset {opset}{advice}"
 
 
 @cache

@@ -9,13 +9,18 @@ import uuid
 import weakref
 from pathlib import Path
 
+PREFIX = ".qpasses-"
 _PRIVATE = stat.S_IRWXU | stat.S_ISVTX
 """Not plain 0o700: on Windows that sets an owner-only ACL, which files keep when they move out."""
 
 
+def unused_name(kind: str = "") -> str:
+    return f"{PREFIX}{kind and kind + '-'}{uuid.uuid4().hex}"
+
+
 class Scratch:
     def __init__(self, parent: Path | None = None) -> None:
-        self.path = Path(parent or tempfile.gettempdir(), f".qpasses-{uuid.uuid4().hex}").resolve()
+        self.path = Path(parent or tempfile.gettempdir(), unused_name()).resolve()
         self.path.mkdir(_PRIVATE)
         self._finalizer = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 

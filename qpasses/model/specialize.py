@@ -74,22 +74,28 @@ def _pin_inputs(
 ) -> dict[str, int]:
     """Give inputs the shapes asked for; return the size of each named dimension now pinned."""
     inputs = {declared.name: declared for declared in graph.input}
-    names = {size.dim_param for one in graph.input for size in one.type.tensor_type.shape.dim}
-    sizes = {}
+    names = {size.dim_param for x in graph.input for size in x.type.tensor_type.shape.dim}
+    stated = {}
     for name, size in named.items():
         if size < 0:
             raise UsageError(f"--dim {name}: {size} is not a size")
-        sizes[spelled_right("input dimension", name, sorted(names - PLACEHOLDERS))] = size
+        stated[spelled_right("input dimension", name, sorted(names - PLACEHOLDERS))] = size
+    implied: dict[str, set[int]] = {}
     for name, shape in shapes.items():
-        _pin_input(inputs[spelled_right("input", name, inputs)], shape, sizes)
-    return sizes
+        for symbol, size in _pin_input(inputs[spelled_right("input", name, inputs)], shape, stated):
+            implied.setdefault(symbol, set()).add(size)
+    # Exporters give one name to unrelated sizes. Such a name says nothing of the other axes.
+    return stated | {symbol: min(sizes) for symbol, sizes in implied.items() if len(sizes) == 1}
 
 
-def _pin_input(declared: onnx.ValueInfoProto, shape: Sequence[int], sizes: dict[str, int]) -> None:
+def _pin_input(
+    declared: onnx.ValueInfoProto, shape: Sequence[int], stated: Mapping[str, int]
+) -> list[tuple[str, int]]:
+    """Give an input this shape; list the named dimensions that it had, with their sizes."""
     flag = f"--input-shape {declared.name}"
     if not declared.type.HasField("tensor_type"):
         raise UsageError(f"{flag}: the input is not a tensor")
-    tensor = declared.type.tensor_type
+    tensor, named = declared.type.tensor_type, []
     if not tensor.HasField("shape"):
         tensor.shape.dim.extend(onnx.TensorShapeProto.Dimension() for _ in shape)
     if len(tensor.shape.dim) != len(shape):
@@ -101,12 +107,15 @@ def _pin_input(declared: onnx.ValueInfoProto, shape: Sequence[int], sizes: dict[
             raise UsageError(f"{flag}: {size} is not a size; {_LEAVE} leaves an axis as it is")
         if old.HasField("dim_value") and old.dim_value not in (size, _LEAVE):
             raise UsageError(f"{flag}: axis {axis} is fixed at {old.dim_value}, not {size}")
-        if old.dim_param not in PLACEHOLDERS and sizes.setdefault(old.dim_param, size) != size:
+        if stated.get(old.dim_param, size) != size:
             raise UsageError(
                 f"{flag}: axis {axis} is {old.dim_param!r}, which is also pinned to "
-                f"{sizes[old.dim_param]}; give it one size"
+                f"{stated[old.dim_param]}; give it one size"
             )
+        if old.dim_param not in PLACEHOLDERS:
+            named.append((old.dim_param, size))
         old.dim_value = size
+    return named
 
 
 def _cut(stored: StoredModel, names: Sequence[str]) -> None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from qpasses.errors import OutputError
 from qpasses.model import formats, sources
-from qpasses.model.destination import Destination, is_copy_of
+from qpasses.model.destination import Destination, is_copy_of, locked, writing
 from qpasses.model.limits import MAX_MESSAGE_BYTES
 from qpasses.model.scratch import Scratch
 from qpasses.model.skeleton import Skeleton
@@ -43,7 +43,7 @@ class Staging:
         self._external = bool(source and source.data_files) if external is None else external
         self._with_data: tuple[Skeleton, list[int]] | None = None
         """The model that has a data file, and the offsets of its weights there."""
-        with self._writing():
+        with writing(self._label):
             self._destination = None
             if destination is not None:
                 self._destination = Destination(destination, source, self._external, reserved)
@@ -54,7 +54,7 @@ class Staging:
 
     def write(self, model: ir.Model | StoredModel) -> None:
         skeleton = model.skeleton() if isinstance(model, StoredModel) else sources.from_ir(model)[0]
-        with self._writing():
+        with writing(self._label):
             if skeleton.weights and (self._external or skeleton.size > MAX_MESSAGE_BYTES):
                 self._write_with_data(skeleton)
             elif formats.is_text(self.path):
@@ -65,7 +65,7 @@ class Staging:
 
     def commit(self) -> None:
         if self._destination:
-            with self._writing(), self._destination.locked():
+            with writing(self._label), locked(self._destination.path.parent):
                 self._move_to(self._destination)
             self.path = self._destination.path
             self.discard()
@@ -131,18 +131,15 @@ class Staging:
             if self.path.exists() and not data.exists():
                 final.unlink()
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OutputError(f"{self._label}: {(error.strerror or str(error)).lower()}") from error
-
 
 def _replace(staged: Path, final: Path, like: Path) -> None:
-    """Rename the file, with the permissions of the model that it replaces, if there is one."""
     if like.exists():
-        with staged.open("r+b") as file:
-            os.fsync(file.fileno())  # Else a power cut loses both the old file and the new.
-        shutil.copymode(like, staged)
+        take_over(staged, like)
     staged.replace(final)
+
+
+def take_over(staged: Path, like: Path) -> None:
+    """Make a file ready to replace another: safely on disk, and with the same permissions."""
+    with staged.open("r+b") as file:
+        os.fsync(file.fileno())  # Else a power cut loses both the old file and the new.
+    shutil.copymode(like, staged)

@@ -20,8 +20,6 @@ from qpasses.model.skeleton import Skeleton, embed
 from qpasses.model.tensors import FileTensor, refer
 from qpasses.options import StrPath
 
-ModelSource: TypeAlias = StrPath | onnx.ModelProto | ir.Model
-
 DATA_SUFFIX, _OPTIMUM_DATA_SUFFIX = ".data", "_data"
 _IN_MEMORY = "the model"
 _EMBEDDED_BYTES, _MOST_EMBEDDED_BYTES = 2**24, 2**29
@@ -56,8 +54,13 @@ class StoredModel:
         return sources.from_proto(self.proto, DataFiles(self.folder, owner=self.owner))
 
 
+ModelSource: TypeAlias = StrPath | onnx.ModelProto | ir.Model | StoredModel
+
+
 def read(source: ModelSource) -> StoredModel:
-    """Cheap whatever the model's size: weights that are on disk stay there."""
+    """Read a model of any size cheaply: weights that are on disk stay there."""
+    if isinstance(source, StoredModel):
+        return source
     if isinstance(source, str | os.PathLike):
         with blaming(os.fspath(source)):
             return _read_file(Path(source))
@@ -83,6 +86,8 @@ def blaming(label: str) -> Iterator[None]:
 
 
 def _read_file(path: Path) -> StoredModel:
+    if path.is_dir():
+        raise InvalidModelError("it is a directory; name a model in it")
     size, real = path.stat().st_size, path.resolve()
     stamps = {real: _stamp(real)} if real.is_file() else {}
     files = DataFiles(path.parent, real.parent)

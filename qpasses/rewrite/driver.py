@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence, Set
 
@@ -15,7 +17,7 @@ from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.matching import Match
 from qpasses.rewrite.pattern import Matcher, bound_values, matched_nodes
 from qpasses.rewrite.provenance import provenance
-from qpasses.rewrite.steps import Replacement, Rule, Step, mistake
+from qpasses.rewrite.steps import Pass, Replacement, Rule, Step, mistake
 
 _SPARE_GENERATIONS = 200
 _INDEXED_INPUTS = 2
@@ -99,8 +101,16 @@ def _apply(editor: Editor, rule: Rule, root: ir.Node, match: Match) -> bool:
 
 
 def crashed(step: Step, error: Exception, where: str = "") -> RuleError:
+    """Make the error for an exception in a step, with the line of its file that raised it."""
+    assert isinstance(step, Rule | Pass)
+    file = inspect.unwrap(step.function).__code__.co_filename
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
+    ]
+    place = f"{file}:{frames[-1].lineno}: " if frames else ""
     return RuleError(
-        f"rule {step.name} failed{where}: {error!r}; pass --disable {step.name} to go on without it"
+        f"{place}rule {step.name} failed{where}: {error!r}; "
+        f"pass --disable {step.name} to go on without it"
     )
 
 

@@ -140,7 +140,9 @@ def _load(path: Path) -> ModuleType:
     try:
         loader.exec_module(module)
     except Exception as error:
+        if isinstance(error, RuleError) and str(error).startswith(f"{path}:"):
+            raise
         frames = traceback.extract_tb(error.__traceback__)
-        line = "".join([f":{one.lineno}" for one in frames if one.filename == str(path)][-1:])
+        line = "".join([f":{frame.lineno}" for frame in frames if frame.filename == str(path)][-1:])
         raise RuleError(f"{path}{line}: {type(error).__name__}: {error}") from error
     return module

@@ -82,12 +82,14 @@ def rule(
 
     def define(function: Callable[..., Replacement]) -> Rule:
         hints = typing.get_type_hints(function)
-        names = list(inspect.signature(function).parameters)[1:]
+        builder, *names = list(inspect.signature(function).parameters) or [""]
         parameters = {name: Parameter.of(hints.get(name)) for name in names}
         written = [pattern for group in groups for pattern in group]
         traced = checked_patterns(f"rule {function.__name__}", function, written, parameters)
         if not traced or not all(map(last_nodes, traced)):
             raise mistake(function, f"rule {function.__name__}: a pattern must end in an operator")
+        if not builder or (builder != "b" and builder in names_in(traced[0])):
+            raise mistake(function, f"rule {function.__name__}: its first parameter is the builder")
         return Rule(
             **_identity(function),
             numerics=numerics,
@@ -137,9 +139,19 @@ def graph_pass(
 
 
 def steps_in(*modules: ModuleType) -> tuple[Step, ...]:
-    """The rules and passes of these modules, in the order they are written."""
-    found = (item for module in modules for item in vars(module).values())
-    return tuple(item for item in found if isinstance(item, Step))
+    """List the rules and passes that these modules define, in the order they are written."""
+    return tuple(
+        item
+        for module in modules
+        for item in vars(module).values()
+        if isinstance(item, Rule | Pass) and not _is_imported(item, module)
+    )
+
+
+def _is_imported(step: Rule | Pass, module: ModuleType) -> bool:
+    """A step that a function of another module made is at home where it was given a name."""
+    home = inspect.getmodule(step.function) or module
+    return home is not module and any(item is step for item in vars(home).values())
 
 
 def checked_patterns(

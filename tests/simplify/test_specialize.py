@@ -87,7 +87,6 @@ def test_a_sample_of_another_size_than_the_pinned_one_is_refused():
         ({"input_shapes": {"x": [1]}}, "has 2 axes, not 1"),
         ({"input_shapes": {"x": [1, -3]}}, "-3 is not a size"),
         ({"input_shapes": {"bias": [1, 4]}}, "axis 1 is fixed at 1, not 4"),
-        ({"input_shapes": {"x": [1, 4], "bias": [2, 1]}}, "'batch', which is also pinned to 1"),
         ({"input_shapes": {"x": [1, 4]}, "dims": {"time": 5}}, "also pinned to 5"),
         ({"outputs": ["shiftd"]}, "did you mean shifted?"),
     ],
@@ -113,3 +112,9 @@ def test_what_cannot_be_declared_is_a_usage_error(options, message):
     }"""
     with pytest.raises(UsageError, match=message):
         qpasses.optimize(parse_model(text), **options)
+
+
+def test_dimensions_that_only_share_a_name_take_different_sizes():
+    graph = optimized(input_shapes={"x": [3, 4], "bias": [1, 1]})
+    assert shapes(graph.input[:2]) == {"x": [3, 4], "bias": [1, 1]}
+    assert shapes(graph.output) == {"y": [3, 8]}

@@ -14,7 +14,9 @@ import onnx_ir as ir
 from qpasses.errors import IllegalNodesError, UsageError
 from qpasses.graph.operators import describe
 from qpasses.graph.structure import walk
+from qpasses.model.repair import FIRST_OPSET_WITH_AXIS, REPAIRED
 from qpasses.numerics import Numerics
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.inline import inline_call
 from qpasses.rewrite.opsets.changes import CHANGES, ROUND_DIFFERENTLY, Adapter
@@ -27,6 +29,7 @@ OLDEST, NEWEST = 7, 27
 _FIRST_IMPORT = 13
 """For a model that had no standard operators."""
 
+_EARLY_AXIS = "its quantizers have an `axis` that its own opset lacks"
 _UNCHANGED = "it means the same as it stands"
 
 
@@ -41,17 +44,37 @@ def raise_opset(editor: Editor) -> None:
     The operators that a later opset defines differently are restated. onnxruntime's AveragePool
     sums in another order from opset 19, so crossing 19 with one counts as rounding.
     """
-    wanted, current = editor.options.opset, editor.model.opset_imports.get("", 0)
-    if wanted is None or wanted == current:
-        return
+    asked, current = editor.options.opset, editor.model.opset_imports.get("", 0)
+    suspects = editor.nodes() if current < FIRST_OPSET_WITH_AXIS else []
+    stand_ins = [node for node in suspects if REPAIRED in node.metadata_props]
+    least = FIRST_OPSET_WITH_AXIS if stand_ins else current
+    wanted = least if asked is None else asked
     if wanted < current:
         raise UsageError(f"--opset {wanted}: the model has opset {current}, and it can only rise")
+    if wanted < least:
+        raise UsageError(f"--opset {wanted}: {_EARLY_AXIS}, so it needs opset {least}")
+    if wanted == current:
+        return
     if wanted > NEWEST:
         raise UsageError(f"--opset {wanted}: onnxruntime can validate up to opset {NEWEST}")
     try:
-        _raise(editor, wanted, "--opset asks for it")
+        if stand_ins:
+            _raise(editor, least, _EARLY_AXIS)
+            _make_standard(editor, stand_ins)
+        if wanted > least:
+            _raise(editor, wanted, "--opset asks for it")
     except _CannotRise as obstacle:
-        raise UsageError(f"--opset {wanted}: {obstacle}; ask for an earlier one") from None
+        advice = "export it at that opset" if stand_ins else "ask for an earlier one"
+        raise UsageError(f"--opset {wanted}: {obstacle}; {advice}") from None
+
+
+def _make_standard(editor: Editor, stand_ins: list[ir.Node]) -> None:
+    """Give the quantizers that `model.repair` moved to onnxruntime's domain back to ONNX's."""
+    for node in stand_ins:
+        node.domain, node.version = "", FIRST_OPSET_WITH_AXIS
+        del node.metadata_props[REPAIRED]
+    if not editor.model.functions and all(node.domain != MICROSOFT for node in editor.nodes()):
+        del editor.model.opset_imports[MICROSOFT]
 
 
 def raise_for_lowerings(editor: Editor) -> None:
