@@ -1,12 +1,113 @@
 """`compare`: how far one model is from another, and which layers are to blame."""
 
-from qpasses.model.stored import ModelSource
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from qpasses import progress
+from qpasses.benchmark import compare_speed
+from qpasses.comparison.blame import blame
+from qpasses.comparison.pair import Pair
+from qpasses.errors import MismatchError, UnverifiedError, UsageError
+from qpasses.execution.executor import session
+from qpasses.metrics import MAX_DB, Budget, Distances, logits_among
+from qpasses.model.specialize import specialize
+from qpasses.model.stored import ModelSource, read
 from qpasses.options import Options
-from qpasses.runtime.client import Runtime
+from qpasses.report.data import Report
+from qpasses.runtime.client import RunFailure, Runtime, Session
+from qpasses.runtime.messages import Sample
+from qpasses.samples.given import GivenSamples
+from qpasses.validation.baseline import samples_for
 from qpasses.verifier import Verification
+from qpasses.verifier import _narrowed as narrowed
+from qpasses.verifier import _survey as survey
+
+_GENERATED = "The inputs were generated. Real ones, given with --inputs, may tell another story."
 
 
 def run(
     reference: ModelSource, candidate: ModelSource, options: Options, runtime: Runtime
 ) -> Verification:
-    raise NotImplementedError
+    """Measure the candidate against the reference; raise MismatchError if it misses a budget."""
+    progress.doing("reading")
+    if options.rules:
+        from qpasses.rewrite.library import Library
+
+        Library.installed(options.rules)  # For the operators that they describe.
+    first, second = specialize(read(reference), options), narrowed(read(candidate), options)
+    report: Report = {"model": first.label, "candidate": second.label}
+    report |= {"before": survey(first), "after": survey(second)}
+    pair = Pair.of(first, second)
+    given = GivenSamples(options.inputs, pair.reference)
+    samples = given or samples_for(first, options, runtime)
+    budget = Budget(options.min_snr, options.max_kl)
+    distances, worst = _measure(pair, samples, budget, runtime)
+    report |= {"samples": len(samples), "outputs": distances.to_report(), "layers": []}
+    report["remarks"] = [*pair.remarks(), *([] if given else [_GENERATED])]
+    if distances.snr_db < MAX_DB:
+        try:
+            report["layers"] = blame(pair, samples[worst], distances.logits, runtime)
+        except (RunFailure, OSError) as failure:
+            report["remarks"].append(f"The layers could not be compared: {failure}")
+    progress.doing("timing")
+    timed = replace(options, inputs=[samples[0]] if given else ())
+    report["benchmark"] = compare_speed(first, second, timed, runtime)
+    if limits := budget.to_report():
+        report["budget"] = limits
+    if misses := budget.misses(distances):
+        raise _missed(misses, report)
+    return Verification(report)
+
+
+def _measure(
+    pair: Pair, samples: Sequence[Sample], budget: Budget, runtime: Runtime
+) -> tuple[Distances, int]:
+    """Run both models as they would be deployed. Also give the place of the worst sample."""
+    total, worst = Distances(), (-1.0, 0)
+    with (
+        session(pair.reference, runtime, optimize=True) as reference,
+        session(pair.candidate, runtime, optimize=True) as candidate,
+    ):
+        for at, sample in enumerate(progress.counted(samples, "comparing outputs")):
+            wanted = _outputs(reference, sample, "reference", at)
+            got = _outputs(candidate, pair.for_candidate(sample), "candidate", at)
+            if at == 0:
+                total = Distances(_logits(pair, wanted, budget))
+            own = Distances(total.logits)
+            own.add(
+                {name: wanted[name] for name in pair.outputs},
+                {name: got[other] for name, other in pair.outputs.items()},
+            )
+            total.merge(own)
+            worst = max(worst, (Budget().or_default(total.logits).spent(own), -at))
+    return total, -worst[1]
+
+
+def _outputs(loaded: Session, sample: Sample, side: str, at: int) -> dict[str, Any]:
+    try:
+        return loaded.run([sample])[0]
+    except RunFailure as failure:
+        message = f"onnxruntime cannot run the {side} on sample {at + 1}: {failure}"
+        raise UnverifiedError(message) from failure
+
+
+def _logits(pair: Pair, outputs: Sample, budget: Budget) -> list[str]:
+    logits = [name for name in logits_among(outputs, pair.reference) if name in pair.outputs]
+    if budget.max_kl is not None and not logits:
+        raise UsageError(
+            "--max-kl needs a language model's logits, and none is here; use --min-snr"
+        )
+    return logits
+
+
+def _missed(misses: Sequence[str], report: Report) -> MismatchError:
+    others = f" (and {len(misses) - 1} more)" if misses[1:] else ""
+    culprit = (
+        f"; node {report['layers'][0]['node']!r} does the most harm" if report["layers"] else ""
+    )
+    error = MismatchError(f"the budget is missed: {misses[0]}{others}{culprit}")
+    error.report = report
+    return error

@@ -71,6 +71,13 @@ class Distance:
                 rows = slice(start, start + step + 1)
                 self._add_rows(wanted[rows].astype(np.float64), got[rows].astype(np.float64))
 
+    def merge(self, other: Distance) -> None:
+        """Take in the samples that another has seen."""
+        self.is_float |= other.is_float
+        for name, amount in vars(other).items():
+            if not isinstance(amount, str | bool):
+                setattr(self, name, getattr(self, name) + amount)
+
     def _add_rows(self, wanted: Array, got: Array) -> None:
         if wanted.shape[1] > 1:
             self._rows += len(wanted)
@@ -144,6 +151,10 @@ class Distances:
         for name, value in reference.items():
             distance = self.outputs.setdefault(name, Distance(name, name in self.logits))
             distance.add(value, candidate[name])
+
+    def merge(self, other: Distances) -> None:
+        for name, distance in other.outputs.items():
+            self.outputs.setdefault(name, Distance(name, distance.is_logits)).merge(distance)
 
     def __iter__(self) -> Iterator[Distance]:
         return iter(self.outputs.values())

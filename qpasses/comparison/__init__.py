@@ -1,0 +1,1 @@
+"""What `compare` is made of: pair two models, find what each layer adds, and weigh its harm."""

@@ -1,0 +1,123 @@
+"""Walk the candidate on the reference's values, so that a layer shows only the error it adds.
+
+Each value that ends a layer is matched to one of the reference, and then replaced by it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qpasses import progress
+from qpasses.comparison.causes import Cause, cause_of
+from qpasses.comparison.layers import CONVERSIONS, ends_layer, has_weight, is_layer
+from qpasses.comparison.likeness import ROUNDING, difference, noise, noise_once_rescaled
+from qpasses.comparison.matcher import ALIKE, CLEARLY_LESS, Match, Matcher
+from qpasses.comparison.values import Shelf
+from qpasses.execution.program import Node
+from qpasses.execution.tensors import is_code, is_float
+from qpasses.graph.constants import Array
+
+_NEARLY_EXACT = 1e-6
+"""float16 stays below this noise."""
+
+
+@dataclass(eq=False)
+class Layer:
+    """Some nodes of the candidate that add error, under the name of the chief one."""
+
+    node: Node
+    noise: float
+    """What it adds to its own result, as a share of that result's power."""
+    cause: Cause | None
+    span: int
+    """How many matmuls and convolutions it holds; several where no value between them matched."""
+    errors: dict[str, Callable[[], Array]] = field(default_factory=dict)
+    """Fetches what it adds to each value, by the reference's name."""
+
+
+class Walk:
+    def __init__(self, matcher: Matcher, shelf: Shelf) -> None:
+        self._matcher, self._shelf = matcher, shelf
+        self._candidate, self._program = matcher.candidate, matcher.candidate.program
+        self._rescaled: set[str] = set()
+        """Values that look like the reference's, but that a later layer's weights make up for."""
+        self._layers: dict[Node, Layer] = {}
+
+    def layers(self) -> list[Layer]:
+        """List the layers that add error, in the order in which they run."""
+        for node in progress.counted(self._candidate.nodes, "comparing layers"):
+            if not self._matcher.adopt_if_unchanged(node):
+                self._run(node)
+        return list(self._layers.values())
+
+    def _run(self, node: Node) -> None:
+        if not self._rescaled.isdisjoint(node.reads) and not has_weight(node, self._program):
+            self._rescaled.update(node.writes)
+        if names := [name for name in node.writes if ends_layer(name, self._program)]:
+            for name, value in self._candidate.advance(names).items():
+                if isinstance(value, np.ndarray):
+                    self._compare(name, value)
+
+    def _compare(self, name: str, array: Array) -> None:
+        piece = self._matcher.piece(name)
+        if (match := self._matcher.best(name, array, piece)) is None:
+            return
+        if is_float(array) or is_code(array):
+            wanted, got = self._wanted(match.value, piece), match.decoded(array)
+            error = difference(wanted, got)
+            if (added := noise(wanted, error)) > _NEARLY_EXACT and self._is_rescaled(
+                name, match, piece, wanted, got, added
+            ):
+                self._rescaled.add(name)
+                return
+            if added > ROUNDING:
+                self._blame(piece, match.value, wanted, error, added)
+        self._rescaled.discard(name)
+        self._matcher.adopt(name, match)
+
+    def _wanted(self, name: str, piece: Sequence[Node]) -> Any:
+        """Give the reference's value. Recompute it from any input that carries error in."""
+        reference, fed = self._matcher.reference, {}
+        for leaf, match in self._matcher.sources(piece).items():
+            if match.encoding and match.encoding.distorts(reference[match.value]):
+                exact, seen = reference[match.value], match.decoded(self._candidate[leaf])
+                fed[match.value] = seen.astype(exact.dtype, order="C").reshape(exact.shape)
+        if not fed or name in fed:
+            return fed.get(name, reference[name])
+        return reference.compute([name], fed)[name]
+
+    def _is_rescaled(
+        self, name: str, match: Match, piece: list[Node], wanted: Array, got: Array, added: float
+    ) -> bool:
+        if name in self._rescaled:
+            return name not in self._program.outputs
+        if all(node.op in CONVERSIONS for node in piece):
+            return False
+        is_suspect = added > ALIKE or noise_once_rescaled(wanted, got) < added * CLEARLY_LESS
+        return is_suspect and self._matcher.is_made_up_for(name, match)
+
+    def _blame(
+        self, piece: list[Node], value: str, wanted: Array, error: Array, added: float
+    ) -> None:
+        chief = max(piece, key=self._prominence)
+        if chief not in self._layers:
+            cause = cause_of(piece, self._candidate, wanted, error, added)
+            self._layers[chief] = Layer(chief, added, cause, sum(map(is_layer, piece)))
+        layer = self._layers[chief]
+        layer.noise = max(layer.noise, added)
+        layer.errors[value] = self._shelf.keep(error)
+
+    def _prominence(self, node: Node) -> tuple[bool, ...]:
+        """Rank a piece's nodes by how likely a reader is to call the whole by that one."""
+        return (
+            has_weight(node, self._program),
+            is_layer(node),
+            node.op.startswith("QLinear"),
+            node.op in ("QuantizeLinear", "DynamicQuantizeLinear"),
+            node.op not in CONVERSIONS,
+            not self._program.static.isdisjoint(node.reads),
+        )
