@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from qpasses.numerics import Numerics
 from qpasses.rewrite.observer import Change
 from qpasses.rewrite.steps import Step
 
@@ -40,13 +42,33 @@ class Target:
     """Validation also runs the result with onnxruntime's optimizer on."""
     advice: str = "Choose another target, or export the model without it"
     """What to do about a node that cannot be lowered."""
+    runtime: str | None = None
+    """The runtime, as `verify --runtime` names it, on which the result must prove right."""
+    fallbacks: Sequence[Step] = ()
+    """Further lowerings, tried only on a node that the runtime itself gets wrong."""
 
     @property
     def steps(self) -> list[Step]:
-        return list(dict.fromkeys(step for stage in self.stages for step in stage))
+        stages = (*self.stages, self.fallbacks)
+        return list(dict.fromkeys(step for stage in stages for step in stage))
+
+    def phases(self) -> list[Target]:
+        """Split the target at each lossy stage that follows other steps.
+
+        Each part is validated against the one before, so that no change of scheme hides a fault.
+        """
+        stages = [stage for stage in self.stages if stage]
+        runs = [list(run) for _, run in groupby(stages, _is_lossy)]
+        if not any(_is_lossy(run[0]) for run in runs[1:]):
+            return [self]
+        return [replace(self, stages=run) for run in runs]
 
     def objection_to(self, node: ir.Node) -> str | None:
         for objection in self.objections:
             if reason := objection(node):
                 return reason
         return None
+
+
+def _is_lossy(stage: Sequence[Step]) -> bool:
+    return any(step.numerics == Numerics.LOSSY for step in stage)

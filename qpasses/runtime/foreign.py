@@ -1,4 +1,4 @@
-"""The child that runs OpenVINO, tract or OpenCV. Its one argument says which."""
+"""The child that runs OpenVINO, tract, OpenCV or WebGPU. Its one argument says which."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import onnx
 
 from qpasses.model.staging import Staging
 from qpasses.model.stored import StoredModel
+from qpasses.runtime import webgpu
 from qpasses.runtime.messages import Load, Sample
 from qpasses.runtime.server import serve
 
@@ -61,7 +62,12 @@ def _opencv(path: Path, outputs: Sequence[str]) -> Session:
     return session
 
 
-_ADAPTERS = {"openvino": _openvino, "tract": _tract, "opencv": _opencv}
+_ADAPTERS: dict[str, Callable[[Path, Sequence[str]], Session]] = {
+    "openvino": _openvino,
+    "tract": _tract,
+    "opencv": _opencv,
+    "webgpu": webgpu.Session,
+}
 
 
 class _Loaded:
@@ -70,6 +76,9 @@ class _Loaded:
         defaults = {tensor.name for tensor in proto.graph.initializer}
         self._inputs = [value.name for value in proto.graph.input if value.name not in defaults]
         self._outputs = [value.name for value in proto.graph.output]
+        if runtime == "webgpu":
+            for node in proto.graph.node:
+                node.name = next(filter(None, node.output), "")
         staging = Staging(None)  # These runtimes load from a file.
         try:
             staging.write(StoredModel(proto, Path(load.folder), len(load.model), "the model"))
@@ -78,6 +87,8 @@ class _Loaded:
             staging.discard()
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
+        if webgpu.ON_CPU in sample and isinstance(self._session, webgpu.Session):
+            return {webgpu.ON_CPU: self._session.nodes_on_cpu()}
         results = self._session({name: sample[name] for name in self._inputs})
         return dict(zip(self._outputs, results, strict=True))
 

@@ -14,6 +14,7 @@ from qpasses_rules.targets.openvino import OPENVINO
 from qpasses_rules.targets.portable import ARITHMETIC, QDQ, STANDARD
 from qpasses_rules.targets.tensorrt import TENSORRT
 from qpasses_rules.targets.tract import TRACT
+from qpasses_rules.targets.webgpu import WEBGPU
 
 __all__ = [
     "ARITHMETIC",
@@ -28,6 +29,7 @@ __all__ = [
     "STANDARD",
     "TENSORRT",
     "TRACT",
+    "WEBGPU",
     "float8_dynamic_matmul",
     "float8_matmul",
 ]

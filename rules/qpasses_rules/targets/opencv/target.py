@@ -121,6 +121,7 @@ def _leaves_out_padding(pool: Node) -> bool:
 OPENCV = runtime_target(
     "opencv",
     "what OpenCV's DNN module loads and computes correctly",
+    runtime="opencv",
     first=[float_bias, pad_in_float, shield_max_pool, state_resize_mode],
     last=[widen_weight],
     objections=[

@@ -117,6 +117,7 @@ def _has_unusual_activation(gemm: Node) -> bool:
 OPENVINO = runtime_target(
     "openvino",
     "what OpenVINO loads and computes correctly",
+    runtime="openvino",
     first=[
         concatenate_unsigned,
         state_conv_zero_points,

@@ -168,8 +168,8 @@ def _constant_sizes(result: Value) -> Iterator[float]:
         ):
             yield abs(float(fill.numpy().item()))
         elif (source := producer(value, *_CARRIERS)) and len(found) < _MAX_VALUES_SEARCHED:
-            found += [one for one in source.inputs if one and _is_float(one) and one not in found]
+            found += [one for one in source.inputs if one and is_float(one) and one not in found]
 
 
-def _is_float(value: Value) -> bool:
+def is_float(value: Value) -> bool:
     return value.dtype is not None and value.dtype.is_floating_point()

@@ -4,9 +4,14 @@ from collections.abc import Sequence
 
 from qpasses.rewrite import Objection, Step, Target
 from qpasses_rules.lowering import LOWERINGS
+from qpasses_rules.lowering.definitions import expand_by_definition
 from qpasses_rules.lowering.imports import drop_unused_imports
 from qpasses_rules.simplify import CLEAN_UP
+from qpasses_rules.targets.shared.barriers import block_fusion
 from qpasses_rules.targets.shared.objections import without
+
+FALLBACKS = (expand_by_definition, block_fusion)
+"""The forms that fit nearly any node."""
 
 
 def runtime_target(
@@ -18,13 +23,18 @@ def runtime_target(
     last: Sequence[Step] = (),
     lowerings: Sequence[Step] = LOWERINGS,
     advice: str = Target.advice,
+    runtime: str | None = None,
 ) -> Target:
     """Clean up, which settles some objections, and then lower what still draws one.
 
     The steps in `first` are tried before the general lowerings, and those in `last` after.
     """
-    stages = [(*CLEAN_UP, *first), (*first, *lowerings, *last, *CLEAN_UP, drop_unused_imports)]
-    return Target(name, summary, stages, objections, advice=advice)
+    lowering = (*first, *lowerings, *last, expand_by_definition)
+    stages = [(*CLEAN_UP, *first), (*lowering, *CLEAN_UP, drop_unused_imports)]
+    fallbacks = FALLBACKS if runtime else ()
+    return Target(
+        name, summary, stages, objections, advice=advice, runtime=runtime, fallbacks=fallbacks
+    )
 
 
 def lacks(operators: str) -> Objection:

@@ -83,6 +83,7 @@ def _has_bias_and_sum(norm: Node) -> bool:
 TRACT = runtime_target(
     "tract",
     "what tract loads and computes correctly",
+    runtime="tract",
     first=[
         widen_quantized_pair,
         state_code_type,

@@ -1,0 +1,59 @@
+"""Find the nodes that onnxruntime takes off the GPU, although they are part of the network."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from qpasses.graph.operators import definition, operator
+from qpasses.inference.engine import Inference
+from qpasses.model.normalize import to_ir
+from qpasses.model.stored import StoredModel
+from qpasses.ops import Trait
+from qpasses.runtime.client import Runtime
+from qpasses.runtime.webgpu import ON_CPU
+
+_LAYER = Trait.MATMUL | Trait.CONVOLUTION | Trait.INTEGER
+_READS_ONLY_SIZES = ("Shape", "Size", "RandomNormalLike", "RandomUniformLike")
+
+
+def misplaced(stored: StoredModel, runtime: Runtime, kept: Collection[str]) -> list[ir.Node]:
+    """List the layers on the CPU, and the nodes for which an activation leaves the GPU and returns.
+
+    Sizes and indices belong on the CPU, and so may work before the first layer or after the last.
+    Raises RunFailure if the model does not load.
+    """
+    (answer,) = runtime.run(stored.proto.SerializeToString(), [{ON_CPU: True}], stored.folder)
+    model, names = to_ir(stored), set(answer[ON_CPU])
+    Inference().infer_model(model)
+    nodes = [node for node in model.graph if operator(node) not in _READS_ONLY_SIZES]
+    on_cpu = {node for node in nodes if any(value.name in names for value in node.outputs)}
+
+    data: set[ir.Value | None] = set(model.graph.inputs)
+    from_gpu: set[ir.Value | None] = set()
+    for node in nodes:
+        if not data.isdisjoint(node.inputs):
+            data.update(node.outputs)
+            if node not in on_cpu or not from_gpu.isdisjoint(node.inputs):
+                from_gpu.update(filter(_is_activation, node.outputs))
+    to_gpu: set[ir.Value | None] = set()
+    for node in reversed(nodes):
+        if node not in on_cpu or not to_gpu.isdisjoint(node.outputs):
+            to_gpu.update(value for value in node.inputs if value and _is_activation(value))
+
+    def is_misplaced(node: ir.Node) -> bool:
+        if definition(node).has(_LAYER):
+            return not data.isdisjoint(node.inputs)
+        leaves = any(
+            value in from_gpu and value.dtype != ir.DataType.BOOL for value in node.inputs if value
+        )
+        return leaves and not to_gpu.isdisjoint(node.outputs)
+
+    return [
+        node for node in nodes if node in on_cpu and node.name not in kept and is_misplaced(node)
+    ]
+
+
+def _is_activation(value: ir.Value) -> bool:
+    return value.dtype != ir.DataType.INT64

@@ -1,0 +1,145 @@
+"""Take a model through one rewrite after another, each validated against the one before."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qpasses import progress
+from qpasses.errors import MismatchError, UnverifiedError
+from qpasses.history import History
+from qpasses.job import Job
+from qpasses.metrics import Budget, Distances
+from qpasses.model.normalize import former_names, to_ir
+from qpasses.model.specialize import declare_outputs
+from qpasses.model.staging import Staging
+from qpasses.model.stored import StoredModel, read
+from qpasses.options import StrPath
+from qpasses.report import blockers
+from qpasses.report.data import Recorder, Report
+from qpasses.rewrite.manager import rewrite
+from qpasses.rewrite.target import Analysis, Target
+from qpasses.runtime.messages import RunFailure
+from qpasses.validation.baseline import observe, samples_for
+from qpasses.validation.diagnosis import suspecting
+from qpasses.validation.validator import Validator
+from qpasses.validation.verdict import Verdict
+
+_SKIPPED = Verdict("skipped", "the result was not run")
+
+
+class Pipeline:
+    """Holds the latest model, staged beside `output`, and adds each rewrite to the report."""
+
+    def __init__(
+        self, original: StoredModel, output: StrPath | None, job: Job, report: Report
+    ) -> None:
+        self.original, self.current, self.report = original, original, report
+        self._output, self._job = Path(output) if output else None, job
+        self.staging = self._new_staging()
+        self._is_lossy = False
+
+    def lower(self, target: Target, *, must_be_legal: bool = True) -> StoredModel:
+        """Rewrite for the target, a phase at a time; give the result."""
+        *early, last = target.phases()
+        # Only the whole way from the original can be held to `--min-snr`.
+        options = replace(self._job.options, min_snr=None) if early else self._job.options
+        job = replace(self._job, options=options)
+        for phase in early:
+            self._apply(phase, job, must_be_legal=False)
+        self._apply(last, job, must_be_legal)
+        if early and options.verify and (self._is_lossy or self._job.options.min_snr is not None):
+            self._measure_loss(target)
+        return self.current
+
+    def _apply(self, target: Target, job: Job, must_be_legal: bool) -> None:
+        is_first = self.current is self.original
+        model = to_ir(self.current)
+        # The original runs in the background while the rules work.
+        validator = self._validator(target, job) if is_first else None
+        history = self._rewrite(model, target, job, must_be_legal)
+        if not is_first and not history.applied:
+            return
+        validator = validator or self._validator(target, job)
+        progress.doing("writing")
+        previous, self.staging = self.staging, self.staging if is_first else self._new_staging()
+        try:
+            self.staging.write(model)
+            self.original.check_unchanged()
+            self.current = read(self.staging.path)
+            self.report["after"]["bytes"] = self.current.size
+            progress.doing("validating")
+            verdict = validator.judge(self.current, history) if validator else _SKIPPED
+        finally:
+            if not is_first:
+                previous.discard()
+        self._record(verdict, is_lossy=bool(history.statements))
+
+    def _new_staging(self) -> Staging:
+        job = self._job
+        return Staging(self._output, self.original, job.options.external_data, job.reserved)
+
+    def _validator(self, target: Target, job: Job) -> Validator | None:
+        if not job.options.verify:
+            return None
+        deployed = target.check_deployed
+        return Validator(
+            self.current, job.options, job.runtime, deployed=deployed, beside=self._output
+        )
+
+    def _rewrite(self, model: ir.Model, target: Target, job: Job, must_be_legal: bool) -> History:
+        report, recorded = self.report, dict[str, Report]()
+        observers = [Recorder(recorded, job.library.exported(Analysis)), *job.observers]
+        with suspecting(self.current, job.runtime):
+            history, illegal = rewrite(model, target, job.options, job.runtime, observers)
+        history.former_names = former_names(model)
+        report.setdefault("before", recorded["before"] | {"bytes": self.original.size})
+        report["after"] = report.get("after", {}) | recorded["after"]
+        report["examples"] = recorded["examples"] | report.get("examples", {})
+        for section, entries in history.notes.items():
+            report.setdefault(section, []).extend(entries)
+        report["rules"] = dict((Counter(report.get("rules")) + history.applied).most_common())
+        if illegal and must_be_legal:
+            report["blockers"] = blockers.entries(illegal)
+            raise blockers.error(illegal, target)
+        declare_outputs(model, job.options)
+        return history
+
+    def _record(self, verdict: Verdict, is_lossy: bool) -> None:
+        """Let the weakest verdict speak for the run, with the pieces of all."""
+        latest, earlier = verdict.to_report(), self.report.get("validation")
+        if earlier:
+            is_weaker = verdict.status != "exact" and (is_lossy or not self._is_lossy)
+            layers = earlier["layers"] + latest["layers"]
+            latest = (latest if is_weaker or verdict.error() else earlier) | {"layers": layers}
+        self.report["validation"] = latest
+        self._is_lossy |= is_lossy
+        if failure := verdict.error():
+            raise failure
+
+    def _measure_loss(self, target: Target) -> None:
+        """Report how far the outputs have moved from the original's."""
+        options, runtime = self._job.options, self._job.runtime
+        names, distances = [value.name for value in self.original.proto.graph.output], Distances()
+        try:
+            samples = samples_for(self.original, options, runtime)
+            runs = [observe(m, names, samples, runtime) for m in (self.original, self.current)]
+        except RunFailure as failure:
+            raise UnverifiedError(f"the loss cannot be measured: {failure}") from None
+        for outputs in zip(*runs, strict=True):
+            distances.add(*outputs)
+        self.report["outputs"] = distances.to_report()
+        worst = max(distances.judged, key=lambda output: output.noise)
+        if self._is_lossy:
+            self.report.setdefault("remarks", []).append(
+                f"The {target.name} target changes the quantization: output {worst.name!r} is "
+                f"{math.sqrt(worst.noise):.1%} ({distances.snr_db:.1f} dB) from the original's, "
+                f"on {'your' if options.inputs else 'generated'} samples."
+            )
+        if misses := Budget(options.min_snr).misses(distances):
+            self.report["validation"] |= {"status": "failed", "summary": misses[0]}
+            raise MismatchError(misses[0])

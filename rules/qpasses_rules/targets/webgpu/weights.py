@@ -1,0 +1,121 @@
+"""Weights in the forms that the provider reads without first expanding them to float."""
+
+import numpy as np
+from onnx_ir import DataType, Node, Value
+
+from qpasses.graph.operators import attribute, operand
+from qpasses.graph.quantization import QUANTIZE, flipped
+from qpasses.graph.sizes import rank
+from qpasses.ops import MICROSOFT
+from qpasses.rewrite import (
+    EXACT,
+    ROUNDING,
+    Array,
+    Builder,
+    Const,
+    Dequantized,
+    QuantParams,
+    any_of,
+    known,
+    lowering,
+    require,
+    rule,
+)
+from qpasses_rules.lowering.quantizers import lower_quantize
+from qpasses_rules.targets.shared.conditions import types
+
+_PACKED_TYPES = types("int4 uint4 int8 uint8")
+_KERNEL_BLOCKS = (256, 128, 64, 32, 16)
+_CHOSEN_BLOCKS = (128, 64)
+"""For a weight without blocks. With smaller ones the repeated scales would swell the file."""
+
+
+@rule(lambda op, x, w: op.MatMul(x, w), numerics=ROUNDING)
+def matmul_as_n_bits(b: Builder, x: Value, w: Dequantized) -> Value:
+    """Write MatMul with a dequantized weight as MatMulNBits, with the same codes.
+
+    The provider would write out the float weight on every run. MatMulNBits reads the codes.
+    """
+    codes, params = Const.of(w.codes), w.params
+    scale, zero_point = params.constant_scale, params.constant_zero_point
+    require(codes and codes.dtype in _PACKED_TYPES and rank(w.codes) == 2, "it is no packed matrix")
+    require(params.scale.dtype == x.dtype and rank(x), "the scale has another type than the input")
+    scale = known(scale, "the parameters are not constant")
+    zero_point = known(zero_point, "the parameters are not constant")
+    assert codes is not None
+    (depth, columns), bits, lowest = codes.shape, codes.dtype.bitwidth, int(codes.dtype.min)
+    block = known(_block_size(params, depth), "no block size fits the scales and the summed axis")
+
+    def by_column(parameter: Array) -> Array:
+        return np.broadcast_to(parameter, (depth // block, columns)).T
+
+    weight = _packed(codes.array.T.astype(np.int16) - lowest, bits)
+    offsets = by_column(zero_point - lowest)
+    is_default = (offsets == 2 ** (bits - 1)).all()
+    return b.op(
+        f"{MICROSOFT}.MatMulNBits",
+        *(x, weight.reshape(columns, depth // block, -1), by_column(scale)),
+        None if is_default else _packed(offsets, bits),
+        K=depth, N=columns, bits=bits, block_size=block,
+    )  # fmt: skip
+
+
+@rule(
+    lambda op, table, rows: op.Gather(
+        op.DequantizeLinear(table, _allow_other_inputs=True, _outputs=["dequantize"]), rows
+    ),
+    numerics=EXACT,
+)
+def gather_table_as_bytes(b: Builder, table: Const, rows: Value, dequantize: Node) -> Value:
+    """Gather the rows of an 8-bit table as uint8, and dequantize only those."""
+    return _dequantized_rows(b, table, rows, b.root, dequantize)
+
+
+@rule(
+    lambda op, table, rows: op.DequantizeLinear(
+        op.Gather(table, rows, _outputs=["gather"]), _allow_other_inputs=True
+    ),
+    numerics=EXACT,
+)
+def gather_unsigned(b: Builder, table: Const, rows: Value, gather: Node) -> Value:
+    """Store an int8 table as uint8, the only codes that the provider gathers."""
+    require(table.dtype == DataType.INT8, "the type is not int8")
+    return _dequantized_rows(b, table, rows, gather, b.root)
+
+
+@lowering(any_of(*QUANTIZE), numerics=EXACT)
+def quantize_weight_ahead(b: Builder, x: Const) -> Value:
+    """Write the QuantizeLinear of a constant as arithmetic, which then folds to its codes."""
+    codes = lower_quantize.function(b, x.value)
+    assert isinstance(codes, Value)
+    return codes
+
+
+def _dequantized_rows(
+    b: Builder, table: Const, rows: Value, gather: Node, dequantize: Node
+) -> Value:
+    params, is_signed = QuantParams.of(dequantize), table.dtype == DataType.INT8
+    require(is_signed or table.dtype == DataType.UINT8, "the table is not of 8-bit codes")
+    require(params.per_tensor, "the table is not quantized per tensor")
+    zero_point = known(params.constant_zero_point, "the parameters are not constant")
+    codes = b.constant(flipped(table.array)) if is_signed else table.value
+    picked = b.Gather(codes, rows, axis=attribute(gather, "axis") or None)
+    unsigned = (zero_point + 128 * is_signed).astype(np.uint8).reshape(())
+    return b.like(dequantize, picked, operand(dequantize, 1), unsigned)
+
+
+def _block_size(params: QuantParams, depth: int) -> int | None:
+    if params.block_size:
+        fitting = {params.block_size}.intersection(_KERNEL_BLOCKS) if params.axis % 2 == 0 else ()
+    else:
+        fitting = _CHOSEN_BLOCKS if params.per_tensor or params.axis % 2 == 1 else ()
+    return next((size for size in fitting if depth and depth % size == 0), None)
+
+
+def _packed(codes: Array, bits: int) -> Array:
+    """Pack each row of unsigned codes into bytes, low bits first."""
+    codes = codes.astype(np.uint8)
+    if bits == 8:
+        return codes
+    even = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
+    return even[:, ::2] | even[:, 1::2] << 4
