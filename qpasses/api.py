@@ -1,16 +1,19 @@
 """The Python interface. The keywords of each function are the flags of its command.
 
-Each starts onnxruntime's process before it imports the rest, so that the two load side by side.
+Each imports what it needs when it is called, so that `import qpasses` does not wait for onnx.
 """
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
+from qpasses.runtime.installed import onnxruntime_version
 
 if TYPE_CHECKING:
     from qpasses.job import Result
@@ -31,7 +34,7 @@ def quantize(model: ModelSource, **options: Any) -> Result:
 
 def verify(original: ModelSource, candidate: ModelSource, **options: Any) -> Verification:
     """Raise MismatchError or UnverifiedError unless the two compute the same function."""
-    with _started() as runtime:
+    with started() as runtime:
         from qpasses import verifier
         from qpasses.model.repair import repaired
 
@@ -41,7 +44,7 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Any) -> Ver
 
 def compare(reference: ModelSource, candidate: ModelSource, **options: Any) -> Verification:
     """Measure how far a model is from another, and which layers are to blame."""
-    with _started() as runtime:
+    with started() as runtime:
         from qpasses import comparer
         from qpasses.model.repair import repaired
 
@@ -55,23 +58,43 @@ def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Re
     With a target, raise `IllegalNodesError` if any node is illegal as the model stands. Its
     `report` lists them all, each with whether `optimize` would lower it under these options.
     """
-    from qpasses import inspector
+    with _collector_paused():
+        from qpasses import inspector
 
+    if target:
+        onnxruntime_version()
     return inspector.inspect(model, target, Options.of("inspect", **options))
 
 
 def _rewritten(command: str, model: ModelSource, options: dict[str, Any]) -> Result:
-    with _started() as runtime:
+    with started() as runtime:
         from qpasses.folders.run import rewritten
         from qpasses.job import Job
 
-        job = Job.of(Options.of(command, **options), runtime)
+        with _collector_paused():
+            job = Job.of(Options.of(command, **options), runtime)
         with rewritten(command, model, None, job) as result:
             return result
 
 
 @contextmanager
-def _started() -> Iterator[Runtime]:
+def started() -> Iterator[Runtime]:
+    """Start onnxruntime's process, and import the framework while that loads."""
+    onnxruntime_version()
     with Runtime() as runtime:
         runtime.start()
+        with _collector_paused():
+            import_module("qpasses.job")
         yield runtime
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports make no garbage, yet the collector would look for it a fifth of their time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

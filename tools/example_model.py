@@ -1,7 +1,8 @@
-"""Write a small residual network, quantized by onnxruntime's own quantizer. No download."""
+"""Write a small residual network, in float or as onnxruntime's quantizer leaves it. No download."""
 
 import argparse
 import logging
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +10,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnxruntime import quantization
 
+from qpasses import QpassesError
+from qpasses.runtime.installed import onnxruntime_version
+
+SAMPLES = 32
 CHANNELS, BLOCKS, SIDE, CLASSES = 64, 4, 32, 10
 
 _BLOCK = """
@@ -56,6 +60,11 @@ class _Images:
 
 
 def write_example(path: Path) -> None:
+    """Write the network in int8."""
+    onnxruntime_version()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from onnxruntime import quantization
+
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "float.onnx")
@@ -63,11 +72,32 @@ def write_example(path: Path) -> None:
         quantization.quantize_static(source, path, _Images(rng))
 
 
+def write_samples(folder: Path) -> None:
+    """Write images of coloured patches with some grain, an .npz each."""
+    rng = np.random.default_rng(1)
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(SAMPLES):
+        patches = rng.normal(size=(1, 3, 4, 4)).repeat(SIDE // 4, 2).repeat(SIDE // 4, 3)
+        image = 0.8 * patches + rng.normal(0, 0.5, patches.shape)
+        np.savez(folder / f"{number:02}.npz", image=image.astype(np.float32))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
+    parser.add_argument("--float", action="store_true", help="leave it in float32")
+    parser.add_argument("--samples", type=Path, metavar="DIR", help=f"write {SAMPLES} inputs there")
+    arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    write_example(parser.parse_args().output)
+    try:
+        if arguments.float:
+            onnx.save(float_model(np.random.default_rng(0)), arguments.output)
+        else:
+            write_example(arguments.output)
+        if arguments.samples:
+            write_samples(arguments.samples)
+    except (OSError, QpassesError) as error:
+        parser.exit(1, f"{error}\n")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from qpasses.errors import QpassesError, UsageError
 from qpasses.options import Options
 from qpasses.plain import printable
 from qpasses.report import files
-from qpasses.runtime.client import Runtime
 
 if TYPE_CHECKING:
     from qpasses.report.data import Report
@@ -30,8 +29,7 @@ _NO_KEYWORDS = (
 
 def write_model(words: list[str]) -> None:
     """Run `optimize` or `quantize`. Rules declare some of their flags, so those load first."""
-    with Runtime() as runtime:
-        runtime.start()  # Constant folding needs it too, so even without validation.
+    with api.started() as runtime:  # Constant folding needs it too, so even without validation.
         from qpasses.folders.run import rewritten
         from qpasses.job import Job
         from qpasses.report.trace import Trace

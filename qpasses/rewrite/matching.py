@@ -10,6 +10,7 @@ import inspect
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
@@ -63,10 +64,16 @@ class Match:
     """The root first."""
 
 
+def parameter_names(function: Callable[..., object]) -> Sequence[str]:
+    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
+        return list(inspect.signature(function).parameters)
+    code = function.__code__  # Far quicker than a signature, over hundreds of patterns.
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 def trace(function: PatternFunction) -> Pattern:
     """Call a pattern function with a variable for each of its parameters."""
-    names = list(inspect.signature(function).parameters)[1:]
-    result = function(language.onnxop, *map(language.Var, names))
+    result = function(language.onnxop, *map(language.Var, parameter_names(function)[1:]))
     result = result[0] if isinstance(result, list | tuple) else result
     if not isinstance(result, language.ValuePattern):
         raise ValueError("a pattern must return what `op` builds")

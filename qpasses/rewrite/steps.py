@@ -20,6 +20,7 @@ from qpasses.rewrite.matching import (
     PatternFunction,
     last_nodes,
     names_in,
+    parameter_names,
     trace,
 )
 
@@ -82,7 +83,7 @@ def rule(
 
     def define(function: Callable[..., Replacement]) -> Rule:
         hints = typing.get_type_hints(function)
-        builder, *names = list(inspect.signature(function).parameters) or [""]
+        builder, *names = parameter_names(function) or [""]
         parameters = {name: Parameter.of(hints.get(name)) for name in names}
         written = [pattern for group in groups for pattern in group]
         traced = checked_patterns(f"rule {function.__name__}", function, written, parameters)

@@ -1,12 +1,11 @@
 """Single numbers within formulas that are written out node by node."""
 
-from collections.abc import Sequence
 from math import isclose, prod
 
 import numpy as np
 from onnx_ir import Node, Value
 
-from qpasses.graph.operators import operand, producer
+from qpasses.graph.operators import operand
 from qpasses.graph.quantization import is_single
 from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import Const, Pattern, SubPattern, either, skipping, where
@@ -69,17 +68,3 @@ def _factor(node: Node) -> float:
     if node.op_type == "Div":
         return 1 / (last or 1)
     return (number(operand(node)) or 0) if last is None else last
-
-
-def number_and_other(value: Value | None, op_type: str) -> tuple[float | None, Value | None]:
-    """The operands of the Add or Mul that computes the value, if one of them is a number."""
-    for constant, other in either_order(value, op_type):
-        if (found := number(constant)) is not None:
-            return found, other
-    return None, None
-
-
-def either_order(value: Value | None, op_type: str) -> list[Sequence[Value | None]]:
-    """The operands of the Add or Mul that computes the value, both ways round."""
-    node = producer(value, op_type)
-    return [node.inputs, node.inputs[::-1]] if node else []
