@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def models(names: Sequence[str] = (), folders: Sequence[Path] | None = None) -> list[Model]:
-    """The named models, or all that the folders hold."""
+    """Give the named models, or all that the folders hold."""
     folders = folders or [DEFAULT_FOLDER]
-    found = {path.stem: Model(path) for one in folders for path in sorted(one.glob("*.onnx"))}
+    found = {path.stem: Model(path) for folder in folders for path in sorted(folder.glob("*.onnx"))}
     if missing := [name for name in names if name not in found]:
         raise SystemExit(f"not in the corpus: {', '.join(missing)}; see docs/benchmarks.md")
     return [found[name] for name in names or found]

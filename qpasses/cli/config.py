@@ -68,7 +68,7 @@ def _flags(key: str, value: object, folder: Path) -> Iterator[str]:
         case bool():
             yield from [flag] if value else ()
         case list():
-            yield from (one for item in value for one in _flags(key, item, folder))
+            yield from (word for item in value for word in _flags(key, item, folder))
         case dict():
             for name, sizes in value.items():
                 listed = sizes if isinstance(sizes, list) else [sizes]

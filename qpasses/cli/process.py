@@ -16,7 +16,7 @@ from importlib.machinery import ExtensionFileLoader
 from types import FrameType
 from typing import Any, NoReturn, TextIO
 
-_STOPPING = [one for one in signal.Signals if one.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_STOPPING = [kind for kind in signal.Signals if kind.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _RETRY_SECONDS = 0.02
 
 
@@ -71,7 +71,7 @@ def run_to_exit(main: Callable[[], int]) -> NoReturn:
 
 
 def _is_loading_extension(frame: FrameType | None) -> bool:
-    """onnx's native module crashes if an exception is raised while it sets itself up."""
+    """Say whether a native module is loading. onnx's crashes if an exception is raised then."""
     while frame and not isinstance(frame.f_locals.get("self"), ExtensionFileLoader):
         frame = frame.f_back
     return frame is not None

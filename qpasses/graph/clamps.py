@@ -13,7 +13,7 @@ from qpasses.graph.operators import attribute
 def clamp_bounds(
     clamp: ir.Node, absent: tuple[float, float] = (-inf, inf)
 ) -> tuple[float, float] | None:
-    """None unless both are constant numbers. A Clip that leaves one out gets it from `absent`."""
+    """Give a clamp's constant bounds, or None. A bound that is left out comes from `absent`."""
     if clamp.op_type == "Relu":
         return 0.0, inf
     bounds = [attribute(clamp, "min", absent[0]), attribute(clamp, "max", absent[1])]

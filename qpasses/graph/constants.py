@@ -15,7 +15,7 @@ _MAX_DENSIFIED_BYTES = 16 * 1024
 
 
 def is_constant(value: ir.Value) -> bool:
-    """An initializer that is also a graph input is only a default, and so not a constant.
+    """Say whether a value is an initializer that no caller can override through an input.
 
     Nor does a large sparse one count: to read it is to fill it in, in memory and then in the file.
     """
@@ -56,5 +56,5 @@ class Const:
         return self.tensor.size
 
     def is_all(self, number: float) -> bool:
-        """Whether every element equals the number exactly."""
+        """Say whether every element equals the number exactly."""
         return bool((self.array == number).all())

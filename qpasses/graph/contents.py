@@ -16,7 +16,7 @@ _KEY = "qpasses.contents"
 
 
 def contents(value: ir.Value | None) -> Dims | None:
-    """The elements in row-major order, each a number or a symbolic size; None if unknown."""
+    """Give the elements in row-major order, as numbers or symbolic sizes; None if unknown."""
     if value is None or value.dtype not in TRACKED_TYPES:
         return None
     if (constant := Const.of(value)) is not None and _KEY not in value.meta:

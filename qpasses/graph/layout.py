@@ -19,7 +19,7 @@ REDUCTIONS = (
 
 
 def permutation(transpose: ir.Node) -> list[int] | None:
-    """The default reverses the axes. None if that takes an unknown rank, or the rank is another."""
+    """Give a Transpose's `perm`, or its default; None if the rank is unknown or disagrees."""
     count = rank(operand(transpose))
     if stated := attribute(transpose, "perm"):
         return list(stated) if count in (None, len(stated)) else None
@@ -27,7 +27,7 @@ def permutation(transpose: ir.Node) -> list[int] | None:
 
 
 def moves_only_ones(transpose: ir.Node) -> bool:
-    """Whether a Transpose leaves the elements in their order."""
+    """Say whether a Transpose leaves the elements in their order."""
     before, perm = dims(operand(transpose)), permutation(transpose)
     if before is None or perm is None:
         return False

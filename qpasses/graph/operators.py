@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qpasses import ops
 from qpasses.graph.constants import Const
 
-RANDOM = frozenset(one.name for one in ops.operators(ops.Trait.RANDOM))
+RANDOM = frozenset(described.name for described in ops.operators(ops.Trait.RANDOM))
 COMMUTATIVE = frozenset({
     "Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Mul", "Or", "Xor",
 })  # fmt: skip
@@ -41,7 +41,7 @@ class Signature:
 
 @cache
 def signature(domain: str, op_type: str, opset: int | None) -> Signature | None:
-    """None for an operator that ONNX does not define at this opset."""
+    """Give an operator's signature; None if ONNX does not define it at this opset."""
     if opset is None or not onnx.defs.has(op_type, opset, domain):
         return None
     schema = onnx.defs.get_schema(op_type, opset, domain)
@@ -72,7 +72,7 @@ def definition(node: ir.Node) -> ops.Operator:
 
 
 def operator(node: ir.Node) -> str:
-    """The operator's full name: `Relu`, or `com.microsoft.Gelu`."""
+    """Give the operator's full name: `Relu`, or `com.microsoft.Gelu`."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
@@ -81,18 +81,18 @@ def describe(node: ir.Node) -> str:
 
 
 def producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
-    """The node that computes the value, if it is one of these operators."""
+    """Give the node that computes the value, if it is one of these operators."""
     node = value.producer() if value is not None else None
     return node if node is not None and operator(node) in operators else None
 
 
 def input_at(node: ir.Node, position: int | None) -> ir.Value | None:
-    """An optional input, whether it is left blank or left off."""
+    """Give an optional input, whether it is left blank or left off."""
     return node.inputs[position] if position is not None and position < len(node.inputs) else None
 
 
 def operand(node: ir.Node, position: int = 0) -> ir.Value:
-    """An input that the operator requires."""
+    """Give an input that the operator requires."""
     value = node.inputs[position]
     assert value is not None
     return value
@@ -116,7 +116,7 @@ def quantized_inputs(node: ir.Node) -> list[tuple[ir.Value, ops.QuantizedInput]]
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    """The attribute's value, else the schema's default, else `default`."""
+    """Give the attribute's value, else the schema's default, else `default`."""
     if (stated := node.attributes.get(name)) is not None:
         return stated.value
     implied = (signature_of(node) or definition(node)).defaults.get(name)
@@ -124,7 +124,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def integers(node: ir.Node, name: str) -> list[int] | None:
-    """A list such as `axes`, be it attribute or input: empty if absent, None if not constant."""
+    """Read a list such as `axes`, attribute or input: empty if absent, None if not constant."""
     if (value := named_input(node, name)) is None:
         return list(attribute(node, name, ()))
     constant = Const.of(value)
@@ -132,7 +132,7 @@ def integers(node: ir.Node, name: str) -> list[int] | None:
 
 
 def identity_takes(value: ir.Value, opset: int) -> bool:
-    """Whether an Identity can copy the value. onnxruntime has none for the narrowest types."""
+    """Say whether an Identity can copy the value. onnxruntime's lacks the narrowest types."""
     if isinstance(value.type, ir.OptionalType):
         return opset >= 16
     if isinstance(value.type, ir.SequenceType):

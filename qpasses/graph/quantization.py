@@ -18,12 +18,12 @@ DEQUANTIZE = ("DequantizeLinear", f"{MICROSOFT}.DequantizeLinear")
 
 
 def is_single(value: ir.Value | None) -> bool:
-    """Whether a parameter is one number: a scalar, or a vector of one element."""
+    """Say whether a parameter is one number: a scalar, or a vector of one element."""
     return dims(value) in ((), (1,))
 
 
 def code_type(node: ir.Node) -> ir.DataType | None:
-    """The type that a QuantizeLinear writes or a DequantizeLinear reads."""
+    """Give the type that a QuantizeLinear writes or a DequantizeLinear reads."""
     if node.op_type == "DequantizeLinear":
         return operand(node).dtype
     if (zero_point := input_at(node, 2)) is not None:
@@ -32,7 +32,7 @@ def code_type(node: ir.Node) -> ir.DataType | None:
 
 
 def has_own_precision(quantize: ir.Node) -> bool:
-    """Whether a QuantizeLinear divides in another type than that of its scale."""
+    """Say whether a QuantizeLinear divides in another type than that of its scale."""
     return attribute(quantize, "precision", 0) not in (0, operand(quantize, 1).dtype)
 
 
@@ -59,12 +59,12 @@ class QuantParams:
 
     @property
     def per_tensor(self) -> bool:
-        """If so `axis` means nothing, and may be out of range."""
+        """Say whether there is one scale. If so `axis` means nothing, and may be out of range."""
         return not self.block_size and is_single(self.scale)
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """The attributes that state this layout on a new node."""
+        """Give the attributes that state this layout on a new node."""
         if self.per_tensor:
             return {}
         return {"axis": self.axis, "block_size": self.block_size or None}
@@ -76,7 +76,7 @@ class QuantParams:
 
     @property
     def constant_zero_point(self) -> Array | None:
-        """As int64 for integer codes; a scalar 0 if the zero point is absent."""
+        """Give a constant zero point, as int64 for integer codes; a scalar 0 if it is absent."""
         if self.zero_point is None:
             return _ZERO
         if (constant := Const.of(self.zero_point)) is None:

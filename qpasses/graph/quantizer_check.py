@@ -72,7 +72,7 @@ def _operand_faults(
 
 
 def _channels(node: ir.Node, shape: Dims | None, is_weight: bool) -> Dims | None:
-    """The shape that a vector of parameters must have, or None if there is no telling."""
+    """Give the shape that a vector of parameters must have, or None if there is no telling."""
     described = definition(node)
     is_conv = described.has(Trait.CONVOLUTION)
     if not described.has(Trait.INTEGER) or not described.weight:

@@ -56,28 +56,28 @@ Dims: TypeAlias = tuple[Dim, ...]
 
 
 def dims(value: ir.Value | None) -> Dims | None:
-    """The inferred shape, or None if even the rank is unknown."""
+    """Give the inferred shape, or None if even the rank is unknown."""
     if value is None or value.shape is None:
         return None
     return cast(Dims, value.shape.dims)
 
 
 def static_dims(value: ir.Value | None) -> tuple[int, ...] | None:
-    """The shape, if every size in it is a number."""
+    """Give the shape, if every size in it is a number."""
     shape = dims(value)
     static = shape is not None and all(isinstance(size, int) for size in shape)
     return cast(tuple[int, ...], shape) if static else None
 
 
 def static_size(value: ir.Value | None, axis: int) -> int | None:
-    """The size of an axis, if the value has that axis and its size is a number."""
+    """Give the size of an axis, if the value has that axis and its size is a number."""
     shape = dims(value) or ()
     size = shape[axis] if -len(shape) <= axis < len(shape) else None
     return size if isinstance(size, int) else None
 
 
 def same_dims(first: ir.Value, second: ir.Value) -> bool:
-    """Whether the two certainly have one shape."""
+    """Say whether the two certainly have one shape."""
     return dims(first) is not None and dims(first) == dims(second)
 
 
@@ -93,12 +93,12 @@ def product(sizes: Iterable[Dim]) -> Dim:
 
 
 def is_nonnegative(size: Dim) -> bool:
-    """Whether that is certain. Every symbol stands for a size, so none is negative."""
+    """Say whether a size is certainly 0 or more, as every symbol is."""
     return all(factor >= 0 for factor in _terms(size).values())
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    """The quotient, if the divisor plainly goes into the dividend with nothing left over."""
+    """Give the quotient, if the divisor plainly goes into the dividend with nothing left over."""
     if divisor == 0:
         return None
     if dividend == divisor:

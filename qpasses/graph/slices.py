@@ -27,25 +27,25 @@ class Window(NamedTuple):
         return isinstance(self.start, int) and isinstance(self.end, int)
 
     def picks(self, size: int) -> range:
-        """The positions that a constant window takes from an axis of this size."""
+        """Give the positions that a constant window takes from an axis of this size."""
         assert isinstance(self.start, int) and isinstance(self.end, int)
         # Going backwards ONNX clamps the start to 0, where Python would select nothing.
         return range(size)[max(self.start, -size) : self.end : self.step]
 
 
 def listed(node: ir.Node, name: str) -> Dims | None:
-    """Like `integers`, but an element may be a symbolic size."""
+    """Read a list as `integers` does, but let an element be a symbolic size."""
     value = named_input(node, name)
     return tuple(attribute(node, name, ())) if value is None else contents(value)
 
 
 def pads_nothing(pad: ir.Node) -> bool:
-    """Whether a Pad certainly adds and removes nothing."""
+    """Say whether a Pad certainly adds and removes nothing."""
     return set(listed(pad, "pads") or ()) == {0}
 
 
 def windows(node: ir.Node) -> list[Window] | None:
-    """None if a bound is unknown, or if runtimes disagree about its meaning."""
+    """List what a Slice takes; None if a bound is unknown, or runtimes disagree about it."""
     starts, ends = listed(node, "starts"), listed(node, "ends")
     axes, steps = integers(node, "axes"), integers(node, "steps")
     if starts is None or ends is None or axes is None or steps is None:

@@ -20,7 +20,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def walk(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    """Every node in an order that could run: a subgraph's nodes come before their owner."""
+    """Yield every node in an order that could run: a subgraph's nodes before their owner."""
     for node in nodes:
         if node.attributes.data:
             for subgraph in subgraphs(node):
@@ -29,7 +29,7 @@ def walk(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
 
 
 def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
-    """The graph and all those nested in it, outermost first."""
+    """Yield the graph and all those nested in it, outermost first."""
     yield graph
     for node in graph:
         if node.attributes.data:
@@ -38,25 +38,25 @@ def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
 
 
 def defined_in(graph: ir.Graph) -> list[ir.Value]:
-    """The graph's inputs, constants and results, without those of its subgraphs."""
+    """Give the graph's inputs, constants and results, without those of its subgraphs."""
     computed = (value for node in graph for value in node.outputs)
     return [*graph.inputs, *graph.initializers.values(), *computed]
 
 
 def use_count(value: ir.Value) -> int:
-    """Node inputs and graph outputs that read the value."""
+    """Count the node inputs and graph outputs that read the value."""
     # Value.uses() copies its table, which is quadratic over a value with many users.
     return len(value._uses) + value.is_graph_output()
 
 
 def sole_user(value: ir.Value) -> ir.Node | None:
-    """The only reader of the value, if it has one and is not a graph output."""
+    """Give the only reader of the value, if it has one and is not a graph output."""
     if use_count(value) != 1 or value.is_graph_output():
         return None
     return value.consumers()[0]
 
 
 def is_read_once(value: ir.Value) -> bool:
-    """Whether one node reads the value, in its own graph: a loop's body reads on every trip."""
+    """Say whether one node reads the value, in its own graph and so not on every trip."""
     reader = sole_user(value)
     return reader is not None and reader.graph is value.graph

@@ -19,19 +19,19 @@ def _own_name(value: ir.Value) -> str:
 
 
 def node_lines(nodes: Iterable[ir.Node], name: Namer = _own_name) -> list[str]:
-    """A line per node, with small constants in place and subgraphs indented below."""
+    """Give a line per node, with small constants in place and subgraphs indented below."""
     lines = []
     for node in nodes:
         inputs = ", ".join(operand_text(value, name) for value in node.inputs)
-        plain = [one for one in node.attributes.values() if one.type != ir.AttributeType.GRAPH]
-        stated = ", ".join(sorted(f"{one.name}={_attribute(one)}" for one in plain))
+        plain = [attr for attr in node.attributes.values() if attr.type != ir.AttributeType.GRAPH]
+        stated = ", ".join(sorted(f"{attr.name}={attribute_text(attr)}" for attr in plain))
         call = f"{operator(node)}<{stated}>" if stated else operator(node)
         lines.append(f"{', '.join(map(name, node.outputs))} = {call}({inputs})")
-        for one in node.attributes.values():
-            if one.type == ir.AttributeType.GRAPH:
-                body = node_lines(one.value, name)
-                results = ", ".join(operand_text(value, name) for value in one.value.outputs)
-                lines += [f"  {one.name} -> {results}:", *(f"    {line}" for line in body)]
+        for attr in node.attributes.values():
+            if attr.type == ir.AttributeType.GRAPH:
+                body = node_lines(attr.value, name)
+                results = ", ".join(operand_text(value, name) for value in attr.value.outputs)
+                lines += [f"  {attr.name} -> {results}:", *(f"    {line}" for line in body)]
     return lines
 
 
@@ -53,7 +53,7 @@ def _element(element: object) -> str:
     return f"{element:.6g}" if isinstance(element, float) else repr(element)
 
 
-def _attribute(stated: ir.Attr) -> str:
+def attribute_text(stated: ir.Attr) -> str:
     if stated.type == ir.AttributeType.TENSOR:
         return _tensor(stated.value)
     if stated.name in ("to", "output_dtype") and stated.value:

@@ -22,7 +22,7 @@ class Destination:
     def __init__(
         self, named: StrPath, source: StoredModel | None, external: bool, reserved: Iterable[Path]
     ) -> None:
-        """`reserved` are the run's other files, whose names the data may not take."""
+        """Check the name. `reserved` are the run's other files, which the data may not replace."""
         if os.path.basename(named) in ("", "."):  # noqa: PTH119  Path drops a final slash.
             raise OutputError(f"{named}: it is a folder; name a file in it")
         self.path = _through_link(Path(named), external)
@@ -50,7 +50,7 @@ class Destination:
         return None
 
     def data_path(self, staged: Path) -> Path:
-        """The first name that is free, holds these very bytes, or serves only the old model."""
+        """Pick the first name that is free, holds these bytes, or serves only the old model."""
         own = data_files(self.path) - self._others_data()
         return next(
             path
@@ -71,9 +71,11 @@ class Destination:
                 yield path
 
     def _others_data(self) -> frozenset[Path]:
-        """The data files of the input, and of the other models in this folder."""
+        """Give the data files of the input, and of the other models in this folder."""
         files = filter(Path.is_file, self.path.parent.iterdir())
-        others = (one for one in files if formats.may_be_model(one) and one.resolve() != self.path)
+        others = (
+            file for file in files if formats.may_be_model(file) and file.resolve() != self.path
+        )
         return self._source_data.union(*map(data_files, others))
 
 
@@ -108,7 +110,7 @@ def writing(label: object) -> Iterator[None]:
 
 
 def _through_link(named: Path, external: bool) -> Path:
-    """A link is written through, with two exceptions in which the link itself is replaced.
+    """Give the file to write: a link's target, but for two cases where it is the link.
 
     Runtimes look for data beside the name they are given. And a target with another suffix is a
     blob in a store such as the Hugging Face cache, which other names may share.

@@ -38,7 +38,7 @@ _FLATBUFFERS = {
 
 
 def form_of(path: Path) -> str | None:
-    """onnx's name for the form that the suffix stands for."""
+    """Give onnx's name for the form that the suffix stands for."""
     return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
 
 
@@ -65,7 +65,7 @@ def encode(path: Path, proto: onnx.ModelProto) -> bytes:
 
 
 def can_express(path: Path, proto: onnx.ModelProto) -> bool:
-    """ONNX's text syntax prints some tensors in a way that it cannot read, and omits others."""
+    """Say whether the form can hold the model. The text syntax loses some tensors."""
     if form_of(path) != _TEXT_SYNTAX:
         return True
     try:
@@ -76,7 +76,7 @@ def can_express(path: Path, proto: onnx.ModelProto) -> bool:
 
 
 def require_graph(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Almost any short run of bytes is some protobuf message."""
+    """Reject a message with no graph: almost any short run of bytes is some message."""
     if not proto.HasField("graph"):
         raise DecodeError("it has no graph")
     return proto

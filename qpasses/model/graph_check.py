@@ -37,7 +37,7 @@ def check(stored: StoredModel) -> bool:
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    opsets = {node_check.canonical_domain(one.domain): one.version for one in imports}
+    opsets = {node_check.canonical_domain(entry.domain): entry.version for entry in imports}
     for domain, version in opsets.items():
         if not 0 <= version <= _LATEST_OPSET or not isinstance(domain, str):
             raise InvalidModelError(f"there is no opset {version} of {domain or 'ai.onnx'!r}")
@@ -93,7 +93,7 @@ class _Checker:
             raise InvalidModelError(f"{_describe(node)} {fault}")
         if node.op_type == "Constant":
             self.sparse += (
-                one.sparse_tensor for one in node.attribute if one.name == "sparse_value"
+                attr.sparse_tensor for attr in node.attribute if attr.name == "sparse_value"
             )
         reads = dict.fromkeys(node.input[:], node)
         reads.pop("", None)
@@ -103,12 +103,12 @@ class _Checker:
 
 
 def _sources(body: Body, nodes: Sequence[onnx.NodeProto]) -> dict[str, int]:
-    """The position of the node that defines each name; -1 for inputs and initializers."""
+    """Give the position of the node that defines each name; -1 for inputs and initializers."""
     given = _names(body.input)
     if len(set(given)) < len(given):
         raise InvalidModelError(f"two inputs are named {Counter(given).most_common(1)[0][0]!r}")
     if isinstance(body, onnx.GraphProto):
-        given += _names([*body.initializer, *(one.values for one in body.sparse_initializer)])
+        given += _names([*body.initializer, *(sparse.values for sparse in body.sparse_initializer)])
     sources = dict.fromkeys(given, -1)
     for position, node in enumerate(nodes):
         for name in filter(None, node.output[:]):
@@ -149,7 +149,7 @@ def _check_sparse(tensors: Iterable[onnx.SparseTensorProto]) -> None:
 
 
 def _check_calls(model: onnx.ModelProto) -> None:
-    uses = {(one.domain, one.name, one.overload): _operators(one) for one in model.functions}
+    uses = {(body.domain, body.name, body.overload): _operators(body) for body in model.functions}
     callees = {function: used.keys() & uses.keys() for function, used in uses.items()}
     try:
         callees_first = list(TopologicalSorter(callees).static_order())

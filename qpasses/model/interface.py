@@ -66,7 +66,7 @@ def _interface(graph: ir.Graph) -> list[_Declaration]:
 
 
 def _forget_facts(graph: ir.Graph, declared: dict[ir.Value, _Declaration]) -> None:
-    for value in (*graph.initializers.values(), *(one for node in graph for one in node.outputs)):
+    for value in (*graph.initializers.values(), *(out for node in graph for out in node.outputs)):
         if not value.is_graph_output() and not value.is_graph_input():
             value.type = value.shape = None
             if value in declared:

@@ -94,12 +94,12 @@ def _attribute_faults(node: onnx.NodeProto, form: Form | None) -> Iterator[str]:
 
 
 def _attributes_of_other_opsets(node: onnx.NodeProto, form: Form, opset: int) -> Iterator[str]:
-    """Quantizers leave these when they raise the opset without converting, or fail to raise it."""
+    """Name the attributes of other opsets, which quantizers leave when they get one wrong."""
     for stated in node.attribute:
         if (name := stated.name) not in form.optional and name not in form.required:
             versions = range(1, onnx.defs.onnx_opset_version() + 1)
             others = (_form("", node.op_type, version) for version in versions)
-            if any(one and name in {*one.required, *one.optional} for one in others):
+            if any(other and name in {*other.required, *other.optional} for other in others):
                 is_repairable = name == "axis" and node.op_type.endswith("uantizeLinear")
                 advice = "; `qpasses optimize` repairs that" if is_repairable else ""
                 yield f"has the attribute {name!r}, which it does not take at opset {opset}{advice}"
@@ -127,7 +127,7 @@ def described_form(operator: Operator) -> Form | None:
 
 
 def _from_schema(schema: Any) -> Form:
-    """Takes an OpSchema, whose type stubs leave out the members of its enums."""
+    """Make a form of an OpSchema, typed Any as its stubs lack the members of its enums."""
     letters = {"Single": "x", "Optional": "?", "Variadic": "*"}
     inputs = "".join(letters[formal.option.name] for formal in schema.inputs)
     if schema.name in ("Loop", "SequenceMap"):  # Their last input may come zero times.
@@ -135,8 +135,8 @@ def _from_schema(schema: Any) -> Form:
     attributes = schema.attributes.items()
     return Form(
         inputs,
-        required={name: one.type.value for name, one in attributes if one.required},
-        optional={name: one.type.value for name, one in attributes if not one.required},
+        required={name: attr.type.value for name, attr in attributes if attr.required},
+        optional={name: attr.type.value for name, attr in attributes if not attr.required},
         outputs=range(schema.min_output, schema.max_output + 1),
         may_grow=len(inputs) < len(schema.inputs),
     )

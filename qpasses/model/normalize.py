@@ -45,7 +45,9 @@ def to_ir(stored: StoredModel) -> ir.Model:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     if model.ir_version < FIRST_IR_WITH_OVERRIDES:
         model.ir_version = FIRST_IR_WITH_OVERRIDES
-        model.graph.inputs[:] = [one for one in model.graph.inputs if not one.is_initializer()]
+        model.graph.inputs[:] = [
+            value for value in model.graph.inputs if not value.is_initializer()
+        ]
     every_graph = list(graphs(model.graph))
     model.meta[_FORMER_NAMES] = _name_uniquely(every_graph)
     for graph in every_graph:
@@ -58,13 +60,13 @@ def to_ir(stored: StoredModel) -> ir.Model:
 
 
 def as_stored(model: ir.Model) -> onnx.ModelProto:
-    """What `to_ir` made the model of, with all that it left out. Not to be changed."""
+    """Give what `to_ir` made the model of, with all that it left out. Do not change it."""
     proto: onnx.ModelProto = model.meta[_STORED]
     return proto
 
 
 def _prepared(original: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy, since the IR writes through to it, with the changes that are cheaper made here."""
+    """Copy the model, as the IR writes through to it, and make the changes cheaper here."""
     if original.training_info:
         raise InvalidModelError("it holds training graphs; export it for inference")
     proto = onnx.ModelProto()
@@ -137,7 +139,7 @@ def _readable(tensor: ir.TensorProtocol, stored: StoredModel) -> ir.TensorProtoc
 
 
 def former_names(model: ir.Model) -> dict[str, str]:
-    """What the values that `to_ir` renamed are called in the file."""
+    """Give what the values that `to_ir` renamed are called in the file."""
     return dict(model.meta[_FORMER_NAMES])
 
 
@@ -152,7 +154,7 @@ def _name_uniquely(every_graph: Sequence[ir.Graph]) -> dict[str, str]:
 
 
 def _rename_repeats(things: Sequence[ir.Node | ir.Value]) -> dict[str, str]:
-    """The first to bear a name keeps it. The others get names that nothing had."""
+    """Give each repeat of a name one that nothing had; return the former names."""
     names, seen = Names(thing.name for thing in things), set[str | None]()
     former = {}
     for thing in things:

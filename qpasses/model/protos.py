@@ -23,7 +23,7 @@ def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 def bodies(*outermost: Body) -> Iterator[Body]:
-    """These and all the graphs nested in them. Each may be edited before its nodes are entered."""
+    """Yield these and all nested graphs. Each may be edited before its nodes are entered."""
     for body in outermost:
         yield body
         for node in body.node[:]:

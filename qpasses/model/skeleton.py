@@ -44,7 +44,7 @@ class Weight:
 
     @property
     def source(self) -> Hashable:
-        """Equal for weights that are one range of one file, as a tied embedding and head may be."""
+        """Identify the bytes, which a tied embedding and head may share in one file."""
         if isinstance(data := self.data, ir.ExternalTensor):
             return str(data.location), data.offset, data.nbytes
         return id(data)
@@ -84,7 +84,7 @@ class Skeleton:
 
     @property
     def size(self) -> int:
-        """Bytes as one file, give or take a few for each weight."""
+        """Count its bytes as one file, give or take a few for each weight."""
         return self.proto.ByteSize() + sum(map(len, self.weights))
 
     def whole(self) -> onnx.ModelProto:

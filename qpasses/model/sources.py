@@ -28,7 +28,7 @@ _TENSOR, _TENSORS = ir.AttributeType.TENSOR, ir.AttributeType.TENSORS
 
 
 def from_file(path: Path, files: DataFiles) -> Skeleton:
-    """Large weights are not read: they become ranges of the file itself."""
+    """Read a file. Large weights stay unread, as ranges of the file itself."""
     if path.is_char_device() or path.is_block_device():
         raise InvalidModelError("it is a device, not a file")
     if formats.is_text(path) or not path.is_file():
@@ -57,7 +57,7 @@ def from_file(path: Path, files: DataFiles) -> Skeleton:
 
 
 def from_proto(source: onnx.ModelProto, files: DataFiles) -> Skeleton:
-    """The main graph's large initializers, which may be gigabytes, are not copied."""
+    """Copy a message, but for the main graph's large initializers, which may be gigabytes."""
     proto, tokens = _without(source, "graph"), Tokens()
     proto.graph.CopyFrom(_without(source.graph, "initializer"))
     for number, tensor in enumerate(source.graph.initializer):
@@ -81,7 +81,7 @@ def from_proto(source: onnx.ModelProto, files: DataFiles) -> Skeleton:
 
 
 def from_ir(model: ir.Model) -> tuple[Skeleton, frozenset[Path]]:
-    """The skeleton, and the data files that the model's own external tensors name.
+    """Give the skeleton, and the data files that the model's own external tensors name.
 
     onnx-ir copies a tensor's data unless it is external, so large ones briefly pose as that.
     """
@@ -96,7 +96,7 @@ def from_ir(model: ir.Model) -> tuple[Skeleton, frozenset[Path]]:
 
     undo: list[Callable[[], object]] = []
     try:
-        for outermost in (model.graph, *(one.graph for one in model.functions.values())):
+        for outermost in (model.graph, *(function.graph for function in model.functions.values())):
             for graph in graphs(outermost):
                 undo += swap_tensors(graph, stand_in) + _hide_untyped_shapes(graph)
         with converting():
@@ -109,7 +109,7 @@ def from_ir(model: ir.Model) -> tuple[Skeleton, frozenset[Path]]:
     def elsewhere(tensor: TensorProto) -> ir.TensorProtocol | None:
         if not _is_external(tensor):
             return None
-        data = aside[next(int(one.value) for one in tensor.external_data if one.key == "offset")]
+        data = aside[next(int(pair.value) for pair in tensor.external_data if pair.key == "offset")]
         if isinstance(data, FileTensor) or not isinstance(data, ir.ExternalTensor):
             return data
         folder = Path(data.base_dir)
@@ -122,7 +122,7 @@ def from_ir(model: ir.Model) -> tuple[Skeleton, frozenset[Path]]:
 
 @contextmanager
 def converting() -> Iterator[None]:
-    """onnx-ir wraps a failure once for each level; the innermost says what is wrong."""
+    """Report a failure of onnx-ir by its innermost cause, which says what is wrong."""
     try:
         yield
     except (ir.serde.SerdeError, ValueError, DecodeError) as error:
@@ -158,7 +158,7 @@ def swap_tensors(
 
 
 def _hide_untyped_shapes(graph: ir.Graph) -> list[Callable[[], object]]:
-    """ONNX cannot state a shape without a type, and onnx-ir logs a warning for each."""
+    """Hide the shapes that have no type: ONNX cannot state them, and onnx-ir would warn."""
     undo: list[Callable[[], object]] = []
     for value in defined_in(graph):
         if value.type is None and value.shape is not None:
@@ -179,7 +179,7 @@ def _is_external(tensor: TensorProto) -> bool:
 
 
 def _without(message: _Message, *names: str) -> _Message:
-    """A copy that leaves out some fields, which are never touched."""
+    """Give a copy that leaves out some fields, which are never touched."""
     kept = {
         name: getattr(message, name)
         for name, field in message.DESCRIPTOR.fields_by_name.items()

@@ -122,13 +122,13 @@ def _cut(stored: StoredModel, names: Sequence[str]) -> None:
     """Make these values the outputs, and drop the nodes that they do not need."""
     model, graph = to_ir(stored), stored.proto.graph
     Inference().infer_model(model)
-    declared = {one.name: one for one in (*graph.input, *graph.output)}
+    declared = {info.name: info for info in (*graph.input, *graph.output)}
     wanted = [_main_value(model, name) for name in dict.fromkeys(names)]
     outputs = [declared.get(value.name or "") or _declaration(value) for value in wanted]
     needed = {value.name for value in wanted}
     for node in reversed(model.graph):
         if any(value.name in needed for value in node.outputs):
-            needed.update(value.name for one in walk([node]) for value in one.inputs if value)
+            needed.update(value.name for inner in walk([node]) for value in inner.inputs if value)
     nodes = [node for node in graph.node if not needed.isdisjoint(node.output)]
     for field, items in (("node", nodes), ("output", outputs)):
         del getattr(graph, field)[:]

@@ -45,7 +45,7 @@ class StoredModel:
     """The state of each file when the model was read."""
 
     def check_unchanged(self) -> None:
-        """Weights are read late, by offset, so those of a rewritten file would be garbage."""
+        """Fail if a file has changed since it was read, as weights are read late, by offset."""
         with blaming(self.label):
             if any(_stamp(path) != stamp for path, stamp in self.stamps.items()):
                 raise InvalidModelError("it changed while it was being read; run again")
@@ -127,7 +127,7 @@ def _read_ir(model: ir.Model) -> StoredModel:
 
 def _store(skeleton: Skeleton, size: int, label: str) -> StoredModel:
     """Refer to the weights that are on disk. Embed the others, unless they are the bulk."""
-    on_disk = [one.data for one in skeleton.weights if isinstance(one.data, FileTensor)]
+    on_disk = [weight.data for weight in skeleton.weights if isinstance(weight.data, FileTensor)]
     disk_bytes = sum(tensor.nbytes for tensor in on_disk)
     memory_bytes = sum(map(len, skeleton.weights)) - disk_bytes
     if memory_bytes > min(disk_bytes + _EMBEDDED_BYTES, _MOST_EMBEDDED_BYTES):
@@ -142,7 +142,9 @@ def _store(skeleton: Skeleton, size: int, label: str) -> StoredModel:
             refer(weight.slot, locations[Path(data.location)], data.offset or 0, len(weight))
         else:
             embed(weight)
-    return StoredModel(skeleton.proto, folder, size, label, owner=[one.owner for one in on_disk])
+    return StoredModel(
+        skeleton.proto, folder, size, label, owner=[tensor.owner for tensor in on_disk]
+    )
 
 
 def _spill(skeleton: Skeleton, size: int, label: str) -> StoredModel:

@@ -29,7 +29,7 @@ def check_header(tensor: TensorProto) -> None:
 
 
 def check_data(tensor: TensorProto) -> None:
-    """For a tensor that holds its own data."""
+    """Check a tensor that holds its own data."""
     if tensor.HasField("raw_data"):
         check_length(tensor, len(tensor.raw_data))
         return

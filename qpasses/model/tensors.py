@@ -34,7 +34,7 @@ _HOLDS_NO_TENSOR = frozenset({
 
 
 def byte_count(tensor: TensorProto) -> int:
-    """The size of the raw data that the type and shape call for; 0 for strings."""
+    """Give the size of the raw data that the type and shape call for; 0 for strings."""
     return (math.prod(tensor.dims) * _BITS.get(tensor.data_type, 0) + 7) // 8
 
 
@@ -43,7 +43,7 @@ def is_large(data_type: int, size: int) -> bool:
 
 
 def tensors_in(model: onnx.ModelProto) -> Iterator[tuple[TensorProto, bool]]:
-    """Every tensor, and whether it is a weight: one that runtimes accept as external data."""
+    """Yield every tensor, and whether runtimes accept it as external data."""
     yield from _in_graph(model.graph, 0)
     for function in model.functions:
         inside = *_in_nodes(function.node, 0), *_in_attributes(function.attribute_proto, 0)
@@ -158,7 +158,7 @@ class FileTensor(ir.ExternalTensor):
         """Whatever keeps a temporary file in being."""
 
     def read(self, start: int, count: int) -> bytes:
-        """Some of the raw bytes."""
+        """Read some of the raw bytes."""
         count = min(count, self.nbytes - start)
         try:
             with Path(self.location).open("rb") as file:
@@ -174,7 +174,7 @@ class FileTensor(ir.ExternalTensor):
         return self.read(0, self.nbytes)
 
     def numpy(self) -> Array:
-        """A weight is read afresh each time, so that looking at all of them needs no memory."""
+        """Read the values afresh each time, so that looking at every weight needs no memory."""
         return self._kept if self.nbytes < _KEPT_BYTES else self._decode()
 
     @cached_property

@@ -64,7 +64,7 @@ def is_sparse(tensor: ir.TensorProtocol) -> bool:
 
 
 def densified_on_demand(stub: ir.TensorProtocol) -> ir.LazyTensor:
-    """To rules, a small sparse initializer is a constant like any other."""
+    """Make a sparse initializer read like any other constant."""
 
     def dense() -> ir.TensorProtocol:
         sparse = SparseTensorProto.FromString(bytes.fromhex(stub.metadata_props[_MARK]))

@@ -41,7 +41,7 @@ class Splicer(Generic[_Piece]):
     swap: Callable[[int, int], _Piece]
 
     def pieces(self) -> list[bytes | _Piece]:
-        """The new encoding, in order."""
+        """Give the new encoding, in order."""
         return self._message("model", 0, len(self.encoded), 0)
 
     def _message(self, kind: str, start: int, end: int, depth: int) -> list[bytes | _Piece]:
@@ -77,7 +77,7 @@ class Splicer(Generic[_Piece]):
 
 
 def _varint(encoded: bytes | mmap, position: int, end: int) -> tuple[int, int]:
-    """The number that starts here, and where it ends."""
+    """Give the number that starts here, and where it ends."""
     number = shift = 0
     while position < end and shift < 64:
         byte = encoded[position]

@@ -34,11 +34,13 @@ class Entry:
     def example(self) -> Example | None:
         assert isinstance(self.step, Rule | Pass)
         folders = Path(inspect.getfile(self.step.function)).parents
-        return next(filter(None, (_examples(one).get(self.step.name) for one in folders)), None)
+        return next(
+            filter(None, (_examples(folder).get(self.step.name) for folder in folders)), None
+        )
 
     @property
     def reason(self) -> str:
-        """The docstring after its first paragraph."""
+        """Give the docstring after its first paragraph."""
         return self.step.doc.partition("\n\n")[2]
 
     @property

@@ -42,7 +42,9 @@ def watching(node: ir.Node) -> Iterator[Reads]:
 def accounting_for(matched: Sequence[ir.Node], bound: Collection[object]) -> Iterator[None]:
     """Raise Refusal if the block overlooks something. `bound` are the rule's arguments."""
     with ExitStack() as stack:
-        seen = {one: stack.enter_context(watching(one)) for one in matched if _is_open_ended(one)}
+        seen = {
+            node: stack.enter_context(watching(node)) for node in matched if _is_open_ended(node)
+        }
         yield
     for node, reads in seen.items():
         for name, stated in node.attributes.items():

@@ -81,7 +81,8 @@ class Builder:
                 operands += [None] * (position + 1 - len(operands))
                 operands[position] = attributes.pop(name)
         values = [
-            self._value(one, position, operands, formal) for position, one in enumerate(operands)
+            self._value(given, position, operands, formal)
+            for position, given in enumerate(operands)
         ]
         node = ir.Node(
             domain,
@@ -97,15 +98,15 @@ class Builder:
         """Add a node made elsewhere. Its outputs need names from `fresh_name`."""
         node.name = self._names.fresh(node.op_type)
         self.nodes.append(node)
-        for one in walk([node]):
-            self._inference.infer(one)
+        for inner in walk([node]):
+            self._inference.infer(inner)
         return node
 
     def subgraph(self, build: Callable[..., Sequence[ir.Value]], *examples: ir.Value) -> ir.Graph:
-        """A body for Scan or Loop: the nodes that `build` adds, on inputs like the examples."""
+        """Make a body for Scan or Loop of the nodes that `build` adds on inputs like these."""
         inputs = [
-            ir.Value(name=self.fresh_name("input"), type=one.type, shape=one.shape)
-            for one in examples
+            ir.Value(name=self.fresh_name("input"), type=example.type, shape=example.shape)
+            for example in examples
         ]
         first = len(self.nodes)
         outputs = build(*inputs)
@@ -116,7 +117,7 @@ class Builder:
         return self._names.fresh(stem)
 
     def like(self, node: ir.Node, *inputs: Operand, **changes: Any) -> ir.Value:
-        """The same operator and attributes on other inputs. A change to None drops an attribute."""
+        """Add the same operator on other inputs. A change to None drops an attribute."""
         operator = f"{node.domain}.{node.op_type}"
         return self.multi(operator, len(node.outputs), *inputs, **{**node.attributes, **changes})[0]
 
@@ -124,7 +125,7 @@ class Builder:
         return self.like(self.root, *inputs, **changes)
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
-        """A new constant from anything numpy takes, or from an IR tensor."""
+        """Add a constant, from anything numpy takes or from an IR tensor."""
         if not hasattr(data, "metadata_props"):  # isinstance with a protocol takes 80 µs.
             data = ir.Tensor(np.asarray(data, dtype.numpy() if dtype else None, order="C"))
         value = ir.Value(name=self._names.fresh("const"), const_value=data)
@@ -133,7 +134,7 @@ class Builder:
         return value
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        """The value in this type; no node if it has the type already."""
+        """Give the value in this type; no node if it has the type already."""
         return value if value.dtype == dtype else self.Cast(value, to=dtype)
 
     def quantize(self, x: Operand, params: QuantParams) -> ir.Value:
@@ -171,8 +172,8 @@ class Builder:
     def _standard_signature(
         self, op_type: str, operands: list[Operand], keywords: dict[str, Any]
     ) -> Signature:
-        """The signature at the model's opset; declines if only a later one fits the call."""
-        types = [(position, _dtype(one)) for position, one in enumerate(operands)]
+        """Give the signature at the model's opset; decline if only a later one fits the call."""
+        types = [(position, _dtype(given)) for position, given in enumerate(operands)]
         for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1):
             formal = signature("", op_type, opset)
             if (
@@ -217,6 +218,6 @@ def _attribute(name: str, given: Any) -> ir.Attr:
         return given
     if isinstance(given, int | np.integer):
         return ir.AttrInt64(name, int(given))
-    if isinstance(given, list | tuple) and given and all(type(one) is int for one in given):
+    if isinstance(given, list | tuple) and given and all(type(item) is int for item in given):
         return ir.AttrInt64s(name, given)  # The general way tries protocol after protocol.
     return ir.convenience.convert_attribute(name, given)

@@ -31,7 +31,7 @@ class Driver:
             self._by_operator[matcher.operator].append(matcher)
 
     def run(self, editor: Editor, idle: Set[Step]) -> None:
-        """The `idle` rules are known to match nowhere, until something changes."""
+        """Rewrite to a fixed point. The `idle` rules match nowhere until something changes."""
         worklist = OrderedDict.fromkeys(editor.nodes())
         # A rule may carry a node the whole length of the graph; a longer line of descent is a loop.
         oldest = max((provenance(node).generation for node in worklist), default=0)
@@ -57,7 +57,7 @@ class Driver:
             editor.disturbed.clear()
 
     def _candidates(self, node: ir.Node) -> list[Matcher]:
-        """The matchers for this operator that suit the operators before it."""
+        """Give the matchers for this operator that suit the operators before it."""
         if not (matchers := self._by_operator.get(operator := (node.domain, node.op_type))):
             return []
         producers = [value.producer() if value else None for value in node.inputs[:_INDEXED_INPUTS]]

@@ -25,7 +25,7 @@ def inline_call(editor: Editor, call: ir.Node) -> bool:
     if (function := model.functions.get(call.op_identifier())) is None:
         return False
     opsets = {**function.opset_imports, **model.opset_imports}
-    defaults = {name: one for name, one in function.attributes.items() if one.value is not None}
+    defaults = {name: attr for name, attr in function.attributes.items() if attr.value is not None}
     given = [*call.inputs, *[None] * len(function.inputs)]
 
     def build(b: Builder) -> list[ir.Value | None]:
@@ -78,7 +78,7 @@ class _Copier:
         return [copy for node in graph if (copy := self._node(node)) is not None]
 
     def _node(self, node: ir.Node) -> ir.Node | None:
-        attributes = [one for stated in node.attributes.values() if (one := self._attr(stated))]
+        attributes = [attr for stated in node.attributes.values() if (attr := self._attr(stated))]
         copy = ir.Node(
             node.domain,
             node.op_type,
@@ -110,7 +110,7 @@ class _Copier:
         if stated.type == ir.AttributeType.GRAPH:
             return ir.AttrGraph(stated.name, self._subgraph(stated.value))
         if stated.type == ir.AttributeType.GRAPHS:
-            return ir.AttrGraphs(stated.name, [self._subgraph(one) for one in stated.value])
+            return ir.AttrGraphs(stated.name, [self._subgraph(graph) for graph in stated.value])
         return stated
 
     def _subgraph(self, graph: ir.Graph) -> ir.Graph:

@@ -39,7 +39,7 @@ class Library:
 
     @classmethod
     def installed(cls, extras: Iterable[object] = ()) -> Library:
-        """What the installed packages register, and these: Python files, steps or targets."""
+        """Load what the installed packages register, and these: Python files, steps or targets."""
         library = cls()
         entries = entry_points(group=ENTRY_POINT)
         for entry in sorted(entries, key=lambda entry: (entry.name != "builtin", entry.name)):
@@ -66,7 +66,7 @@ class Library:
 
     def exported(self, kind: type[_T]) -> list[_T]:
         """List what the packages and files export of one class, such as `Analysis`."""
-        return list({id(one): one for one in self._exported if isinstance(one, kind)}.values())
+        return list({id(item): item for item in self._exported if isinstance(item, kind)}.values())
 
     @property
     def targets(self) -> list[Target]:
@@ -84,7 +84,7 @@ class Library:
         return self.steps[spelled_right("rule", name.replace("-", "_"), self.steps)]
 
     def select(self, options: Options) -> Target:
-        """The chosen target, less the steps that the options rule out."""
+        """Give the chosen target, less the steps that the options rule out."""
         self._check(options)
         only, disabled = set(map(self.step, options.only)), set(map(self.step, options.disable))
 
@@ -99,11 +99,11 @@ class Library:
         return replace(target, stages=[list(filter(runs, stage)) for stage in target.stages])
 
     def _register(self, step: Step) -> bool:
-        """Whether the step is new."""
+        """Add a step and its options; say whether it is new."""
         is_new = step.name not in self.steps
         if self.steps.setdefault(step.name, step) is not step:
             raise RuleError(f"two rules are named {step.name!r}; rename one")
-        for option in (one for one in (step.when, *step.options) if isinstance(one, Option)):
+        for option in (item for item in (step.when, *step.options) if isinstance(item, Option)):
             if option.name in OPTIONS or self.options.setdefault(option.name, option) is not option:
                 raise RuleError(f"two options are named {option.name!r}; rename one")
         return is_new

@@ -32,8 +32,11 @@ class Change:
 
     @property
     def replaced(self) -> list[ir.Node]:
-        """The matched nodes and those the rule looked through, producers first."""
-        still_read = {*self.results.values(), *(one for node in self.built for one in node.inputs)}
+        """Give the matched nodes and those the rule looked through, producers first."""
+        still_read = {
+            *self.results.values(),
+            *(value for node in self.built for value in node.inputs),
+        }
         found: dict[ir.Node, None] = {}
 
         def visit(node: ir.Node, depth: int) -> bool:

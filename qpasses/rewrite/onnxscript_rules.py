@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def from_onnxscript(
     foreign: RewriteRule, name: str, numerics: Numerics = Numerics.ROUNDING
 ) -> Rule:
-    """Such a rule promises nothing, so unless told otherwise it is held to float rounding."""
+    """Wrap an onnxscript rule. It promises nothing, so by default it is held to rounding."""
     root = foreign._target_pattern.output_nodes[0].op_identifier()
     if root is None or foreign.as_function:
         raise RuleError(f"rule {name}: its root must be one operator, and its result plain nodes")
@@ -55,7 +55,7 @@ def from_onnxscript(
 
 
 def _reads_default(node: ir.Node) -> bool:
-    return any(one and one.is_initializer() and one.is_graph_input() for one in node.inputs)
+    return any(value and value.is_initializer() and value.is_graph_input() for value in node.inputs)
 
 
 def _rebuild(

@@ -24,7 +24,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def known(fact: T | None, reason: str) -> T:
-    """The fact; decline if there is none."""
+    """Give the fact; decline if there is none."""
     if fact is None:
         raise Refusal(reason)
     return fact

@@ -45,7 +45,7 @@ class Step:
 
     @property
     def is_required(self) -> bool:
-        """The target or the user asked for it, so it may raise the opset and need lowering."""
+        """Say whether the target or the user asked for it, so that it may raise the opset."""
         return self.lowers or self.numerics == Numerics.LOSSY
 
     @property
@@ -111,7 +111,7 @@ def lowering(
     when: Condition | None = None,
     options: Sequence[Option] = (),
 ) -> Callable[[Callable[..., Replacement]], Rule]:
-    """A rule that fires only on nodes the target objects to, and may raise the opset to do so."""
+    """Make a rule that fires only on nodes the target objects to, and may raise the opset."""
     return rule(*patterns, numerics=numerics, when=when, options=options, lowers=True)
 
 
@@ -150,7 +150,7 @@ def steps_in(*modules: ModuleType) -> tuple[Step, ...]:
 
 
 def _is_imported(step: Rule | Pass, module: ModuleType) -> bool:
-    """A step that a function of another module made is at home where it was given a name."""
+    """Say whether the module that defines the step's function also holds the step."""
     home = inspect.getmodule(step.function) or module
     return home is not module and any(item is step for item in vars(home).values())
 

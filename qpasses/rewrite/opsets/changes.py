@@ -40,8 +40,8 @@ def _changed(opset: int, *op_types: str) -> Callable[[Adapter], Adapter]:
 
 
 def _restated(b: Builder, **changes: Any) -> Replacement:
-    """The root again. The builder makes an input of each attribute that has become one."""
-    stated = {name: one.value for name, one in b.root.attributes.items()}
+    """Build the root again. The builder makes an input of each attribute that became one."""
+    stated = {name: attr.value for name, attr in b.root.attributes.items()}
     return b.multi(b.root.op_type, len(b.root.outputs), *b.root.inputs, **stated | changes)
 
 
@@ -49,8 +49,10 @@ def _restated(b: Builder, **changes: Any) -> Replacement:
 @_changed(13, "ReduceSum", "Split", "Squeeze", "Unsqueeze")
 @_changed(18, *(name for name in REDUCTIONS if name != "ReduceSum"))
 def _lists_become_inputs(b: Builder) -> Replacement | None:
-    lists = [one for one in b.root.attributes.values() if one.type == ir.AttributeType.INTS]
-    return _restated(b, **{one.name: list(one.value) or None for one in lists}) if lists else None
+    lists = [attr for attr in b.root.attributes.values() if attr.type == ir.AttributeType.INTS]
+    return (
+        _restated(b, **{attr.name: list(attr.value) or None for attr in lists}) if lists else None
+    )
 
 
 @_changed(9, "BatchNormalization")
@@ -104,7 +106,7 @@ def _scatter_is_renamed(b: Builder) -> Replacement:
 
 @_changed(11, "Resize")
 def _resize_states_its_coordinates(b: Builder) -> Replacement:
-    """The nearest pixel used to be the one below on an axis that grows, else the one above."""
+    """State the old rounding: to the pixel below on an axis that grows, else the one above."""
     x, scales, mode = operand(b.root), operand(b.root, 1), attribute(b.root, "mode")
 
     def resize(image: ir.Value, factors: ir.Value, nearest: str | None) -> ir.Value:
@@ -185,6 +187,6 @@ def _scale_is_per_channel(b: Builder) -> Replacement:
 
 @_changed(23, "QuantizeLinear")
 def _division_stays_float32(b: Builder) -> Replacement | None:
-    """It now divides in the type of its scale, which in float16 would change codes."""
+    """Keep dividing in float32. The scale's own type, if float16, would change codes."""
     is_float32 = operand(b.root, 1).dtype == ir.DataType.FLOAT
     return None if is_float32 else _restated(b, precision=ir.DataType.FLOAT)

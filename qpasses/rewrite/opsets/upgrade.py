@@ -126,7 +126,7 @@ def _adapt(editor: Editor, node: ir.Node, adapter: Adapter) -> None:
 
 
 def _settle_functions(editor: Editor, redefined: set[str]) -> None:
-    """A function shares its model's opset, so one that holds a redefined operator is inlined."""
+    """Inline the functions that hold a redefined operator, as they share the model's opset."""
     functions = editor.model.functions
 
     def is_affected(node: ir.Node) -> bool:
@@ -136,7 +136,9 @@ def _settle_functions(editor: Editor, redefined: set[str]) -> None:
 
     def affected_calls() -> list[ir.Node]:
         return [
-            one for one in editor.nodes() if one.op_identifier() in functions and is_affected(one)
+            node
+            for node in editor.nodes()
+            if node.op_identifier() in functions and is_affected(node)
         ]
 
     while calls := affected_calls():

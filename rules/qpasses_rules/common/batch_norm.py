@@ -10,7 +10,7 @@ from qpasses.rewrite import Array, Const, require
 def batch_norm_terms(
     norm: Node, channels: int, scale: Const, bias: Const, mean: Const, variance: Const
 ) -> tuple[Array, Array]:
-    """A BatchNormalization as a factor and a shift for each channel, in float64."""
+    """Give a BatchNormalization as a factor and a shift for each channel, in float64."""
     training = attribute(norm, "training_mode") or len(norm.outputs) > 1
     require(not training and scale.shape == (channels,), "it uses the batch's statistics")
     with np.errstate(all="ignore"):

@@ -40,7 +40,7 @@ class Padded:
 
 
 def total_pads(b: Builder, x: Padded) -> list[int]:
-    """The pads of the root, with the border added to them."""
+    """Give the pads of the root, with the border added to them."""
     explicit = attribute(b.root, "auto_pad") in ("NOTSET", "VALID")
     require(explicit and not attribute(b.root, "ceil_mode"), "the layer works out its own border")
     own = attribute(b.root, "pads") or [0] * len(x.border)

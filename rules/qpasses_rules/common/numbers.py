@@ -14,13 +14,13 @@ _TOLERANCE = 1e-6
 
 
 def number(value: Value | None) -> float | None:
-    """The value of a scalar constant, or of a vector of one."""
+    """Give the value of a scalar constant, or of a vector of one."""
     constant = Const.of(value)
     return float(constant.array.item()) if constant and is_single(value) else None
 
 
 def is_number(value: Value | None, expected: float) -> bool:
-    """Whether it is that number, as nearly as its type and seven digits can say it.
+    """Say whether it is that number, as nearly as its type and seven digits can tell.
 
     A whole number must be exact: a power of 2.000001 has no value below 0.
     """

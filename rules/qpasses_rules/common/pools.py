@@ -10,7 +10,7 @@ from qpasses.rewrite import Array
 
 
 def span(pool: Node) -> Array:
-    """The length of a window on each axis."""
+    """Give the length of a window on each axis."""
     dilations = np.array(attribute(pool, "dilations") or 1)
     lengths: Array = (np.array(attribute(pool, "kernel_shape")) - 1) * dilations + 1
     return lengths
@@ -21,7 +21,7 @@ def is_padded(pool: Node) -> bool:
 
 
 def window_fits(pool: Node) -> bool:
-    """onnxruntime still pools an image smaller than the window, which a convolution refuses.
+    """Say whether the image covers the window. onnxruntime pools a smaller one; Conv fails.
 
     An axis of unknown size may be that small, unless the padding alone makes room for the window.
     """

@@ -13,7 +13,7 @@ _CAST_OPSET = 13
 
 
 def compute(nodes: Sequence[ir.Node], runtime: Runtime) -> Sequence[list[Array] | None]:
-    """The results of each node, or None for one that onnxruntime cannot run."""
+    """Give the results of each node, or None for one that onnxruntime cannot run."""
     try:
         found = run_nodes(nodes, {}, runtime)
     except RunFailure:
@@ -27,7 +27,7 @@ def compute(nodes: Sequence[ir.Node], runtime: Runtime) -> Sequence[list[Array] 
 def run_nodes(
     nodes: Sequence[ir.Node], given: Mapping[ir.Value, Array], runtime: Runtime
 ) -> dict[ir.Value, Array]:
-    """The results of nodes that read constants, the given values and one another."""
+    """Give the results of nodes that read constants, the given values and one another."""
     (found,) = runtime.run(_model_of(nodes, given).SerializeToString(), [{}])
     return {value: found[_fetched(value)] for node in nodes for value in node.outputs}
 
@@ -44,12 +44,12 @@ def _model_of(nodes: Sequence[ir.Node], given: Mapping[ir.Value, Array]) -> onnx
         initializer=[onnx.numpy_helper.from_array(inputs[value], value.name) for value in inputs],
     )
     versions = {node.domain: node.version or 1 for node in nodes}
-    opsets = [onnx.helper.make_opsetid(*one) for one in ({"": _CAST_OPSET} | versions).items()]
+    opsets = [onnx.helper.make_opsetid(*pair) for pair in ({"": _CAST_OPSET} | versions).items()]
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
 
 def _fetch(value: ir.Value) -> onnx.NodeProto:
-    """A type that numpy lacks comes back as float32, which holds each of its values."""
+    """Make a value an output: as float32, which holds each value, if numpy lacks its type."""
     assert value.dtype is not None
     to = value.dtype if value.dtype.numpy().isbuiltin == 1 else ir.DataType.FLOAT
     return onnx.helper.make_node("Cast", [value.name or ""], [_fetched(value)], to=int(to))

@@ -8,12 +8,12 @@ from qpasses.rewrite import Builder
 
 
 def keeps_shape(b: Builder, x: Value) -> bool:
-    """Whether the root's result certainly has the shape of `x`."""
+    """Say whether the root's result certainly has the shape of `x`."""
     return same_dims(x, b.root.outputs[0])
 
 
 def constant_target(before: Dims | None, after: Dims) -> list[int] | None:
-    """A Reshape target in numbers: 0 copies the size at that place, and -1 takes what is left.
+    """Spell a Reshape target in numbers: 0 copies a size, and -1 takes what is left.
 
     A -1 beside a size that may be 0 could not be worked out for an empty tensor.
     """
@@ -26,14 +26,14 @@ def constant_target(before: Dims | None, after: Dims) -> list[int] | None:
 
 
 def spell_size(size: Dim, from_here: Dims) -> int:
-    """How a target asks for the size, given the input's sizes from that axis on."""
+    """Spell one size of a target, given the input's sizes from that axis on."""
     if isinstance(size, int) and size > 0:
         return size
     return 0 if from_here[:1] == (size,) else -1
 
 
 def reshape_to(b: Builder, x: Value, after: Dims) -> Value | None:
-    """`x` in the given shape, in one node at most, which reads no other computed value."""
+    """Give `x` this shape, in one node at most, which reads no other computed value."""
     before = dims(x)
     if before == after:
         return x
@@ -49,7 +49,7 @@ def reshape_to(b: Builder, x: Value, after: Dims) -> Value | None:
 
 
 def _added_ones(short: Dims, long: Dims) -> list[int] | None:
-    """The axes of `long` to leave out, if leaving out ones gives `short`."""
+    """Give the axes of `long` to leave out, if leaving out ones gives `short`."""
     rest, axes = list(short), []
     for axis, size in enumerate(long):
         if rest and rest[0] == size:

@@ -86,7 +86,7 @@ def drop_plus_float_zero(b: Builder, x: Value, zero: Zeros) -> Value:
 
 
 def _may_divide_by(zero: Value) -> bool:
-    """Whether a zero could keep its sign all the way to a division."""
+    """Say whether a zero could keep its sign all the way to a division."""
     pending, seen = [zero], set()
     while pending:
         for reader, position in pending.pop().uses():

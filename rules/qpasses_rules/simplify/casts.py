@@ -19,7 +19,7 @@ _FLOATS = {
 
 
 def holds(wide: DataType, narrow: DataType) -> bool:
-    """Whether a Cast from `narrow` to `wide` keeps every value."""
+    """Say whether a Cast from `narrow` to `wide` keeps every value."""
     if narrow == DataType.BOOL:
         return wide == narrow or wide in _FLOATS or wide.is_integer()
     if narrow.is_integer() and wide.is_integer():

@@ -10,14 +10,14 @@ _MAX_DEPTH = 6
 
 
 def may_hold_codes(constant: Const) -> bool:
-    """Whether a constant could be a quantized weight or bias rather than a single number."""
+    """Say whether a constant could be a quantized weight or bias rather than a single number."""
     if constant.size <= 1 or constant.dtype in (DataType.BOOL, DataType.STRING):
         return False
     return constant.dtype.bitwidth <= (32 if constant.dtype.is_integer() else 8)
 
 
 def widens_codes(node: Node) -> bool:
-    """Whether the node turns codes into floats, or into wider integers."""
+    """Say whether the node turns codes into floats, or into wider integers."""
     source, result = Const.of(operand(node)), node.outputs[0]
     if source is None or result.dtype is None or not may_hold_codes(source):
         return False
@@ -29,7 +29,7 @@ def widens_codes(node: Node) -> bool:
 
 
 def spreads_codes(node: Node, size: float, freed: float) -> bool:
-    """Whether results of this size spread out packed codes or blocked scales, however few."""
+    """Say whether results of this size spread out packed codes or blocked scales, however few."""
     if (source := Const.of(operand(node))) is None:
         return False
     if node.op_type == "Gather" and source.dtype.is_floating_point():

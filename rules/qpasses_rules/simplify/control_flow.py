@@ -15,7 +15,9 @@ def inline_constant_if(b: Builder, condition: Const) -> list[Value | None]:
     """Replace an If with a constant condition by the branch it takes, under fresh names."""
     inner = {node.name for node in walk([b.root])}
     require(inner.isdisjoint(b.options.keep), "a node within it is kept")
-    draws = (not RANDOM.isdisjoint(node.op_type for node in walk(one)) for one in subgraphs(b.root))
+    draws = (
+        not RANDOM.isdisjoint(node.op_type for node in walk(body)) for body in subgraphs(b.root)
+    )
     require(not all(draws), "validation could not tell whose random numbers remain")
     taken = "else_branch" if condition.is_all(False) else "then_branch"
     return inline_branch(b, attribute(b.root, taken))

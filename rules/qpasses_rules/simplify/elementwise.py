@@ -39,7 +39,7 @@ class Elementwise:
 def _recomputed(
     b: Builder, value: Value, absorb: Callable[[Value], Value | None], depth: int = 0
 ) -> Value | None:
-    """The same arithmetic on operands that `absorb` supplies, if it supplies them all."""
+    """Give the same arithmetic on operands that `absorb` supplies, if it supplies them all."""
     if (absorbed := absorb(value)) is not None:
         return absorbed
     if depth == _MAX_DEPTH or (step := Elementwise.of(value)) is None:
@@ -104,7 +104,7 @@ def drop_implied_expand(editor: Editor) -> None:
 
 
 def _unexpanded(expand: Node, b: Builder) -> Value:
-    inputs = (operand(expand) if one in expand.outputs else one for one in b.root.inputs)
+    inputs = (operand(expand) if value in expand.outputs else value for value in b.root.inputs)
     result = b.like_root(*inputs)
     require(keeps_shape(b, result), "the Expand may shape the result")
     return result

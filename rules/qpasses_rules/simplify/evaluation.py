@@ -106,7 +106,7 @@ _EVALUATORS: dict[str, Evaluator] = {
 
 
 def evaluate(node: Node) -> list[Array] | None:
-    """The results of a node on constants, of known shapes; None if numpy cannot be trusted."""
+    """Compute a node on constants, of known shapes; None if numpy cannot be trusted."""
     if (evaluator := _EVALUATORS.get(node.op_type)) is None or "broadcast" in node.attributes:
         return None
     operands = filter(None, map(Const.of, node.inputs))

@@ -84,11 +84,15 @@ def _fold_on_runtime(editor: Editor, nodes: Sequence[Node]) -> None:
 
 
 def _with_half_chains(editor: Editor, nodes: list[Node], allowance: Allowance) -> list[Node]:
-    """The nodes, and the small 16-bit arithmetic that needs only their results and constants."""
+    """Add to the nodes the small 16-bit arithmetic that needs only them and constants."""
     chained = dict.fromkeys(filter(_computes_halves, nodes))
     for node in editor.nodes() if chained else ():
-        sources = [one.producer() for one in node.inputs if one is not None and not Const.of(one)]
-        follows = sources and all(one in chained for one in sources) and _computes_halves(node)
+        sources = [
+            value.producer() for value in node.inputs if value is not None and not Const.of(value)
+        ]
+        follows = (
+            sources and all(source in chained for source in sources) and _computes_halves(node)
+        )
         if follows and _is_computable(editor, node) and allowance.grants(result_bytes(node)):
             chained[node] = None
     return list(dict.fromkeys([*nodes, *chained]))

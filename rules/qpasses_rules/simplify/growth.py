@@ -32,7 +32,7 @@ class Allowance:
         self._model = model
 
     def grants(self, added: float) -> bool:
-        """Whether a fold may add this much constant data. If so, the room shrinks."""
+        """Say whether a fold may add this much constant data. If so, the room shrinks."""
         growth = added - _NODE_BYTES
         if growth <= 0:
             return True
@@ -51,12 +51,12 @@ class Allowance:
 
 
 def result_bytes(node: Node) -> float:
-    """The most that the node's results can take; infinite if that is unknown."""
+    """Give the most that the node's results can take; infinite if that is unknown."""
     return sum(_most_bytes(node, value) for value in node.outputs)
 
 
 def freed_bytes(node: Node, will_fold: Callable[[Node], bool]) -> float:
-    """What folding the node frees of its inputs, once their other readers have had their part."""
+    """Count what folding the node frees of its inputs, less their other readers' shares."""
     freed = 0.0
     for constant in filter(None, map(Const.of, set(node.inputs))):
         value, size = constant.value, constant.tensor.nbytes
@@ -71,7 +71,7 @@ def freed_bytes(node: Node, will_fold: Callable[[Node], bool]) -> float:
 
 
 def is_cheap_to_replace(constant: Const) -> bool:
-    """Whether a changed copy would take the constant's place in the file, or be small.
+    """Say whether a changed copy would take the constant's place in the file, or be small.
 
     A quantized weight is never stored twice.
     """

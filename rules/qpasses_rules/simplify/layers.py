@@ -42,7 +42,7 @@ class Layer:
         return self.weight.shape[1 if is_gemm and not attribute(self.node, "transB") else 0]
 
     def per_channel(self, constant: Const) -> Array | None:
-        """One number per output channel, if that is how the constant broadcasts."""
+        """Give one number per output channel, if that is how the constant broadcasts."""
         count = len(self.weight.shape)
         shape = (1,) * (count - len(constant.shape)) + constant.shape
         if len(shape) > count or shape[1] != constant.size or shape[1] not in (1, self.channels):
@@ -61,7 +61,7 @@ class Layer:
 
 
 def _rescaled(b: Builder, layer: Layer, factor: Array | None, shift: Array | None) -> Value:
-    """The layer that gives `result * factor + shift`. Gemm's beta applies to its old bias only."""
+    """Build the layer that gives `result * factor + shift`. Gemm's beta is for its old bias."""
     node, dtype = layer.node, layer.weight.dtype
     require(is_read_once(layer.value), "the layer has other readers")
     # onnxruntime quantizes the weight of a float layer that it finds right between quantizers.

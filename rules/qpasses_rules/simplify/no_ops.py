@@ -37,7 +37,9 @@ def drop_slice(b: Builder, x: Value) -> Value:
     """Remove a Slice that takes every element, forwards."""
     taken, shape = known(windows(b.root), "the bounds are unknown"), dims(x) or ()
     require(keeps_shape(b, x), "the shape may change")
-    require(all(one.step > 0 or shape[one.axis] == 1 for one in taken), "it reverses an axis")
+    require(
+        all(window.step > 0 or shape[window.axis] == 1 for window in taken), "it reverses an axis"
+    )
     return x
 
 

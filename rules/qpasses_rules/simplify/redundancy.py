@@ -46,7 +46,7 @@ def merge_duplicate_constants(editor: Editor) -> None:
             if value in summed and not constant.is_all(0):
                 continue
             earlier = lookalikes[_fingerprint(constant)]
-            if twin := next((one for one in earlier if _same_bytes(one, constant)), None):
+            if twin := next((other for other in earlier if _same_bytes(other, constant)), None):
                 editor.forward(value, twin.value)
             else:
                 earlier.append(constant)
@@ -70,7 +70,7 @@ def merge_common_subexpressions(editor: Editor) -> None:
 
 def _summed_zero_points(nodes: Sequence[Node]) -> set[Value | None]:
     found = set()
-    for node in (one for one in nodes if one.op_type == "ReduceSum"):
+    for node in (node for node in nodes if node.op_type == "ReduceSum"):
         source = operand(node)
         while (mover := source.producer()) and definition(mover).has(Trait.MOVES_DATA):
             source = operand(mover)
@@ -85,7 +85,7 @@ def _results_of(node: Node, _: Builder) -> Sequence[Value]:
 
 
 def _chunks(constant: Const, length: int) -> Iterator[bytes]:
-    """The bytes piece by piece, so that a weight on disk is read no further than need be."""
+    """Yield the bytes piece by piece, so that a weight is read no further than need be."""
     tensor = constant.tensor
     if isinstance(tensor, FileTensor):
         return (tensor.read(start, length) for start in range(0, tensor.nbytes, length))

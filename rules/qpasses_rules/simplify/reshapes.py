@@ -30,7 +30,7 @@ def reshape_by_constant(b: Builder, x: Value, target: Computed) -> Value:
 
 
 def _around_minus_one(reshape: Node) -> list[int] | None:
-    """The target with its own -1 kept, which then fails on just the inputs it failed on."""
+    """Give the target with its own -1 kept, which then fails on just the inputs it failed on."""
     before, asked = dims(operand(reshape)) or (), requested_shape(operand(reshape, 1)) or ()
     sizes = [size for size in asked if size is not None]
     if len(sizes) < len(asked) or -1 not in sizes:
@@ -72,8 +72,10 @@ def _spreads_attention_mask(root: Node, x: Reshaped) -> bool:
     if not x.source.is_graph_input() or len(dims(x.source) or ()) != 2:
         return False
     readers = list(root.successors())
-    readers += [after for one in readers if one.op_type == "Cast" for after in one.successors()]
-    return any(one.op_type == "Sub" and Const.of(one.inputs[0]) for one in readers)
+    readers += [
+        after for reader in readers if reader.op_type == "Cast" for after in reader.successors()
+    ]
+    return any(reader.op_type == "Sub" and Const.of(reader.inputs[0]) for reader in readers)
 
 
 @rule(any_of("Range"), numerics=EXACT)
@@ -82,7 +84,9 @@ def range_of_scalars(b: Builder) -> Value:
 
     onnxruntime computes with either, but refuses the vector once all three inputs are constant.
     """
-    vectors = {one.value: one for one in map(Const.of, b.root.inputs) if one and one.shape == (1,)}
+    vectors = {
+        part.value: part for part in map(Const.of, b.root.inputs) if part and part.shape == (1,)
+    }
     require(vectors, "no input is a constant vector")
     scalars: dict[Value | None, Value] = {
         value: b.constant(constant.array.reshape(())) for value, constant in vectors.items()

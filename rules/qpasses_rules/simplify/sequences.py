@@ -28,7 +28,7 @@ class Listed:
 
 
 def _index(position: Value | None, default: int, limit: int, length: int) -> int:
-    """A position from `-length` up to `limit`, counted from the front."""
+    """Give a position from `-length` up to `limit`, counted from the front."""
     index = default
     if position is not None:
         index = int(known(Const.of(position), "the position is not constant").array.item())

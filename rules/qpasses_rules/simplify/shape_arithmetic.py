@@ -45,7 +45,7 @@ def share_shape_arithmetic(editor: Editor) -> None:
 
 
 def _elements(node: Node) -> Dims | None:
-    """The contents of the node's only result."""
+    """Give the contents of the node's only result."""
     if node.graph is None or len(node.outputs) != 1 or node.outputs[0].dtype not in TRACKED_TYPES:
         return None
     elements = contents(node.outputs[0])
@@ -58,7 +58,7 @@ def _constant(elements: Dims, b: Builder) -> Value:
 
 
 def _rebuilt(editor: Editor, node: Node, elements: Dims, at_hand: dict[Hashable, Value]) -> Value:
-    """The node's result, or a Concat in its place if that frees the node before it."""
+    """Give the node's result, or a Concat in its place if that frees the node before it."""
     value = node.outputs[0]
     if node.op_type == "Concat" or value.dtype != DataType.INT64 or dims(value) != (len(elements),):
         return value

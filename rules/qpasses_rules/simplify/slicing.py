@@ -40,7 +40,9 @@ def _constant_windows(node: Node) -> list[Window] | None:
 def merge_slices(b: Builder, x: Value, first: Node) -> Value:
     """Slice once where two nodes did."""
     require(is_read_once(first.outputs[0]), "the first Slice has other readers")
-    inner, outer = (known(_constant_windows(one), "a bound is dynamic") for one in (first, b.root))
+    inner, outer = (
+        known(_constant_windows(node), "a bound is dynamic") for node in (first, b.root)
+    )
     merged = {window.axis: window for window in inner}
     for window in outer:
         if earlier := merged.get(window.axis):
@@ -53,7 +55,7 @@ def merge_slices(b: Builder, x: Value, first: Node) -> Value:
 
 
 def _composed(first: Window, second: Window) -> Window | None:
-    """One window for two on an axis of any size, where both go forwards from the front."""
+    """Join two windows on an axis of any size, where both go forwards from the front."""
     match first[1:], second[1:]:
         case (int(offset), int(limit), 1), (int(start), int(end), int(step)):
             if min(offset, start) < 0 or step < 0 or max(offset, start) >= TO_THE_END:

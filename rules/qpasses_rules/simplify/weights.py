@@ -7,7 +7,7 @@ from qpasses.rewrite import Array, Builder, require
 
 
 def stored(b: Builder, array: Array, dtype: DataType) -> Value:
-    """The array as a constant. Declines if it leaves the normal range of the type."""
+    """Add the array as a constant; decline if it leaves the normal range of the type."""
     largest = np.abs(array).max(initial=0)
     require(largest <= dtype.max, "a new weight or bias would not be finite")
     require(not 0 < largest < dtype.tiny, "a new weight or bias would underflow")
