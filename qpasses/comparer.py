@@ -21,9 +21,7 @@ from qpasses.runtime.client import RunFailure, Runtime, Session
 from qpasses.runtime.messages import Sample
 from qpasses.samples.given import GivenSamples
 from qpasses.validation.baseline import samples_for
-from qpasses.verifier import Verification
-from qpasses.verifier import _narrowed as narrowed
-from qpasses.verifier import _survey as survey
+from qpasses.verifier import Verification, narrowed, survey
 
 _GENERATED = "The inputs were generated. Real ones, given with --inputs, may tell another story."
 

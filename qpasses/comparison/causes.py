@@ -102,7 +102,7 @@ def _activation(array: Array, grid: Grid, axis: int) -> _Source:
         evidence = f"the range is {low:.3g} to {high:.3g}, but no value is beyond ±{widest:.3g}"
         return _Source(rounding / power, Cause("too wide a range", evidence))
     if widest > _OUTLIER_RATIO * typical and array.size >= _MIN_ROWS * len(peaks):
-        evidence = f"channel {peaks.argmax()} reaches {widest:.3g}, and most {typical:.3g}"
+        evidence = f"channel {peaks.argmax()} reaches {widest:.4g}, a typical one {typical:.2g}"
         return _Source(rounding / power, Cause("an outlier channel", evidence))
     return _Source(rounding / power)
 
@@ -138,9 +138,7 @@ def _weight(layer: Node, program: Program) -> _Source:
     peaks, power = _channels(codes, axis)
     rounding, typical = 1 / 12 / power if power else math.inf, np.median(peaks)
     if is_per_tensor and peaks.max() > _UNEVEN_RATIO * typical:
-        evidence = (
-            f"one scale serves all channels: most reach {typical:.0f} steps, one {peaks.max():.0f}"
-        )
+        evidence = f"a typical channel spans {typical:.0f} of its {peaks.max():.0f} steps"
         return _Source(rounding, Cause("a per-tensor weight", evidence))
     if peaks.max() <= 16:
         return _Source(rounding, _few_bits(math.ceil(math.log2(np.ptp(codes) + 2))))

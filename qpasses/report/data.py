@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from qpasses.graph.constants import is_constant
 from qpasses.graph.operators import operator
 from qpasses.graph.structure import walk
+from qpasses.graph.text import _attribute as attribute_text
 from qpasses.graph.text import operand_text
 from qpasses.rewrite.observer import Change, Observer
 from qpasses.rewrite.target import Analysis
@@ -57,13 +59,18 @@ class Recorder(Observer):
 
 def _sketch(nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> Report:
     return {
-        "nodes": [
-            {
-                "op": node.op_type,
-                "inputs": [operand_text(value) for value in node.inputs if value is not None],
-                "outputs": [value.name for value in node.outputs],
-            }
-            for node in nodes[-_MAX_SKETCHED_NODES:]
-        ],
+        "nodes": [_sketched(node) for node in nodes[-_MAX_SKETCHED_NODES:]],
         "results": [operand_text(value) for value in results],
+    }
+
+
+def _sketched(node: ir.Node) -> Report:
+    operands = [(at, value) for at, value in enumerate(node.inputs) if value is not None]
+    stated = (one for one in node.attributes.values() if one.type != ir.AttributeType.GRAPH)
+    return {
+        "op": node.op_type,
+        "inputs": [value.name for _, value in operands if not is_constant(value)],
+        "constants": {str(at): operand_text(value) for at, value in operands if is_constant(value)},
+        "attributes": {attribute.name: attribute_text(attribute) for attribute in stated},
+        "outputs": [value.name for value in node.outputs],
     }

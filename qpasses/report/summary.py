@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import NamedTuple
 
+from qpasses.plain import printable
 from qpasses.report.data import Report
+
+_BOILERPLATE = re.compile(r"^/|_output_0")
 
 
 class Row(NamedTuple):
     label: str
     before: str
     after: str
+
+
+def heading(report: Report) -> Row:
+    if "target" in report:
+        return Row(f"target {report['target']}", "before", "after")
+    return Row("", "reference" if "outputs" in report else "original", "candidate")
 
 
 def totals(report: Report) -> list[Row]:
@@ -62,16 +72,36 @@ def remarks(report: Report) -> list[str]:
         found.append(
             f"onnxruntime runs {stranded} quantized layers in float: try --target onnxruntime."
         )
-    if timing := report.get("benchmark"):
-        found.append(_speed(timing))
-    return found
+    return [*found, *report.get("remarks", ()), *report.get("validation", {}).get("notes", ())]
 
 
-def _speed(timing: Report) -> str:
+def speed(report: Report) -> list[str]:
+    """Give a sentence for the timing, or one for each step of a decoder."""
+    if not (timing := report.get("benchmark")):
+        return []
+    steps = timing.get("steps", ())
+    return [_speed(f"Speed, {step['name']}", step) for step in steps] or [_speed("Speed", timing)]
+
+
+def _speed(title: str, timing: Report) -> str:
     if "error" in timing:
         return f"The models could not be timed: {timing['error']}"
     shapes = ", ".join(f"{name} {shape}" for name, shape in list(timing["shapes"].items())[:2])
+    spread = "{low:.2f} to {high:.2f} in the middle half of {rounds} rounds".format(**timing)
     return (
-        "Speed: {speedup:.2f}x ({low:.2f} to {high:.2f} in the middle half of {rounds} rounds), "
-        "{before_ms:.3g} ms to {after_ms:.3g} ms, on {}.".format(shapes or "no inputs", **timing)
+        f"{title}: {timing['speedup']:.2f}x ({spread}), {milliseconds(timing)}, "
+        f"on {shapes or 'no inputs'}."
     )
+
+
+def milliseconds(timing: Report) -> str:
+    times = (timing["before_ms"], timing["after_ms"])
+    return " to ".join(f"{time:,.0f} ms" if time >= 100 else f"{time:.3g} ms" for time in times)
+
+
+def shortened(name: str, most: int) -> str:
+    """Cut a name down to its end, where exporters put what tells layers apart."""
+    name = printable(name)
+    if len(name) > most:
+        name = _BOILERPLATE.sub("", name) or name
+    return name if len(name) <= most else f"...{name[3 - most :]}"

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Mapping
 
 from qpasses.plain import printable
-from qpasses.report import summary
+from qpasses.report import accuracy, summary
 from qpasses.report.data import Report
 
-_WIDTH = 80
-_MAX_OPERATORS = 6
+_WIDTH, _TABLE_WIDTH, _CELL_WIDTH, _HARM_WIDTH = 80, 72, 10, 11
+_MAX_OPERATORS, _MAX_OUTPUTS, _MAX_LAYERS, _MAX_QUANTIZED_LAYERS = 6, 3, 5, 3
 _MAX_RULE_LINES = 4
 _BOLD, _GREEN, _RED, _YELLOW = "1", "1;32", "1;31", "1;33"
-_VERDICT_STYLES = {"exact": _GREEN, "close": _GREEN, "failed": _RED}
+_VERDICT_STYLES = {"exact": _GREEN, "close": _GREEN, "met": _GREEN, "failed": _RED, "missed": _RED}
 
 
 def render(report: Report, color: bool = False) -> str:
@@ -21,24 +22,56 @@ def render(report: Report, color: bool = False) -> str:
 
     lines = []
     if rows := _rows(report):
-        title = f"target {report['target']}" if "target" in report else ""
-        heading = summary.Row(title, "before", "after")
-        lines += [styled(_aligned(heading), _BOLD), *map(_aligned, rows)]
+        lines += [styled(_aligned(summary.heading(report)), _BOLD), *map(_aligned, rows)]
     if "rules" in report:
-        lines += _wrapped(f"Rules: {_applied(report)}", max_lines=_MAX_RULE_LINES)
-    for sentence in (*summary.blockers(report), *summary.remarks(report)):
+        most = _MAX_RULE_LINES // 2 if "outputs" in report else _MAX_RULE_LINES
+        lines += _wrapped(f"Rules: {_counted(report['rules']) or 'none applied'}", max_lines=most)
+    if report.get("forms"):
+        lines += _wrapped(f"Layers: {_counted(report['forms'])}")
+    for title, *entries in filter(None, (_outputs(report), _layers(report))):
+        lines += [styled(title, _BOLD), *entries]
+    for sentence in (*summary.blockers(report), *summary.remarks(report), *summary.speed(report)):
         lines += _wrapped(sentence)
-    if verdict := report.get("validation"):
-        status = verdict["status"]
+    for title, status, grounds in accuracy.verdicts(report):
         # A failure's cause goes to stderr, and is not said twice.
-        grounds = "" if "error" in report else f"; {verdict['summary']}"
-        text = "\n".join(_wrapped(f"Validation: {status}{grounds}."))
+        is_told = "error" in report and title == "Validation" and status not in ("exact", "close")
+        text = "\n".join(_wrapped(f"{title}: {status}{'' if is_told else f'; {grounds}'}."))
         lines.append(text.replace(status, styled(status, _VERDICT_STYLES.get(status, _YELLOW)), 1))
     return "\n".join(lines)
 
 
+def _outputs(report: Report) -> list[str]:
+    if not (outputs := accuracy.ranked_outputs(report)):
+        return []
+    header, *rows = accuracy.output_table(outputs[:_MAX_OUTPUTS])
+    width = _TABLE_WIDTH - _CELL_WIDTH * (len(header) - 1)
+    lines = [
+        f"{summary.shortened(name, width):<{width}}"
+        + "".join(f"{cell:>{_CELL_WIDTH}}" for cell in cells).rstrip()
+        for name, *cells in (header, *rows)
+    ]
+    hidden = len(outputs) - len(rows)
+    return [*lines, *([f"  and {hidden} more"] if hidden else []), *accuracy.oddities(report)]
+
+
+def _layers(report: Report) -> list[str]:
+    if not (layers := report.get("layers")):
+        return []
+    shown = layers[: _MAX_QUANTIZED_LAYERS if "forms" in report else _MAX_LAYERS]
+    lines = [f"Most harmful of {len(layers):,} layers, by the outputs with each one's error alone"]
+    for layer in shown:
+        harm = accuracy.harm(layer)
+        form = f" ({layer['form']})" if "form" in layer else ""
+        name = summary.shortened(layer["node"], _WIDTH - _HARM_WIDTH - 2 - len(form))
+        lines.append(f"{harm:>{_HARM_WIDTH}}  {name}{printable(form)}")
+        if why := accuracy.explanation(layer):
+            indent = " " * (_HARM_WIDTH + 4)
+            lines += (indent + line for line in textwrap.wrap(printable(why), _WIDTH - len(indent)))
+    return lines
+
+
 def _rows(report: Report) -> list[summary.Row]:
-    changed = summary.changed_operators(report)
+    changed = [] if "outputs" in report else summary.changed_operators(report)
     rows = [row._replace(label=f"  {row.label}") for row in changed[:_MAX_OPERATORS]]
     if hidden := len(changed) - len(rows):
         rows.append(summary.Row(f"  and {hidden} more", "", ""))
@@ -50,10 +83,8 @@ def _aligned(row: summary.Row) -> str:
     return f"{printable(row.label):<42.42}{row.before:>15}{row.after:>15}".rstrip()
 
 
-def _applied(report: Report) -> str:
-    return (
-        ", ".join(f"{name} {times:,}" for name, times in report["rules"].items()) or "none applied"
-    )
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {times:,}" for name, times in counts.items())
 
 
 def _wrapped(text: str, max_lines: int | None = None) -> list[str]:

@@ -1,0 +1,93 @@
+"""The words and tables for how far the outputs moved, which the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from qpasses.metrics import MAX_DB
+from qpasses.plain import printable
+from qpasses.report.data import Report
+
+
+class Verdict(NamedTuple):
+    title: str
+    status: str
+    grounds: str
+
+
+def decibels(snr: float) -> str:
+    return "equal" if snr >= MAX_DB else f"{snr:.1f} dB"
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "kl": ("KL", "{:.3g}".format),
+    "snr_db": ("SNR", decibels),
+    "cosine": ("cosine", "{:.5f}".format),
+    "top1": ("top-1", "{:.1%}".format),
+    "equal": ("equal", "{:.1%}".format),
+}
+
+
+def verdicts(report: Report) -> Iterator[Verdict]:
+    if validation := report.get("validation"):
+        yield Verdict("Validation", validation["status"], validation["summary"])
+    if budget := report.get("budget"):
+        limits = [f"an SNR of at least {budget['min_snr']:g} dB"] if "min_snr" in budget else []
+        limits += [f"a KL of at most {budget['max_kl']:g}"] if "max_kl" in budget else []
+        status = "missed" if "error" in report else "met"
+        yield Verdict(
+            "Budget", status, f"it asks for {' and '.join(limits)} {measured_on(report)}".strip()
+        )
+
+
+def measured_on(report: Report) -> str:
+    samples = report.get("samples")
+    count, kind = (samples["held_out"], "held-out ") if isinstance(samples, dict) else (samples, "")
+    return f"on {count:,} {kind}sample{'s' * (count != 1)}" if count else ""
+
+
+def ranked_outputs(report: Report) -> list[Report]:
+    """Put a language model's logits first, and then the worst."""
+
+    def rank(output: Report) -> tuple[float, float]:
+        snr = output["snr_db"]
+        return -output.get("kl", -1), MAX_DB + output.get("equal", 1) if snr is None else snr
+
+    return sorted(report.get("outputs", ()), key=rank)
+
+
+def output_table(outputs: Sequence[Report]) -> list[list[str]]:
+    """Give a header, and a row for each output, with the columns that some output has."""
+    keys = [key for key in _COLUMNS if any(output.get(key) is not None for output in outputs)]
+
+    def cell(output: Report, key: str) -> str:
+        return "" if output.get(key) is None else _COLUMNS[key][1](output[key])
+
+    rows = ([output["name"], *(cell(output, key) for key in keys)] for output in outputs)
+    return [["output", *(_COLUMNS[key][0] for key in keys)], *rows]
+
+
+def oddities(report: Report) -> Iterator[str]:
+    """Say what the figures alone would hide, for the first output that it applies to."""
+    for key, sentence in (
+        ("non_finite", "Output '{}' has {:,} new NaNs or infinities."),
+        ("shape_mismatches", "Output '{}' has another shape in {:,} of the samples."),
+    ):
+        if odd := next((output for output in report.get("outputs", ()) if key in output), None):
+            yield sentence.format(printable(odd["name"]), odd[key])
+
+
+def harm(layer: Report) -> str:
+    """Spell what a layer's error alone does to the outputs. A tilde marks an estimate."""
+    about = "~" if layer.get("estimated") else ""
+    if layer.get("kl") is not None:
+        return f"KL {about}{layer['kl']:.2g}"
+    return about + decibels(layer["snr_db"]) if layer["snr_db"] < MAX_DB else "0"
+
+
+def explanation(layer: Report) -> str:
+    parts = [f"{layer['cause']}: {layer['evidence']}"] if layer.get("cause") else []
+    if span := layer.get("span"):
+        parts.append(f"taken as one with {span - 1} more, since no value between them matches")
+    return "; ".join(parts)
