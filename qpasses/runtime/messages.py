@@ -51,6 +51,8 @@ class Load(NamedTuple):
     """How long one run may take."""
     capped: bool = False
     """Its tensors may take `MEMORY_CAP` bytes, shared with the other capped models."""
+    deployed: bool = False
+    """Load it with the runtime's optimizer and allocators as a user gets them."""
     timed: bool = False
     """Load it with the runtime's defaults, and answer each sample with `SECONDS` alone."""
 

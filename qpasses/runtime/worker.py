@@ -86,6 +86,9 @@ def _options(load: Load) -> Any:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         return options
     options.intra_op_num_threads = 1 if load.serial else min(os.cpu_count() or 1, _MAX_THREADS)
+    if load.deployed:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        return options
     # An arena keeps memory for the next run, and reuse plans trust stale declared shapes.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
     entries = {

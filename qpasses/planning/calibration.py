@@ -1,0 +1,172 @@
+"""Observe values on the samples. The graph itself reduces them, so little leaves the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import ceil
+
+import numpy as np
+import onnx_ir as ir
+
+from qpasses import progress
+from qpasses.graph.constants import Array
+from qpasses.graph.names import Names
+from qpasses.graph.sizes import rank
+from qpasses.graph.structure import defined_in, graphs, subgraphs, walk
+from qpasses.inference.engine import Inference
+from qpasses.model.normalize import to_ir
+from qpasses.model.stored import StoredModel, read
+from qpasses.options import Options
+from qpasses.planning.problem import Statistics, Tap
+from qpasses.planning.trials import Loaded
+from qpasses.rewrite.builder import Builder
+from qpasses.runtime.client import Runtime
+from qpasses.runtime.messages import Sample
+
+_LEAST_ROWS, _MOST_ROWS, _MOST_PEAKS = 256, 2048, 64
+_PEAK, _LOW, _HIGH, _COUNT = _EXTRA_ROWS = range(-4, 0)
+"""A tap gives its picked rows, and then these."""
+_GOLDEN = (5**0.5 - 1) / 2
+_FLOAT = ir.DataType.FLOAT
+
+
+def calibrate(
+    stored: StoredModel,
+    taps: Sequence[Tap],
+    measured: Sequence[ir.Value],
+    samples: Sequence[Sample],
+    runtime: Runtime,
+) -> tuple[dict[Tap, Statistics], dict[ir.Value, int]]:
+    """Give the statistics of the taps, and the sizes of `measured` in the first sample.
+
+    All rows that are kept take no more room than the model, unless it is very small.
+    """
+    kept = stored.size // (4 * sum(tap.channels for tap in taps) + 1)
+    kept = min(max(kept, _LEAST_ROWS), _MOST_ROWS)
+    picked = ceil(kept / len(samples))
+    tapped = _Tapped(to_ir(stored), picked)
+    outputs = {tap: name for tap in taps if (name := tapped.summary(tap))}
+    counters = {value: tapped.size(value) for value in measured}
+    tallies, sizes = {tap: _Tally(picked, kept) for tap in outputs}, dict[ir.Value, int]()
+    with Loaded(tapped.stored(), runtime, [*outputs.values(), *counters.values()]) as loaded:
+        for number, sample in enumerate(progress.counted(samples, "calibrating")):
+            # Multiples of the golden ratio spread evenly, and fall in step with no image's width.
+            places = (np.arange(picked) + number * picked) * _GOLDEN % 1
+            results = loaded.run({**sample, tapped.places.name or "": places})
+            sizes = sizes or {value: int(results[name]) for value, name in counters.items()}
+            for tap, name in outputs.items():
+                tallies[tap].add(results[name], number)
+    return {tap: tally.statistics() for tap, tally in tallies.items() if tally.runs}, sizes
+
+
+@dataclass
+class _Tally:
+    picked: int
+    kept: int
+    runs: int = 0
+    count: float = 0.0
+    rows: list[Array] = field(default_factory=list)
+    peaks: list[Array] = field(default_factory=list)
+    extremes: Array | None = None
+    stride: int = 1
+    """Rows are kept from every so many samples."""
+
+    def add(self, summaries: Array, number: int) -> None:
+        """Take in one run: a summary for each time that it computed the value."""
+        summaries = summaries.reshape(-1, self.picked + len(_EXTRA_ROWS), summaries.shape[-1])
+        summaries = summaries[(summaries[:, _COUNT, 0] > 0) & np.isfinite(summaries).all((1, 2))]
+        if not len(summaries):
+            return
+        self.runs += 1
+        self.count += float(summaries[:, _COUNT, 0].sum())
+        ends = np.concatenate([summaries[:, _LOW], summaries[:, _HIGH]])
+        ends = ends if self.extremes is None else np.concatenate([ends, self.extremes])
+        self.extremes = np.stack([ends.min(0), ends.max(0)])
+        peaks = [*self.peaks, *summaries[:, _PEAK].copy()]
+        self.peaks = sorted(peaks, key=lambda row: -float(row @ row))[:_MOST_PEAKS]
+        if number % self.stride == 0 or not self.rows:
+            turns = np.arange(min(self.picked, int(summaries[:, _COUNT, 0].sum())))
+            self.rows.append(summaries[(turns + number) % len(summaries), turns])
+        if len(self.rows) > self.kept:
+            self.rows, self.stride = self.rows[::2], 2 * self.stride
+
+    def statistics(self) -> Statistics:
+        assert self.extremes is not None
+        rows, self.rows = np.concatenate(self.rows), []
+        low, high = self.extremes
+        return Statistics(rows, np.stack(self.peaks), low, high, self.count / self.runs)
+
+
+class _Tapped:
+    """A copy of the model, which gains an output for each thing that is asked of it."""
+
+    def __init__(self, model: ir.Model, picked: int) -> None:
+        self._model, self._picked = model, picked
+        self._values = {v.name: v for graph in graphs(model.graph) for v in defined_in(graph)}
+        nodes = list(walk(model.graph))
+        self._owners = {body: node for node in nodes for body in subgraphs(node)}
+        self._names = Names([*self._values, *(node.name for node in nodes)])
+        self.places = ir.val(self._names.fresh("places"), ir.DataType.DOUBLE, [picked])
+        """Where among its rows each tap picks, from 0 to 1."""
+        model.graph.inputs.append(self.places)
+
+    def stored(self) -> StoredModel:
+        return read(self._model)
+
+    def size(self, value: ir.Value) -> str:
+        b = self._builder()
+        return self._output(b, b.Size(self._values[value.name]), self._model.graph).name or ""
+
+    def summary(self, tap: Tap) -> str | None:
+        """Name the output that sums the tap up. None if it is where no value can leave."""
+        b, value, axes = self._builder(), self._values[tap.value.name], rank(tap.value) or 0
+        graph = value.graph
+        assert graph is not None
+        if not all(owner.op_type in ("If", "Loop") for owner in self._around(graph)):
+            return None
+        if tap.axis not in (-1, axes - 1):
+            value = b.Transpose(value, perm=[*(a for a in range(axes) if a != tap.axis), tap.axis])
+        summary = self._output(b, _summary(b, value, tap.channels, self.places), graph)
+        for owner in self._around(graph):
+            summary = self._handed_out(summary, owner, tap.channels)
+        return summary.name
+
+    def _around(self, graph: ir.Graph) -> list[ir.Node]:
+        owner = self._owners.get(graph)
+        return [owner, *self._around(owner.graph)] if owner and owner.graph else []
+
+    def _handed_out(self, inner: ir.Value, owner: ir.Node, channels: int) -> ir.Value:
+        """Pass a subgraph's last output on. The other branch of an If says that it saw no row."""
+        for other in subgraphs(owner):
+            if other is not inner.graph:
+                b, shape = self._builder(), [self._picked + len(_EXTRA_ROWS), channels]
+                self._output(b, b.Expand(np.float32(0), shape), other)
+        owner.resize_outputs(len(owner.outputs) + 1)
+        owner.outputs[-1].name = self._names.fresh("summary")
+        assert owner.graph is not None
+        b = self._builder()
+        return self._output(b, b.Reshape(owner.outputs[-1], [-1, channels]), owner.graph)
+
+    def _builder(self) -> Builder:
+        return Builder(self._model.graph[0], self._model, self._names, Inference(), Options())
+
+    def _output(self, b: Builder, value: ir.Value, graph: ir.Graph) -> ir.Value:
+        for constant in b.constants:
+            graph.register_initializer(constant)
+        graph.extend(b.nodes)
+        graph.outputs.append(value)
+        value.shape, value.dtype = None, value.dtype or _FLOAT
+        return value
+
+
+def _summary(b: Builder, x: ir.Value, channels: int, places: ir.Value) -> ir.Value:
+    rows = b.Reshape(x, [-1, channels])
+    count = b.Cast(b.Gather(b.Shape(rows), 0), to=ir.DataType.DOUBLE)
+    # A row of zeros at the end gives an empty tensor something to pick.
+    padded = b.Pad(rows, [0, 0, 1, 0])
+    peak = b.ArgMax(b.ReduceSumSquare(padded, axes=[1], keepdims=0))
+    picks = b.Concat(b.Cast(b.Mul(places, count), to=ir.DataType.INT64), peak, axis=0)
+    low, high = b.ReduceMin(rows, axes=[0]), b.ReduceMax(rows, axes=[0])
+    counts = b.Expand(b.Cast(count, to=_FLOAT), [1, channels])
+    return b.Concat(b.Gather(padded, picks), low, high, counts, axis=0)

@@ -1,0 +1,133 @@
+"""What a rules package tells `quantize`: which layers could change, to what, and at what cost."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from qpasses.graph.constants import Array
+from qpasses.options import Option, Options
+from qpasses.rewrite.steps import Rule
+from qpasses.runtime.client import Runtime
+
+PLAN = Option("plan", "what each lossy rule is to build, by the value it replaces", commands=())
+
+Recipes: TypeAlias = Mapping[str, object]
+"""The value of `PLAN`. Only the rules look inside a recipe."""
+
+
+class Tap(NamedTuple):
+    """A float tensor to observe, as rows with one column for each channel."""
+
+    value: ir.Value
+    axis: int
+    channels: int
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What calibration saw of a tap. Its size does not grow with the number of samples."""
+
+    rows: Array
+    """A selection that is spread evenly over the samples."""
+    peaks: Array
+    """The longest row of each run, or of those the longest."""
+    low: Array
+    high: Array
+    """The extremes of each channel over every row."""
+    count: float
+    """The mean number of rows in a run."""
+
+
+@dataclass(frozen=True)
+class Observations:
+    statistics: Mapping[Tap, Statistics]
+    """Leaves out the taps that no sample reached."""
+    sizes: Mapping[ir.Value, int]
+    """The elements of the main graph's float values in the first sample."""
+    is_decoder: bool
+    """The model gives logits and keeps a cache, so it also runs a token at a time."""
+    runtime: Runtime
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    form: str
+    cost: float
+    """Estimated nanoseconds, or whatever else the planner minimizes."""
+    error: float
+    """At the site itself. Only the ratios within one site matter."""
+    recipes: Recipes
+    is_linked: bool = False
+    """It reads and writes codes, so a `Link` to a site that does too is free."""
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Nodes that change form together, such as the matmuls that read one tensor."""
+
+    nodes: Sequence[str]
+    cost: float
+    """As it stands."""
+    choices: Sequence[Choice]
+    probe: Choice | None
+    """The choice whose harm is measured; that of the others follows. None if it adds no error."""
+
+
+class Link(NamedTuple):
+    """A conversion that is paid if just one of two sites is linked. None is a float node."""
+
+    first: Site
+    second: Site | None
+    cost: float
+
+
+Plan: TypeAlias = Mapping[Site, Choice]
+"""A site that it leaves out stays as it is."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    sites: Sequence[Site]
+    links: Sequence[Link] = ()
+    other_cost: float = 0.0
+    """Of the nodes that belong to no site."""
+    is_timed: bool = True
+    """The costs are times on the target, and not sizes."""
+
+    def cost(self, plan: Plan) -> float:
+        linked = {site for site, choice in plan.items() if choice.is_linked}
+        crossings = (link for link in self.links if (link[0] in linked) != (link[1] in linked))
+        own = (plan[site].cost if site in plan else site.cost for site in self.sites)
+        return self.other_cost + sum(own) + sum(link.cost for link in crossings)
+
+    def gain(self, plan: Plan) -> float:
+        """Give how many times less the plan costs than the model as it stands."""
+        return self.cost({}) / self.cost(plan) if plan else 1.0
+
+
+def recipes_of(plan: Plan) -> Recipes:
+    return {name: recipe for choice in plan.values() for name, recipe in choice.recipes.items()}
+
+
+class Planner(ABC):
+    """Quantization for some targets. A rules package exports an instance."""
+
+    targets: Sequence[str]
+    preparation: str
+    """The target that cleans the float model first."""
+    opset: int
+    """The least that the rules need."""
+    rules: Sequence[Rule]
+
+    @abstractmethod
+    def taps(self, model: ir.Model, options: Options) -> Sequence[Tap]:
+        """List the values to observe. The model has its inferred facts."""
+
+    @abstractmethod
+    def problem(self, model: ir.Model, options: Options, seen: Observations) -> Problem:
+        """Weigh the forms that each layer could take."""

@@ -1,0 +1,168 @@
+"""Measure error on the runtime itself: of each site alone, and of whole models."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Collection, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import wraps
+from math import sqrt
+from statistics import stdev
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from qpasses import progress
+from qpasses.metrics import Budget, Distances
+from qpasses.model.normalize import to_ir
+from qpasses.model.scratch import Scratch
+from qpasses.model.stored import StoredModel, read
+from qpasses.options import Options
+from qpasses.planning.problem import PLAN, Recipes, Site
+from qpasses.rewrite.builder import Builder
+from qpasses.rewrite.manager import rewrite
+from qpasses.rewrite.steps import Rule
+from qpasses.rewrite.target import Target
+from qpasses.runtime.client import Runtime
+from qpasses.runtime.messages import Sample
+
+_SELECTOR = "qpasses.probed_site"
+
+
+class Loaded:
+    """A model under onnxruntime's default options, giving all its outputs or just some."""
+
+    def __init__(self, model: StoredModel, runtime: Runtime, outputs: Collection[str] = ()) -> None:
+        proto = deepcopy(model.proto) if outputs else model.proto
+        for output in [one for one in proto.graph.output if outputs and one.name not in outputs]:
+            proto.graph.output.remove(output)
+        self._model = model  # Its folder may last only as long as it does.
+        self._inputs = {declared.name for declared in proto.graph.input}
+        self._session = runtime.session(proto.SerializeToString(), model.folder, deployed=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._session.__exit__()
+
+    def run(self, sample: Sample) -> dict[str, Any]:
+        return self._session.run([{name: sample[name] for name in sample.keys() & self._inputs}])[0]
+
+
+@dataclass(frozen=True)
+class Rewriter:
+    """Makes quantized copies of the prepared model."""
+
+    prepared: StoredModel
+    rules: Sequence[Rule]
+    options: Options
+    runtime: Runtime
+
+    def following(self, recipes: Recipes) -> StoredModel:
+        return self._rewritten(to_ir(self.prepared), self.rules, recipes)
+
+    def switchable(self, sites: Sequence[Site]) -> StoredModel:
+        """Make one model in which an extra input picks the site that takes its probed form."""
+        model = to_ir(self.prepared)
+        selector = ir.val(_SELECTOR, ir.DataType.INT64, [])
+        model.graph.inputs.append(selector)
+        probes = [site.probe.recipes if site.probe else {} for site in sites]
+        numbers = {name: number for number, probe in enumerate(probes) for name in probe}
+        rules = [_switched(rule, selector, numbers) for rule in self.rules]
+        return self._rewritten(model, rules, {k: v for probe in probes for k, v in probe.items()})
+
+    def _rewritten(self, model: ir.Model, rules: Sequence[Rule], recipes: Recipes) -> StoredModel:
+        options = replace(self.options, for_rules={**self.options.for_rules, PLAN.name: recipes})
+        rewrite(model, Target("trial", "the lossy rules alone", [rules]), options, self.runtime)
+        return read(model)
+
+
+def _switched(rule: Rule, selector: ir.Value, numbers: dict[str, int]) -> Rule:
+    @wraps(rule.function)
+    def function(b: Builder, **arguments: Any) -> Sequence[ir.Value]:
+        def lossy() -> list[ir.Value]:
+            built = rule.function(b, **arguments)
+            return [b.Identity(v) for v in ([built] if isinstance(built, ir.Value) else built)]
+
+        quantized = b.subgraph(lossy)
+        b.like_root(*b.root.inputs)
+        plain = b.nodes[-1].outputs[: len(quantized.outputs)]
+        untouched = b.subgraph(lambda: [b.Identity(value) for value in plain])
+        is_probed = b.Equal(selector, numbers.pop(name_of_result(b.root)))
+        return b.multi("If", len(plain), is_probed, then_branch=quantized, else_branch=untouched)
+
+    return replace(rule, function=function)
+
+
+def name_of_result(node: ir.Node) -> str:
+    """Give the name under which a plan has the node's recipe."""
+    return next((value.name for value in node.outputs if value.name), "")
+
+
+def probe(
+    rewriter: Rewriter,
+    sites: Sequence[Site],
+    samples: Sequence[Sample],
+    outputs: Collection[str],
+    logits: Collection[str],
+) -> dict[Site, Distances]:
+    """Measure how far the outputs move when one site alone is quantized."""
+    sites = [site for site in sites if site.probe]
+    found = {site: Distances(logits) for site in sites}
+    if not sites:
+        return found
+    with Loaded(rewriter.switchable(sites), rewriter.runtime, outputs) as loaded:
+
+        def runs() -> Iterator[None]:
+            for sample in samples:
+                reference = loaded.run({**sample, _SELECTOR: np.array(-1, np.int64)})
+                for number, site in enumerate(sites):
+                    probed = loaded.run({**sample, _SELECTOR: np.array(number, np.int64)})
+                    yield found[site].add(reference, probed)
+
+        for _ in progress.counted(runs(), "weighing layers", len(samples) * len(sites)):
+            pass
+    return found
+
+
+@dataclass(frozen=True)
+class Score:
+    distances: Distances
+    spent: float
+    """The share of the budget, with a standard error added for the samples not yet seen."""
+
+
+class HeldOut:
+    """Samples that shape no layer, and what the original gives for them, which waits on disk."""
+
+    def __init__(
+        self,
+        original: Loaded,
+        samples: Sequence[Sample],
+        budget: Budget,
+        logits: Collection[str],
+        runtime: Runtime,
+    ) -> None:
+        self._samples, self._budget, self._logits, self._runtime = samples, budget, logits, runtime
+        self._scratch = Scratch()
+        for number, sample in enumerate(progress.counted(samples, "running the original")):
+            with (self._scratch.path / str(number)).open("wb") as file:
+                pickle.dump(original.run(sample), file, pickle.HIGHEST_PROTOCOL)
+
+    def score(self, model: StoredModel, outputs: Collection[str] = ()) -> Score:
+        """Measure the model on these outputs, or on all."""
+        total, shares = Distances(self._logits), [0.0]
+        with Loaded(model, self._runtime, outputs) as loaded:
+            for number, sample in enumerate(progress.counted(self._samples, "trying a plan")):
+                results = loaded.run(sample)
+                with (self._scratch.path / str(number)).open("rb") as file:
+                    reference = pickle.load(file)
+                total.add({name: reference[name] for name in results}, results)
+                shares.append(self._budget.spent(total) * (number + 1))
+        spent = self._budget.spent(total)
+        if not np.isfinite(shares).all():
+            return Score(total, spent)
+        return Score(total, spent + stdev(np.diff(shares).tolist()) / sqrt(len(self._samples)))

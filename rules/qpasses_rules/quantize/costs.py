@@ -1,0 +1,86 @@
+"""Turn a target's rates into the cost of a layer in each form."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from onnx_ir import Graph, Node
+
+from qpasses.graph.operators import input_at, operand
+from qpasses.graph.sizes import static_size
+from qpasses.planning.problem import Observations
+from qpasses_rules.quantize.conditioning import rotation_for
+from qpasses_rules.quantize.forms import STATIC, Activation, Conditioning, Form
+from qpasses_rules.quantize.machine import Rates
+
+_TOKENS = 64
+"""A decoder is taken to read its prompt, and then to write this many tokens."""
+_VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+_PASSES = {"Softmax": 4, "LayerNormalization": 3, "Erf": 4, "Gelu": 4, "Sigmoid": 3, "Tanh": 3}
+_PER_TOKEN_PASSES, _PER_TOKEN_NODES = 3, 7
+
+
+@dataclass(frozen=True)
+class Costs:
+    rates: Rates
+    seen: Observations
+    byte: float
+    """What a byte of the file is worth, in nanoseconds."""
+
+    def product(self, rows: float, depth: int, columns: int, form: Form | None) -> float:
+        """Give the cost of one matmul, apart from what is done to its activation."""
+        rates, weights = self.rates, depth * columns
+        size, rate = 4.0 * weights, rates.float_product
+        if form is not None:
+            size = weights * (form.bits / 8 + 4 / (form.block or depth))
+            rate = rates.block_product if form.block else rates.int8_product
+        tail = rates.element * columns if form and not form.block else 0
+        if form and form.activation == Activation.PER_TOKEN:
+            tail *= 3
+        each = (
+            max(count * weights * rate, size * rates.weight_byte) + count * tail + rates.node
+            for count in self._runs(rows)
+        )
+        return sum(each) + size * self.byte
+
+    def intake(self, rows: float, depth: int, form: Form, is_folded: bool) -> float:
+        """Give the cost of conditioning and quantizing an activation.
+
+        `is_folded` says that a shift and factors can join the normalization before it.
+        """
+        passes = 0 if is_folded else min(int(form.conditioning), Conditioning.CENTERED)
+        passes += form.activation in (Activation.STATIC, Activation.DYNAMIC, Activation.PER_TOKEN)
+        nodes, rotation = passes, 0
+        if form.activation == Activation.PER_TOKEN:
+            passes, nodes = passes + _PER_TOKEN_PASSES, nodes + _PER_TOKEN_NODES
+        if form.conditioning == Conditioning.ROTATED:
+            nodes, rotation = nodes + 3, rotation_for(depth)
+        each = passes * self.rates.element + rotation * self.rates.float_product
+        return sum(count * depth * each + nodes * self.rates.node for count in self._runs(rows))
+
+    def convolution(self, rows: float, columns: int, depth: int, taps: int, in_codes: bool) -> float:
+        """Give the cost of a convolution whose filters each read `depth` channels."""
+        if depth > 1:
+            return self.product(rows, depth * taps, columns, STATIC[0] if in_codes else None)
+        rate = self.rates.int8_depthwise if in_codes else self.rates.float_depthwise
+        return rows * columns * taps * rate + self.rates.node
+
+    def of_others(self, graph: Graph, counted: Collection[str | None]) -> float:
+        """Roughly cost the nodes that no form changes. That only scales the estimated gain."""
+        others = [node for node in graph if node.name not in counted]
+        overhead = len(others) * self.rates.node * len(self._runs(1))
+        return overhead + sum(self._of_node(node) for node in others if node.op_type not in _VIEWS)
+
+    def _of_node(self, node: Node) -> float:
+        size = sum(self.seen.sizes.get(value, 0) for value in node.outputs)
+        depth = 0.0
+        if node.op_type.endswith("MatMul"):
+            depth = static_size(operand(node), -1) or static_size(input_at(node, 1), -2) or 64
+        elif node.op_type.endswith("Attention") and (width := static_size(operand(node), -1)):
+            depth = 2.5 * self.seen.sizes.get(operand(node), 0) / width
+        passes = _PASSES.get(node.op_type, 1)
+        return size * (passes * self.rates.element + depth * self.rates.float_product)
+
+    def _runs(self, rows: float) -> list[float]:
+        return [rows, *[1.0] * _TOKENS] if self.seen.is_decoder else [rows]

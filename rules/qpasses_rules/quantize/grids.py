@@ -1,0 +1,59 @@
+"""The 256 values that a statically quantized activation can take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx_ir import Value
+
+from qpasses.rewrite import Array, Builder
+
+_SHRINKS = 0.84 ** np.arange(9)
+_CLIPPING_WEIGHT = 8
+"""A clipped value does more harm than its square says: the errors all point one way."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    scale: np.float32
+    zero_point: np.uint8 | np.int8
+
+    @classmethod
+    def spanning(cls, low: float, high: float, is_symmetric: bool = False) -> Grid:
+        low, high = min(low, 0.0), max(high, 0.0)
+        if is_symmetric:
+            return cls(np.float32(max(-low, high) / 127 or 1), np.int8(0))
+        scale = np.float32((high - low) / 255 or 1)
+        return cls(scale, np.uint8(np.rint(-low / scale)))
+
+    @classmethod
+    def clipping(cls, values: Array, low: float, high: float, is_symmetric: bool) -> Grid:
+        """Give up the rarest extremes, where finer steps for the other values are worth more."""
+        values = values.ravel()
+        largest = max(-low, high)
+        tail = values[np.abs(values) > largest * _SHRINKS[-1]]
+        filled = np.count_nonzero(values)
+
+        def error(bound: float) -> float:
+            grid = cls.spanning(max(low, -bound), min(high, bound), is_symmetric)
+            clipped = np.square(np.maximum(np.abs(tail) - bound, 0)).sum() + (largest - bound) ** 2
+            return float(filled * float(grid.scale) ** 2 / 12 + _CLIPPING_WEIGHT * clipped)
+
+        bound = min(largest * _SHRINKS, key=error)
+        return cls.spanning(max(low, -bound), min(high, bound), is_symmetric)
+
+    def codes(self, real: Array) -> Array:
+        """Give the codes, as floats."""
+        limits = np.iinfo(self.zero_point.dtype)
+        codes: Array = np.rint(real / self.scale) + np.float32(self.zero_point)
+        return codes.clip(limits.min, limits.max, out=codes)
+
+    def rounded(self, real: Array) -> Array:
+        return (self.codes(real) - np.float32(self.zero_point)) * self.scale
+
+    def quantize(self, b: Builder, x: Value) -> Value:
+        return b.QuantizeLinear(x, self.scale, self.zero_point)
+
+    def dequantize(self, b: Builder, codes: Value) -> Value:
+        return b.DequantizeLinear(codes, self.scale, self.zero_point)

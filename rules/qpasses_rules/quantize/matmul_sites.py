@@ -1,0 +1,170 @@
+"""Weigh the forms of the matmuls that read one activation, and of embedding tables."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from qpasses.graph.operators import operator
+from qpasses.graph.sizes import rank
+from qpasses.graph.structure import use_count
+from qpasses.planning.problem import Choice, Site, Statistics, Tap
+from qpasses.planning.trials import name_of_result
+from qpasses.rewrite import Array, Const
+from qpasses_rules.quantize.conditioning import Conditioner, rotation_for
+from qpasses_rules.quantize.costs import Costs
+from qpasses_rules.quantize.forms import DYNAMIC, Activation, Conditioning, Form
+from qpasses_rules.quantize.layers import Linear, Lookup
+from qpasses_rules.quantize.machine import Machine
+from qpasses_rules.quantize.recipes import Intake, LookupRecipe, MatMulRecipe
+
+_LEAST_WEIGHTS, _LEAST_TABLE, _LEAST_ROTATION = 1024, 1 << 16, 8
+_TRIED_ROWS, _TRIED_COLUMNS = 192, 96
+_COMPENSATED = 0.6
+"""About what compensation leaves of the error of 4-bit weights. It is too slow to try here."""
+
+
+@dataclass(frozen=True)
+class Readers:
+    """The layers that multiply one activation, and the lookups in any of their weights."""
+
+    layers: Sequence[Linear]
+    lookups: Sequence[tuple[Lookup, Linear]]
+
+    @property
+    def tap(self) -> Tap:
+        return Tap(self.layers[0].x, -1, self.layers[0].shape[0])
+
+    @property
+    def is_folded(self) -> bool:
+        """Whether a shift and factors can join the node that makes the activation."""
+        source = self.tap.value.producer()
+        if source is None or use_count(self.tap.value) != len(self.layers):
+            return False
+        return operator(source) == "LayerNormalization" and all(map(Const.of, source.inputs[1:]))
+
+
+def find(nodes: Iterable[Node]) -> tuple[list[Readers], list[list[Lookup]]]:
+    """List the groups of matmuls, and by table the lookups that share no weight with one."""
+    layers: dict[Value, list[Linear]] = defaultdict(list)
+    tables: dict[Value, list[Lookup]] = defaultdict(list)
+    for node in nodes:
+        if (layer := Linear.of(node)) and layer.stored.size >= _LEAST_WEIGHTS:
+            layers[layer.x].append(layer)
+        elif (lookup := Lookup.of(node)) and lookup.table.size >= _LEAST_TABLE:
+            tables[lookup.table.value].append(lookup)
+    groups = []
+    for readers in layers.values():
+        tied = [
+            (lookup, layer)
+            for layer in readers
+            for table in [table for table in tables if _is_tied(tables[table][0], layer)]
+            for lookup in tables.pop(table)
+        ]
+        groups.append(Readers(readers, tied))
+    return groups, list(tables.values())
+
+
+def _is_tied(lookup: Lookup, layer: Linear) -> bool:
+    if lookup.table.shape != layer.shape[::-1]:
+        return False
+    table = lookup.table.tensor.numpy()
+    spans = (slice(start, start + 1024) for start in range(0, len(table), 1024))
+    return all(np.array_equal(table[span].T, layer.weight(span)) for span in spans)
+
+
+def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None:
+    seen, depth = costs.seen.statistics.get(readers.tap), readers.tap.channels
+    step = -(-sum(layer.shape[1] for layer in readers.layers) // _TRIED_COLUMNS)
+    weight = np.hstack([layer.weight(slice(None, None, step)) for layer in readers.layers])
+    if not np.isfinite(weight).all():
+        return None
+    count = seen.count if seen else 1
+
+    def cost(form: Form | None) -> float:
+        products = (costs.product(count, depth, layer.shape[1], form) for layer in readers.layers)
+        return sum(products) + (costs.intake(count, depth, form, readers.is_folded) if form else 0)
+
+    forms = [form for form in machine.forms if _fits(form, readers, seen)]
+    forms = [form for form in forms if cost(form) < cost(None)]
+    choices = [
+        Choice(str(intake.form), cost(intake.form), error, _recipes(readers, intake, machine))
+        for intake, error in (_tried(forms, seen, weight, machine) if seen else _untried(forms))
+    ]
+    if not choices:
+        return None
+    nodes = [layer.node for layer in readers.layers] + [pair[0].node for pair in readers.lookups]
+    return Site([node.name or "" for node in nodes], cost(None), choices, _typical(choices, forms))
+
+
+def table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Site | None:
+    table = lookups[0].table
+    if not np.isfinite(table.tensor.numpy()).all():
+        return None
+    forms = [Form(Activation.FLOAT)]
+    forms += [Form(Activation.FLOAT, bits=4, block=32)] * any(f.bits < 8 for f in machine.forms)
+    choices = []
+    for intake, error in _untried(forms):
+        recipe = LookupRecipe(MatMulRecipe(intake))
+        size = table.size * (intake.form.bits / 8 + 4 / (intake.form.block or table.shape[1]))
+        recipes = {name_of_result(lookup.node): recipe for lookup in lookups}
+        choices.append(Choice(f"{intake.form.bits}-bit table", size * costs.byte, error, recipes))
+    names = [lookup.node.name or "" for lookup in lookups]
+    return Site(names, 4 * table.size * costs.byte, choices, choices[0])
+
+
+def _fits(form: Form, readers: Readers, seen: Statistics | None) -> bool:
+    if seen is None:
+        return not form.conditioning and form.activation != Activation.STATIC
+    if form.conditioning == Conditioning.ROTATED:
+        is_ranked = rank(readers.tap.value) is not None
+        return is_ranked and rotation_for(readers.tap.channels) >= _LEAST_ROTATION
+    return form != DYNAMIC
+
+
+def _tried(
+    forms: Sequence[Form], seen: Statistics, weight: Array, machine: Machine
+) -> Iterator[tuple[Intake, float]]:
+    """Fit each form, and measure its error on some rows and columns."""
+    some = seen.rows[:: -(-len(seen.rows) // _TRIED_ROWS)]
+    wanted = some @ weight
+
+    @cache
+    def conditioned(kind: Conditioning) -> tuple[Conditioner, Array, Array]:
+        conditioner = Conditioner.fit(kind, seen, weight)
+        return conditioner, conditioner.activation(seen.rows), conditioner.activation(some)
+
+    for form in forms:
+        conditioner, rows, tried = conditioned(form.conditioning)
+        intake = Intake.fit(form, conditioner, seen, rows, machine)
+        codes = intake.codes(conditioner.weight(weight), compensate=False)
+        got = intake.rounded(tried) @ codes.real() + intake.bias(weight, codes)
+        error = float(np.square(got - wanted, dtype=float).mean())
+        yield intake, error * (1 if intake.rows is None else _COMPENSATED)
+
+
+def _untried(forms: Sequence[Form]) -> Iterator[tuple[Intake, float]]:
+    """Without statistics, error goes by the width of the codes, and any code may come."""
+    for form in forms:
+        yield Intake(form), 4.0**-form.bits
+
+
+def _recipes(readers: Readers, intake: Intake, machine: Machine) -> dict[str, object]:
+    if intake.form == DYNAMIC and machine.saturates:
+        largest = np.full(readers.tap.channels, 255, np.float32)
+        intake = replace(intake, loads=(largest, largest))
+    heads = {layer.node: MatMulRecipe(intake, machine.has_contrib) for layer in readers.layers}
+    lookups = {lookup.node: LookupRecipe(heads[head.node], True) for lookup, head in readers.lookups}
+    return {name_of_result(node): recipe for node, recipe in (*heads.items(), *lookups.items())}
+
+
+def _typical(choices: Sequence[Choice], forms: Sequence[Form]) -> Choice:
+    """Pick the form to probe: a likely one, whose weights are quick to round."""
+    likely = Form(Activation.STATIC, Conditioning.ROTATED)
+    ranked = sorted(zip(forms, choices, strict=True), key=lambda p: (p[0] != likely, -p[0].bits))
+    return ranked[0][1]

@@ -1,0 +1,121 @@
+"""A matmul in one of its forms, in numpy: fitted to what calibration saw, and then evaluated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qpasses.planning.problem import Statistics
+from qpasses.rewrite import Array
+from qpasses_rules.quantize.conditioning import Conditioner
+from qpasses_rules.quantize.forms import Activation, Form
+from qpasses_rules.quantize.grids import Grid
+from qpasses_rules.quantize.machine import Machine
+from qpasses_rules.quantize.weights import Codes, in_blocks, per_column
+
+TOKEN_GRID = Grid(np.float32(1 / 127), np.uint8(128))
+"""For a row that has been divided by its largest magnitude."""
+LEAST_PEAK = np.float32(1e-30)
+
+_HEADROOM = 1.1
+"""Later inputs will reach a little further than those of calibration."""
+
+
+@dataclass(frozen=True)
+class Intake:
+    """How the layers that read one activation take it in."""
+
+    form: Form
+    conditioner: Conditioner = field(default_factory=Conditioner)
+    grid: Grid | None = None
+    mean: Array | None = None
+    """Of the activation as given."""
+    loads: tuple[Array, Array] | None = None
+    """The largest and the usual code of each channel, where the kernel may saturate."""
+    rows: Array | None = None
+    """Of the activation as given, to round 4-bit weights by."""
+
+    @classmethod
+    def fit(
+        cls, form: Form, conditioner: Conditioner, seen: Statistics, rows: Array, machine: Machine
+    ) -> Intake:
+        """`rows` are some of those that were seen, conditioned."""
+        grid, loads, mean = None, None, seen.rows.mean(0)
+        if form.activation == Activation.STATIC:
+            ends = np.concatenate([rows, conditioner.extremes(seen)])
+            low, high = ends.min(0), ends.max(0)
+            span = _HEADROOM * float(low.min()), _HEADROOM * float(high.max())
+            grid = Grid.spanning(*span, machine.is_symmetric)
+            loads = grid.codes(high), grid.codes(rows.mean(0) + rows.std(0))
+        elif form.activation == Activation.PER_TOKEN:
+            scaled = rows / _peaks(rows)
+            usual = scaled.mean(0) + scaled.std(0)
+            loads = TOKEN_GRID.codes(scaled.max(0)), TOKEN_GRID.codes(usual)
+        compensated = seen.rows if form.bits < 8 else None
+        return cls(form, conditioner, grid, mean, loads if machine.saturates else None, compensated)
+
+    def rounded(self, x: Array) -> Array:
+        """Give the values that the kernel multiplies, for a conditioned activation."""
+        match self.form.activation:
+            case Activation.STATIC if self.grid:
+                return self.grid.rounded(x)
+            case Activation.DYNAMIC:
+                return Grid.spanning(x.min(initial=0), x.max(initial=0)).rounded(x)
+            case Activation.PER_TOKEN:
+                peaks = _peaks(x)
+                return TOKEN_GRID.rounded(x * (1 / peaks)) * peaks
+            case Activation.PER_BLOCK:
+                depth, block = x.shape[-1], self.form.block
+                padded = np.pad(x.reshape(-1, depth), [(0, 0), (0, -depth % block)])
+                blocks = padded.reshape(-1, block)
+                steps = _peaks(blocks) / 127
+                real: Array = (np.rint(blocks / steps) * steps).reshape(padded.shape)
+                return real[:, :depth].reshape(x.shape)
+        return x
+
+    def codes(self, conditioned: Array, compensate: bool = True) -> Codes:
+        """Round a conditioned weight."""
+        form = self.form
+        if not form.block:
+            return per_column(conditioned, self.loads)
+        rows = None
+        if compensate and self.rows is not None and self.mean is not None:
+            # The bias takes care of the mean.
+            rows = self.conditioner.activation(self.rows) - self.conditioner.activation(self.mean)
+        return in_blocks(conditioned, form.bits, form.block, rows)
+
+    def bias(self, weight: Array, codes: Codes) -> Array | None:
+        """Give the bias with which the mean activation gets the result that it had."""
+        if self.mean is None:
+            return None
+        center = self.conditioner.activation(self.mean)
+        return self.mean @ weight - (center @ codes.real() if center.any() else np.float32(0))
+
+
+@dataclass
+class MatMulRecipe:
+    intake: Intake
+    has_contrib: bool = True
+    _rounded: tuple[Codes, Array | None] | None = None
+
+    def rounded(self, read_weight: Callable[[], Array]) -> tuple[Codes, Array | None]:
+        """Give the codes and the bias. They are kept, since several plans share a recipe."""
+        if self._rounded is None:
+            weight = read_weight()
+            codes = self.intake.codes(self.intake.conditioner.weight(weight))
+            self._rounded = codes, self.intake.bias(weight, codes)
+        return self._rounded
+
+
+@dataclass(frozen=True)
+class LookupRecipe:
+    """A table is rounded as the weight of a head would be: its rows are that weight's columns."""
+
+    head: MatMulRecipe
+    is_shared: bool = False
+
+
+def _peaks(x: Array) -> Array:
+    return np.maximum(np.abs(x).max(-1, keepdims=True), LEAST_PEAK)

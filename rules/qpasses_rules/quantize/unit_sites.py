@@ -1,0 +1,178 @@
+"""Weigh the convolutions of a network, whose codes can pass from each to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from math import inf
+
+import networkx as nx
+import numpy as np
+from onnx_ir import Node, Value
+
+from qpasses.graph.operators import definition, operand, weight_position
+from qpasses.graph.sizes import rank, static_size
+from qpasses.planning.problem import Choice, Link, Site, Statistics, Tap
+from qpasses.rewrite import Array, Const
+from qpasses_rules.quantize.conditioning import floored
+from qpasses_rules.quantize.costs import Costs
+from qpasses_rules.quantize.grids import Grid
+from qpasses_rules.quantize.layers import Unit
+from qpasses_rules.quantize.machine import Machine
+from qpasses_rules.quantize.units import Coding, UnitRecipe
+
+_FORM = "static int8"
+_CHANNEL_GROUP, _NARROW = 4, 16
+"""onnxruntime's quick kernel takes input channels in fours, and its matmul wants deep ones."""
+_FLOAT_RESULT_ERROR = 0.7
+"""The share of a unit's error that does not come from rounding its result."""
+_HEADROOM = 1.1
+
+
+class Network:
+    """The units among some nodes: the convolutions, and the carriers that they feed."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._nodes, free = nodes, set(nodes)
+        self._writers: dict[Value, Unit] = {}
+        for unit in filter(None, map(Unit.starting_at, nodes)):
+            if unit.last in free and self._takes(unit):
+                self._writers[unit.result] = unit
+        self._readers: dict[Value, list[Unit]] = {value: [] for value in self._writers}
+        for unit in self._writers.values():
+            for value in unit.inputs:
+                self._readers.setdefault(value, []).append(unit)
+        self.taps = {value: Tap(value, 1, static_size(value, 1) or 0) for value in self._readers}
+
+    def _takes(self, unit: Unit) -> bool:
+        images = [*unit.inputs, unit.result]
+        layouts = {(rank(value), static_size(value, 1)) for value in images}
+        if not all(all(layout) for layout in layouts):
+            return False
+        if unit.is_convolution:
+            is_plain = unit.node.op_type == "Conv" or unit.groups == 1
+            return is_plain and bool(np.isfinite(unit.filters()).all())
+        is_alike = len(layouts) == 1 or unit.node.op_type == "Concat"
+        is_fed = any(value in self._writers for value in unit.inputs)
+        return is_alike and is_fed and unit.result in self._before_a_layer
+
+    @cached_property
+    def _before_a_layer(self) -> set[Value | None]:
+        """The values that another layer is still to work on. The rest are heads, and stay float."""
+        found: set[Value | None] = set()
+        for node in reversed(self._nodes):
+            is_needed = node.op_type != "Shape" and not found.isdisjoint(node.outputs)
+            if is_needed or weight_position(node) is not None:
+                found.update(node.inputs)
+        return found
+
+    def sites(self, machine: Machine, costs: Costs) -> tuple[list[Site], list[Link]]:
+        observed = costs.seen.statistics
+        seen = {value: observed[tap] for value, tap in self.taps.items() if tap in observed}
+        codings = self._codings(seen, machine)
+        sites = {
+            unit.node: site
+            for unit in self._writers.values()
+            if all(value in seen for value in (*unit.inputs, unit.result))
+            if (site := self._site(unit, seen, codings, machine, costs))
+        }
+        return list(sites.values()), list(self._links(sites, seen, costs))
+
+    def _site(
+        self,
+        unit: Unit,
+        seen: Mapping[Value, Statistics],
+        codings: Mapping[Value, Coding],
+        machine: Machine,
+        costs: Costs,
+    ) -> Site | None:
+        inputs, name = tuple(codings[value] for value in unit.inputs), unit.result.name or ""
+        result, runtime = codings[unit.result], costs.seen.runtime
+        names, written = [unit.node.name or ""], _elements(seen[unit.result])
+        read = sum(_elements(seen[value]) for value in unit.inputs)
+        if not unit.is_convolution:
+            cost = costs.rates.element * max(read, written) / len(inputs)
+            choice = Choice(_FORM, cost, 1, {name: UnitRecipe(inputs, result, runtime)}, True)
+            is_inner = len(self._readers[unit.result]) >= len(unit.result.uses())
+            return Site(names, cost, [choice], None if is_inner else choice)
+        is_transposed = unit.node.op_type == "ConvTranspose"
+        if is_transposed and machine.has_contrib:
+            return None  # onnxruntime has no integer kernel for it.
+        groups, outputs, depth, taps = unit.filters().shape
+        count = seen[unit.inputs[0] if is_transposed else unit.result].count
+        padding = -depth % _CHANNEL_GROUP if machine.has_contrib and groups == 1 else 0
+        in_float = costs.convolution(count, groups * outputs, depth, taps, in_codes=False)
+        cost = costs.convolution(count, groups * outputs, depth + padding, taps, in_codes=True)
+        choices = []
+        if unit.result in self._before_a_layer:
+            recipe = UnitRecipe(inputs, result, runtime, padding)
+            choices.append(Choice(_FORM, cost, 1, {name: recipe}, is_linked=True))
+        if not machine.has_contrib or (groups == 1 and depth >= _NARROW):
+            cost += costs.rates.conversion * (read + 2 * written)
+            recipes = {name: UnitRecipe(inputs, None, runtime)}
+            choices.append(Choice(f"{_FORM}, float result", cost, _FLOAT_RESULT_ERROR, recipes))
+        return Site(names, in_float, choices, choices[0]) if choices else None
+
+    def _links(
+        self, sites: Mapping[Node, Site], seen: Mapping[Value, Statistics], costs: Costs
+    ) -> Iterator[Link]:
+        for value, statistics in seen.items():
+            writer = sites.get(self._writers[value].node) if value in self._writers else None
+            users = [node for node in value.consumers() if node.op_type != "Shape"]
+            readers = dict.fromkeys([*map(sites.get, users), *[None] * value.is_graph_output()])
+            cost = costs.rates.conversion * _elements(statistics) + 3 * costs.rates.node
+            for reader in readers:
+                if first := writer or reader:
+                    yield Link(first, reader if writer else None, cost / len(readers) ** 0.5)
+
+    def _codings(self, seen: Mapping[Value, Statistics], machine: Machine) -> dict[Value, Coding]:
+        """Tensors that sums and pools join must share their factors."""
+        joined: nx.Graph[Value] = nx.Graph()
+        joined.add_nodes_from(seen)
+        carriers = [unit for unit in self._writers.values() if not unit.is_convolution]
+        joined.add_edges_from((x, unit.result) for unit in carriers for x in unit.inputs)
+        order = {value: number for number, value in enumerate(self.taps)}
+        codings = {}
+        for component in nx.connected_components(joined):
+            region = sorted(component, key=order.__getitem__)
+            factors = self._factors(region, seen) if machine.equalizes else None
+            codings |= {v: _coding(v, seen[v], factors, machine) for v in region if v in seen}
+        for unit in carriers:
+            if unit.last.op_type == "MaxPool" and {unit.result, *unit.inputs} <= seen.keys():
+                source = codings[unit.inputs[0]]
+                codings[unit.result] = Coding(source.grid, source.factors, None, source.loads)
+        return codings
+
+    def _factors(self, region: Sequence[Value], seen: Mapping[Value, Statistics]) -> Array | None:
+        """Even out the channels of a region, if weights on both sides can take the factors up."""
+        writers = [self._writers.get(value) for value in region]
+        readers = [unit for value in region for unit in self._readers[value]]
+        if not all(writers) or any(value not in seen for value in region):
+            return None
+        if any(unit and unit.bounds not in ((0, inf), (-inf, inf)) for unit in writers):
+            return None
+        layers = [unit.filters() for unit in readers if unit.is_convolution]
+        if not layers or any(unit.node.op_type == "Concat" for unit in readers):
+            return None
+        reaches = [np.maximum(seen[value].high, -seen[value].low) for value in region]
+        reach = floored(np.max([own / (own.max() or 1) for own in reaches], axis=0))
+        # A depthwise filter has a scale for each channel, so it loses nothing to any factor.
+        dense = [np.square(filters).mean((1, 3)).ravel() for filters in layers if filters.shape[2] > 1]
+        if dense:
+            strength = np.sqrt(np.mean([own / (own.mean() or 1) for own in dense], axis=0))
+            reach = reach**0.65 / floored(strength, 0.2) ** 0.35
+        return np.asarray(reach / np.median(reach), np.float32)
+
+
+def _coding(value: Value, seen: Statistics, factors: Array | None, machine: Machine) -> Coding:
+    divisors = np.float32(1) if factors is None else factors
+    rows, high = seen.rows / divisors, seen.high / divisors
+    span = _HEADROOM * float((seen.low / divisors).min()), _HEADROOM * float(high.max())
+    grid, mean = Grid.clipping(rows, *span, machine.is_symmetric), rows.mean(0)
+    loads = (grid.codes(high), grid.codes(mean + rows.std(0))) if machine.saturates else None
+    shape = (-1, *[1] * ((rank(value) or 0) - 2))
+    return Coding(grid, None if factors is None else factors.reshape(shape), mean, loads)
+
+
+def _elements(seen: Statistics) -> float:
+    return seen.count * len(seen.high)

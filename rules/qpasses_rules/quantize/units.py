@@ -1,0 +1,176 @@
+"""Convolutions, and the sums and pools between them, as Q/DQ node units."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx_ir import DataType, Value, serde
+
+from qpasses.graph.operators import input_at
+from qpasses.graph.quantization import QuantParams
+from qpasses.planning.problem import PLAN
+from qpasses.rewrite import (
+    EXACT,
+    LOSSY,
+    Array,
+    Builder,
+    Const,
+    Dequantized,
+    any_of,
+    known,
+    require,
+    rule,
+)
+from qpasses.runtime.client import Runtime
+from qpasses_rules.qdq.pairs import same_params
+from qpasses_rules.quantize.grids import Grid
+from qpasses_rules.quantize.layers import CARRIERS, CLAMPS, CONVOLUTIONS, Unit, planned
+from qpasses_rules.quantize.weights import per_column
+
+_BYTES = (DataType.INT8, DataType.UINT8)
+_LARGEST_BIAS = 2**30
+_NEARLY_ONE = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """How an image is held as codes: each channel is divided by a factor, then put on the grid."""
+
+    grid: Grid
+    factors: Array | None = None
+    """In a shape that broadcasts over the image."""
+    mean: Array | None = None
+    """Of each channel, after the division."""
+    loads: tuple[Array, Array] | None = None
+    """The largest and the usual code of each channel, where the kernel may saturate."""
+
+    def rounded(self, real: Array) -> Array:
+        return self.grid.rounded(real if self.factors is None else real * (1 / self.factors))
+
+    def restored(self, divided: Array) -> Array:
+        real = self.grid.rounded(divided)
+        return real if self.factors is None else real * self.factors
+
+    def read(self, b: Builder, x: Value) -> Value:
+        return self.grid.quantize(b, x if self.factors is None else b.Mul(x, 1 / self.factors))
+
+    def write(self, b: Builder, divided: Value) -> Value:
+        real = self.grid.dequantize(b, self.grid.quantize(b, divided))
+        return real if self.factors is None else b.Mul(real, self.factors)
+
+
+@dataclass(frozen=True)
+class UnitRecipe:
+    inputs: tuple[Coding, ...]
+    result: Coding | None
+    """None leaves the result in float."""
+    runtime: Runtime
+    """Runs the float operator, for the statement of what the unit computes."""
+    padding: int = 0
+    """Input channels of zeros to add, for a kernel that takes them in groups."""
+
+
+@rule(any_of(*CONVOLUTIONS, *CARRIERS, *CLAMPS), numerics=LOSSY, when=PLAN)
+def quantize_unit(b: Builder) -> Value:
+    """Put a convolution, or a sum or pool between two, between quantizers, as `quantize` planned.
+
+    The weight gets a scale for each output channel, and the bias makes up for its rounding.
+    Channels are equalized: the weights on either side of a tensor take up a factor for each.
+    """
+    recipe = known(planned(b, UnitRecipe), "the plan leaves it as it is")
+    unit = known(Unit.ending_at(b.root), "it is no float32 operator on images")
+    operands, weights = [], list[Array]()
+    for coding, x in zip(recipe.inputs, unit.inputs, strict=True):
+        codes = coding.read(b, x)
+        if recipe.padding:
+            pads = np.zeros((2, len(x.shape or ())), np.int64)
+            pads[1, 1] = recipe.padding
+            codes = b.Pad(codes, pads.ravel(), coding.grid.zero_point)
+        operands.append(coding.grid.dequantize(b, codes))
+    if unit.is_convolution:
+        operands += _parameters(b, unit, recipe, weights)
+    in_float = _standalone(unit, b.opset, len(operands), recipe.runtime)
+
+    def result(*images: Array) -> Array:
+        pairs = zip(recipe.inputs, images, strict=True)
+        y = in_float(*(coding.rounded(image) for coding, image in pairs), *weights)
+        return recipe.result.restored(y) if recipe.result else y
+
+    b.state(result, *unit.inputs)
+    y = b.like(unit.node, *operands)
+    if unit.last is not unit.node:
+        y = b.like(unit.last, y, *unit.last.inputs[1:])
+    return recipe.result.write(b, y) if recipe.result else y
+
+
+def _parameters(b: Builder, unit: Unit, recipe: UnitRecipe, real: list[Array]) -> list[Value]:
+    """Build the weight and the bias of a convolution, and add the values they stand for to `real`."""
+    (x,), filters, stored_bias = recipe.inputs, unit.filters(), Const.of(input_at(unit.node, 2))
+    groups, outputs, inputs, taps = filters.shape
+    bias = stored_bias.array if stored_bias else np.zeros(groups * outputs, np.float32)
+    if x.factors is not None:
+        filters = filters * x.factors.reshape(groups, 1, inputs, 1)
+    if recipe.result and (factors := recipe.result.factors) is not None:
+        filters, bias = filters / factors.reshape(groups, outputs, 1, 1), bias / factors.ravel()
+    # The kernel unfolds its input with the channels innermost.
+    matrix = filters.transpose(3, 2, 0, 1).reshape(taps * inputs, -1)
+    loads = None
+    if x.loads and inputs > 1:
+        largest, usual = (np.tile(codes.reshape(groups, -1).max(0), taps) for codes in x.loads)
+        loads = largest, usual
+    rounded = per_column(matrix, loads, least=np.abs(bias) / x.grid.scale / _LARGEST_BIAS)
+    scales = rounded.scales[0]
+    codes = rounded.codes.reshape(taps, inputs, groups, outputs).transpose(2, 3, 1, 0)
+    kept = codes * scales.reshape(groups, outputs, 1, 1)
+    if x.mean is not None and unit.node.op_type == "Conv":
+        bias = bias + np.einsum("goit,gi->go", filters - kept, x.mean.reshape(groups, -1)).ravel()
+    steps = scales * x.grid.scale
+    sums = np.rint(bias / steps).astype(np.int32)
+    real += unit.as_weight(kept), sums.astype(np.float32) * steps
+    codes = unit.as_weight(np.pad(codes, [(0, 0), (0, 0), (0, recipe.padding), (0, 0)]))
+    axis = CONVOLUTIONS.index(unit.node.op_type)
+    weight = b.DequantizeLinear(codes, scales, np.zeros(len(scales), np.int8), axis=axis)
+    return [weight, b.DequantizeLinear(sums, steps, np.zeros_like(sums), axis=0)]
+
+
+def _standalone(unit: Unit, opset: int, count: int, runtime: Runtime) -> Callable[..., Array]:
+    """Give the unit's float operator and clamp as a function of arrays."""
+    names, node = [f"operand{k}" for k in range(count)], serde.serialize_node(unit.node)
+    node.input[:], node.output[:] = names, ["result"]
+    declared = [onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in names]
+    graph = onnx.helper.make_graph([node], "unit", declared, [onnx.ValueInfoProto(name="result")])
+    model = onnx.helper.make_model_gen_version(
+        graph, opset_imports=[onnx.helper.make_opsetid("", opset)]
+    ).SerializeToString()
+    low, high = unit.bounds
+
+    def function(*arrays: Array) -> Array:
+        (results,) = runtime.run(model, [dict(zip(names, arrays, strict=True))])
+        return np.asarray(results["result"].clip(low, high), np.float32)
+
+    return function
+
+
+def _requantized(op: Any, product: Any) -> Any:
+    return op.QuantizeLinear(product, _allow_other_inputs=True, _allow_other_attributes=True)
+
+
+@rule(
+    lambda op, real, first, second: _requantized(op, op.Mul(op.Mul(real, first), second)),
+    lambda op, real, first: _requantized(op, op.Mul(real, first)),
+    numerics=EXACT,
+)
+def cancel_equalization(b: Builder, real: Dequantized, first: Const, second: Const | None) -> Value:
+    """Take codes as they are, where factors that cancel lie between their DQ and an equal Q."""
+    shapes = {factor.shape for factor in (first, second) if factor}
+    is_plain = len(shapes) == 1 and b.root.outputs[0].shape == real.codes.shape
+    is_narrow = real.codes.dtype == b.root.outputs[0].dtype and real.codes.dtype in _BYTES
+    is_alike = is_plain and is_narrow and same_params(real.params, QuantParams.of(b.root))
+    require(is_alike and first.dtype == DataType.FLOAT, "the quantizers differ")
+    product = first.array * (second.array if second else 1)
+    require((np.abs(product - 1) < _NEARLY_ONE).all(), "the factors do not cancel")
+    return real.codes

@@ -1,0 +1,100 @@
+"""Round a weight matrix, which has a row for each input channel, to integer codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpasses.rewrite import Array
+
+_PAIR_SUM = 2**15 - 1
+_DAMPING = 0.1
+"""Of the mean diagonal. With less, the rounding fits the few calibration rows and not the rest."""
+_TINY = np.finfo(np.float32).tiny
+
+
+@dataclass(frozen=True)
+class Codes:
+    codes: Array
+    """int8, in the shape of the weight."""
+    scales: Array
+    """A row for each block, or a single row."""
+    block: int
+
+    def real(self, columns: Array | slice = slice(None)) -> Array:
+        codes, scales = self.codes[:, columns], self.scales[:, columns]
+        return codes * (scales if len(scales) == 1 else scales.repeat(self.block, 0)[: len(codes)])
+
+    def packed(self, bits: int) -> Array:
+        """Lay the codes out as MatMulNBits takes them: by column, block and byte."""
+        depth, count = self.codes.shape
+        rows = np.pad(self.codes, [(0, -depth % self.block), (0, 0)])
+        unsigned = rows.view(np.uint8) + np.uint8(2 ** (bits - 1))
+        if bits == 4:
+            unsigned = unsigned[::2] | unsigned[1::2] << 4
+        return np.ascontiguousarray(unsigned.T).reshape(count, len(self.scales), -1)
+
+
+def per_column(
+    weight: Array, loads: tuple[Array, Array] | None = None, least: Array | float = 0
+) -> Codes:
+    """Round to int8 with a scale for each column, of at least `least`.
+
+    Without VNNI, x86 adds the products of two neighbouring rows in 16 bits. `loads` has the largest
+    and the usual code of each activation channel. A column's steps are widened until no pair
+    overflows while one channel is at its largest and the other as usual.
+    """
+    scales = np.maximum(np.maximum(weight.max(0), -weight.min(0)) / 127, least)
+    if loads is not None and len(weight) > 1:
+        even, odd = slice(0, len(weight) - 1, 2), slice(1, None, 2)
+        for first, second in (loads, loads[::-1]):
+            sums = weight[even] * first[even, None] + weight[odd] * second[odd, None]
+            scales = np.maximum(scales, np.maximum(sums.max(0), -sums.min(0)) / _PAIR_SUM)
+    scales = np.where(scales > _TINY, scales, 1).astype(np.float32)
+    return Codes(np.rint(weight / scales).astype(np.int8), scales[None], len(weight))
+
+
+def in_blocks(weight: Array, bits: int, block: int, rows: Array | None = None) -> Codes:
+    """Round with a scale for each block of rows.
+
+    Given `rows` of the activation, the error of each channel is made up for by the channels that
+    are still to be rounded, as far as they move with it (Frantar et al., GPTQ).
+    """
+    depth, lowest = len(weight), -(2 ** (bits - 1))
+    codes = np.empty(weight.shape, np.int8)
+    scales = np.empty((-(-depth // block), weight.shape[1]), np.float32)
+    carried = None if rows is None else _carry(rows)
+    errors = np.zeros_like(weight)
+    for number, start in enumerate(range(0, depth, block)):
+        span = slice(start, start + block)
+        part = weight[span]
+        if carried is not None:
+            part = part + carried[span, :start] @ errors[:start]
+        scales[number] = scale = _block_scales(part, lowest)
+        if carried is None:
+            codes[span] = np.rint(part / scale).clip(lowest, -lowest - 1)
+            continue
+        for row, wanted in enumerate(part, start):
+            wanted = wanted + carried[row, start:row] @ errors[start:row]
+            codes[row] = np.rint(wanted / scale).clip(lowest, -lowest - 1)
+            errors[row] = weight[row] - codes[row] * scale
+    return Codes(codes, scales, block)
+
+
+def _block_scales(part: Array, lowest: int) -> Array:
+    """Send the weight of largest magnitude to the lowest code, which has no positive partner."""
+    high, low = part.max(0), part.min(0)
+    scales = np.where(high > -low, high, low) / lowest
+    return np.where(np.abs(scales) > _TINY, scales, 1).astype(np.float32)
+
+
+def _carry(rows: Array) -> Array:
+    """Give, for each channel, how much it takes on of each earlier channel's error."""
+    moments = rows.T @ rows
+    diagonal = np.diag_indices_from(moments)
+    # The fewer rows there are for each channel, the less their correlations are believed.
+    moments[diagonal] *= 1 + min(len(moments) / len(rows), 4) / 4
+    moments[diagonal] += _DAMPING * moments[diagonal].mean() + _TINY
+    upper = np.linalg.cholesky(moments[::-1, ::-1])[::-1, ::-1]
+    return np.ascontiguousarray((upper / upper[diagonal]).T)

@@ -1,0 +1,29 @@
+"""The forms that onnxruntime's CPU provider runs in integers, and how quickly."""
+
+from qpasses_rules.quantize import forms
+from qpasses_rules.quantize.machine import Machine, Rates
+from qpasses_rules.quantize.planner import MachinePlanner
+
+RATES = Rates(
+    float_product=0.0086,
+    int8_product=0.0025,
+    block_product=0.0070,
+    float_depthwise=0.03,
+    int8_depthwise=0.03,
+    weight_byte=0.03,
+    element=0.1,
+    conversion=0.45,
+    node=1000,
+)
+"""Measured on an AMD EPYC with AVX-512 VNNI."""
+
+ONNXRUNTIME_PLANNER = MachinePlanner(
+    ["onnxruntime"],
+    Machine(
+        RATES,
+        (*forms.STATIC, forms.DYNAMIC, *forms.PER_TOKEN, *forms.INTEGER_BLOCKS),
+        has_contrib=True,
+        saturates=True,
+    ),
+    preparation="onnxruntime",
+)
