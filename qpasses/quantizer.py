@@ -6,18 +6,19 @@ that clean it, by the lossy rules, and by the target's own. The budget is checke
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from qpasses import progress
 from qpasses.benchmark import compare_speed
+from qpasses.deployment.repair import prove
 from qpasses.errors import MismatchError, QpassesError, UnverifiedError, UsageError
 from qpasses.execution.copies import program_of
 from qpasses.execution.tensors import is_float
@@ -29,13 +30,21 @@ from qpasses.model.normalize import to_ir
 from qpasses.model.specialize import specialize
 from qpasses.model.staging import Staging
 from qpasses.model.stored import ModelSource, StoredModel, read
-from qpasses.optimizer import optimized
 from qpasses.options import Options, StrPath
+from qpasses.pipeline import Pipeline
 from qpasses.planning import sampling
-from qpasses.planning.account import account
+from qpasses.planning.account import account, remarks
 from qpasses.planning.calibration import calibrate
-from qpasses.planning.problem import PLAN, Observations, Plan, Planner, Problem, recipes_of
-from qpasses.planning.search import LEAST_GAIN, Search, harms_of
+from qpasses.planning.problem import (
+    PLAN,
+    Observations,
+    Plan,
+    Planner,
+    Planners,
+    Problem,
+    recipes_of,
+)
+from qpasses.planning.search import Search, harms_of
 from qpasses.planning.selection import Selector
 from qpasses.planning.trials import HeldOut, Loaded, Rewriter, Score, probe
 from qpasses.report.data import Report
@@ -43,6 +52,9 @@ from qpasses.runtime.client import RunFailure
 from qpasses.samples.completion import is_cache
 from qpasses.samples.declared import declared_inputs
 from qpasses.samples.given import GivenSamples
+
+_PLAIN_TARGET = "generic"
+"""It objects to no node, so the lossy rules can run under it alone."""
 
 
 @contextmanager
@@ -52,8 +64,12 @@ def quantized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator
     progress.doing("reading")
     original = specialize(read(source), options)
     staging = Staging(output, original, options.external_data, job.reserved)
+    report: Report = {"model": original.label, "target": options.target}
     try:
-        result, report = _Run(source, original, planner, job).finish()
+        try:
+            result = _Run(original, planner, job, report).finish()
+        except RunFailure as failure:
+            raise UnverifiedError(f"{original.label} fails on --inputs: {failure}") from failure
         progress.doing("writing")
         staging.write(result)
         original.check_unchanged()
@@ -61,21 +77,20 @@ def quantized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator
         report["after"]["bytes"] = written.size
         if options.benchmark:
             progress.doing("timing")
-            first = replace(options, inputs=options.inputs[:1])
-            report["benchmark"] = compare_speed(original, written, first, job.runtime)
+            report["benchmark"] = compare_speed(original, written, options, job.runtime)
         yield Result(report, staging, original)
         staging.commit()
-    except RunFailure as failure:
+    except BaseException as error:
         staging.discard()
-        raise UnverifiedError(f"{original.label} cannot be run on --inputs: {failure}") from failure
-    except BaseException:
-        staging.discard()
+        if isinstance(error, QpassesError) and "after" in report:
+            error.report = report
         raise
 
 
 def _planner(job: Job) -> Planner:
     job.library.select(job.options)  # This checks the names of the target, rules and options.
-    planners = {name: found for found in job.library.exported(Planner) for name in found.targets}
+    offered = (found for some in job.library.exported(Planners) for found in some)
+    planners = {name: found for found in offered for name in found.targets}
     if (planner := planners.get(job.options.target)) is None:
         raise UsageError(
             f"quantize has no forms for the target {job.options.target!r}; choose one of "
@@ -87,18 +102,9 @@ def _planner(job: Job) -> Planner:
     return planner
 
 
-class _Stage(NamedTuple):
-    model: StoredModel
-    report: Report
-    result: Result
-    """Keeps the model's file in being."""
-
-
 class _Run:
-    def __init__(
-        self, source: ModelSource, original: StoredModel, planner: Planner, job: Job
-    ) -> None:
-        self._source, self._planner, self._job = source, planner, job
+    def __init__(self, original: StoredModel, planner: Planner, job: Job, report: Report) -> None:
+        self._original, self._planner, self._job, self._report = original, planner, job, report
         self._program = program_of(original)
         samples = GivenSamples(job.options.inputs, self._program)
         sampling.require_samples(len(samples))
@@ -115,42 +121,35 @@ class _Run:
             self._held_out = HeldOut(loaded, held, self._budget, self._logits, job.runtime)
         self._counts = {"calibration": len(self._samples), "held_out": len(held)}
 
-    def finish(self) -> tuple[StoredModel, Report]:
+    def finish(self) -> StoredModel:
         prepared = self._prepared()
         rules = [rule for rule in self._planner.rules if rule.name not in self._options.disable]
-        rewriter = Rewriter(prepared.model, rules, self._options, self._job.runtime)
-        problem = self._problem(prepared.model)
+        rewriter = Rewriter(prepared, rules, self._options, self._job.runtime)
+        problem = self._problem(prepared)
         few = sampling.for_probing(self._samples, self._numbers, self._program, self._logits)
         probed = probe(rewriter, problem.sites, few, self._judged, self._logits)
         search = Search(
             Selector(problem, harms_of(problem, probed, self._budget)),
             lambda plan: self._held_out.score(rewriter.following(recipes_of(plan)), self._judged),
         )
-        plan, stages, score = self._first_within_budget(search.plans(), prepared)
-        report = _joined([stage.report for stage in stages]) | {
+        plan, result, score = self._first_within_budget(search.plans(), prepared)
+        self._report |= account(plan, search, probed, self._budget) | {
             "outputs": score.distances.to_report(),
             "budget": self._budget.to_report(),
             "samples": self._counts,
-            "remarks": _remarks(plan, problem, search.selector),
-            **account(plan, search, probed, self._budget),
         }
+        self._report.setdefault("remarks", []).extend(remarks(plan, search.selector))
         if misses := self._budget.misses(score.distances):
-            error = MismatchError(f"even with no layer quantized, {misses[0]}; loosen the budget")
-            error.report = report
-            raise error
-        return replace(stages[-1].model, owner=stages[-1]), report
+            raise MismatchError(f"even with no layer quantized, {misses[0]}; loosen the budget")
+        return result
 
-    def _prepared(self) -> _Stage:
+    def _prepared(self) -> StoredModel:
         least, opset = self._planner.opset, self._options.opset
         if opset is not None and opset < least:
             raise UsageError(f"quantize needs opset {least}; raise --opset or leave it out")
         if opset is None and self._program.opsets.get("", least) < least:
             opset = least
-        prepared = self._optimized(self._source, target=self._planner.preparation, opset=opset)
-        self._options = replace(
-            self._options, input_shapes={}, dims={}, outputs=(), freeze_initializers=False
-        )
-        return prepared
+        return self._lowered(self._original, target=self._planner.preparation, opset=opset)
 
     def _problem(self, prepared: StoredModel) -> Problem:
         model = to_ir(prepared)
@@ -160,43 +159,41 @@ class _Run:
             floats = [value for value in values if value.type == ir.TensorType(ir.DataType.FLOAT)]
             statistics, sizes = calibrate(prepared, taps, floats, self._samples, self._job.runtime)
             has_cache = any(map(is_cache, declared_inputs(self._program).values()))
-            seen = Observations(statistics, sizes, has_cache and bool(self._logits), self._job.runtime)
+            seen = Observations(
+                statistics, sizes, has_cache and bool(self._logits), self._job.runtime
+            )
             return self._planner.problem(model, self._options, seen)
 
     def _first_within_budget(
-        self, plans: Iterator[Plan], prepared: _Stage
-    ) -> tuple[Plan, list[_Stage], Score]:
+        self, plans: Iterator[Plan], prepared: StoredModel
+    ) -> tuple[Plan, StoredModel, Score]:
         """The target's rules move the error a little, so the result itself is judged again."""
+        until_now = deepcopy(self._report)
         for plan in plans:
-            lossy = self._optimized(
-                _path(prepared),
-                target="generic",
+            lossy = self._lowered(
+                prepared,
+                target=_PLAIN_TARGET,
                 only=[rule.name for rule in self._planner.rules],
                 for_rules={PLAN.name: recipes_of(plan)},
             )
-            final = self._optimized(_path(lossy))
-            score = self._held_out.score(final.model)
+            score = self._held_out.score(result := self._lowered(lossy))
             if not self._budget.misses(score.distances):
-                return plan, [prepared, lossy, final], score
-        stages = [prepared]
-        if self._planner.preparation != self._options.target:
-            stages.append(self._optimized(_path(prepared)))
-        return {}, stages, self._held_out.score(stages[-1].model)
+                return plan, result, score
+            self._report.clear()
+            self._report |= deepcopy(until_now)
+        is_done = self._planner.preparation == self._options.target
+        result = prepared if is_done else self._lowered(prepared)
+        return {}, result, self._held_out.score(result)
 
-    def _optimized(self, source: ModelSource, **changes: Any) -> _Stage:
+    def _lowered(self, model: StoredModel, **changes: Any) -> StoredModel:
+        """Rewrite and validate as `optimize` does, with some options changed."""
         job = replace(self._job, options=replace(self._options, **changes), reserved=())
-        try:
-            with optimized(source, None, job) as result:
-                return _Stage(read(result._staging.path), result.report, result)
-        except QpassesError as error:
-            if error.report is not None:
-                error.report["target"] = self._options.target
-            raise
-
-
-def _path(stage: _Stage) -> StrPath:
-    assert stage.model.path is not None
-    return stage.model.path
+        pipeline = Pipeline(model, None, job, self._report)
+        target = job.library.select(job.options)
+        lowered = pipeline.lower(target)
+        if target.runtime:
+            prove(lowered, target, job, self._report, pipeline.lower)
+        return replace(pipeline.current, owner=pipeline.staging)
 
 
 def _count(output: Any) -> int:
@@ -205,29 +202,7 @@ def _count(output: Any) -> int:
 
 def _budget(options: Options, logits: Sequence[str]) -> Budget:
     if options.max_kl is not None and not logits:
-        raise UsageError("--max-kl needs a language model's logits, and no output is; use --min-snr")
+        raise UsageError(
+            "--max-kl needs a language model's logits, and no output is; use --min-snr"
+        )
     return Budget(options.min_snr, options.max_kl).or_default(logits)
-
-
-def _joined(reports: Sequence[Report]) -> Report:
-    """Tell the stages as one run. Its verdict is that of the last stage that was not exact."""
-    verdicts = [report["validation"] for report in reports]
-    inexact = [verdict for verdict in verdicts if verdict["status"] != "exact"]
-    rules = sum((Counter(report["rules"]) for report in reports), Counter())
-    return {key: value for report in reports for key, value in report.items()} | {
-        "model": reports[0]["model"],
-        "before": reports[0]["before"],
-        "rules": dict(rules.most_common()),
-        "examples": {k: v for report in reports for k, v in report.get("examples", {}).items()},
-        "validation": (inexact or verdicts)[-1] | {"stages": [v["summary"] for v in verdicts]},
-    }
-
-
-def _remarks(plan: Plan, problem: Problem, selector: Selector) -> list[str]:
-    if plan:
-        return []
-    if not problem.sites:
-        return ["Nothing was quantized: no layer has float32 weights that could be."]
-    if max(map(problem.gain, selector.curve()), default=1) < LEAST_GAIN:
-        return ["Nothing was quantized: no layer would be quicker than it is in float."]
-    return ["Nothing was quantized: no plan that pays is within the budget."]

@@ -9,7 +9,8 @@ from typing import Any
 
 from qpasses.metrics import Budget, Distances
 from qpasses.planning.problem import Plan, Site
-from qpasses.planning.search import Search, relative_error
+from qpasses.planning.search import LEAST_GAIN, Search, relative_error
+from qpasses.planning.selection import Selector
 
 _FLOAT = "float"
 
@@ -28,6 +29,18 @@ def account(
     forms = Counter(layer["form"] for layer in layers)
     forms[_FLOAT] = sum(len(site.nodes) for site in probed if site not in plan)
     return {"layers": layers, "forms": dict(+forms), "frontier": _frontier(plan, search, budget)}
+
+
+def remarks(plan: Plan, selector: Selector) -> list[str]:
+    """Say why nothing was quantized, if so."""
+    problem = selector.problem
+    if plan:
+        return []
+    if not problem.sites:
+        return ["Nothing was quantized: no layer has float32 weights that could be."]
+    if max(map(problem.gain, selector.curve()), default=1) < LEAST_GAIN:
+        return ["Nothing was quantized: no layer would be quicker than it is in float."]
+    return ["Nothing was quantized: no plan that pays is within the budget."]
 
 
 def _alone(probed: Distances, ratio: float) -> dict[str, float]:

@@ -115,7 +115,7 @@ def recipes_of(plan: Plan) -> Recipes:
 
 
 class Planner(ABC):
-    """Quantization for some targets. A rules package exports an instance."""
+    """Quantization for some targets."""
 
     targets: Sequence[str]
     preparation: str
@@ -131,3 +131,7 @@ class Planner(ABC):
     @abstractmethod
     def problem(self, model: ir.Model, options: Options, seen: Observations) -> Problem:
         """Weigh the forms that each layer could take."""
+
+
+class Planners(tuple[Planner, ...]):
+    """What a rules package exports, to offer its targets to `quantize`."""

@@ -59,7 +59,9 @@ class Costs:
         each = passes * self.rates.element + rotation * self.rates.float_product
         return sum(count * depth * each + nodes * self.rates.node for count in self._runs(rows))
 
-    def convolution(self, rows: float, columns: int, depth: int, taps: int, in_codes: bool) -> float:
+    def convolution(
+        self, rows: float, columns: int, depth: int, taps: int, in_codes: bool
+    ) -> float:
         """Give the cost of a convolution whose filters each read `depth` channels."""
         if depth > 1:
             return self.product(rows, depth * taps, columns, STATIC[0] if in_codes else None)

@@ -159,7 +159,9 @@ def _recipes(readers: Readers, intake: Intake, machine: Machine) -> dict[str, ob
         largest = np.full(readers.tap.channels, 255, np.float32)
         intake = replace(intake, loads=(largest, largest))
     heads = {layer.node: MatMulRecipe(intake, machine.has_contrib) for layer in readers.layers}
-    lookups = {lookup.node: LookupRecipe(heads[head.node], True) for lookup, head in readers.lookups}
+    lookups = {
+        lookup.node: LookupRecipe(heads[head.node], True) for lookup, head in readers.lookups
+    }
     return {name_of_result(node): recipe for node, recipe in (*heads.items(), *lookups.items())}
 
 

@@ -10,10 +10,10 @@ import networkx as nx
 import numpy as np
 from onnx_ir import Node, Value
 
-from qpasses.graph.operators import definition, operand, weight_position
+from qpasses.graph.operators import weight_position
 from qpasses.graph.sizes import rank, static_size
 from qpasses.planning.problem import Choice, Link, Site, Statistics, Tap
-from qpasses.rewrite import Array, Const
+from qpasses.rewrite import Array
 from qpasses_rules.quantize.conditioning import floored
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid
@@ -157,7 +157,9 @@ class Network:
         reaches = [np.maximum(seen[value].high, -seen[value].low) for value in region]
         reach = floored(np.max([own / (own.max() or 1) for own in reaches], axis=0))
         # A depthwise filter has a scale for each channel, so it loses nothing to any factor.
-        dense = [np.square(filters).mean((1, 3)).ravel() for filters in layers if filters.shape[2] > 1]
+        dense = [
+            np.square(filters).mean((1, 3)).ravel() for filters in layers if filters.shape[2] > 1
+        ]
         if dense:
             strength = np.sqrt(np.mean([own / (own.mean() or 1) for own in dense], axis=0))
             reach = reach**0.65 / floored(strength, 0.2) ** 0.35
