@@ -108,7 +108,7 @@ def quantize_unit(b: Builder) -> Value:
 
 
 def _parameters(b: Builder, unit: Unit, recipe: UnitRecipe, real: list[Array]) -> list[Value]:
-    """Build the weight and the bias of a convolution, and add the values they stand for to `real`."""
+    """Build the weight and bias of a convolution, and add what they stand for to `real`."""
     (x,), filters, stored_bias = recipe.inputs, unit.filters(), Const.of(input_at(unit.node, 2))
     groups, outputs, inputs, taps = filters.shape
     bias = stored_bias.array if stored_bias else np.zeros(groups * outputs, np.float32)
