@@ -11,8 +11,7 @@ import onnx_ir as ir
 from qpasses.graph.constants import is_constant
 from qpasses.graph.operators import operator
 from qpasses.graph.structure import walk
-from qpasses.graph.text import _attribute as attribute_text
-from qpasses.graph.text import operand_text
+from qpasses.graph.text import attribute_text, operand_text
 from qpasses.rewrite.observer import Change, Observer
 from qpasses.rewrite.target import Analysis
 
