@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -39,12 +39,18 @@ class Result:
     _staging: Staging
     _original: StoredModel
 
+    @property
+    def stored(self) -> StoredModel:
+        """Give the model as it lies on disk, where it stays for as long as it is referred to."""
+        stored = read(self._staging.path)
+        return replace(stored, owner=(stored.owner, self._staging))
+
     def to_proto(self) -> onnx.ModelProto:
-        return read(self._staging.path).skeleton().whole()
+        return self.stored.skeleton().whole()
 
     def save(self, path: StrPath) -> None:
         """Write the model, with its data file if it has one. The suffix chooses the form."""
-        validated = read(self._staging.path)
+        validated = self.stored
         staging = Staging(path, self._original, external=bool(validated.data_files))
         try:
             staging.write(validated)

@@ -1,7 +1,6 @@
 """Write docs/rules.md and the examples of `qpasses rules` from the rules and their cases."""
 
 import argparse
-import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +24,8 @@ def markdown() -> str:
     themes: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries(Library.installed()).values():
         assert isinstance(entry.step, Rule | Pass)
-        themes[Path(inspect.getfile(entry.step.function)).parent.name].append(entry)
+        theme, part = entry.step.function.__module__.split(".")[1:3]
+        themes[part if theme == "targets" or part == "opsets" else theme].append(entry)
     parts = [INTRODUCTION, " · ".join(f"[{theme}](#{theme})" for theme in sorted(themes))]
     for theme, members in sorted(themes.items()):
         parts += [f"## {theme}", *(part for entry in members for part in paragraphs(entry))]

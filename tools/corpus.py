@@ -40,5 +40,7 @@ def models(names: Sequence[str] = (), folders: Sequence[Path] | None = None) -> 
     folders = folders or [DEFAULT_FOLDER]
     found = {path.stem: Model(path) for folder in folders for path in sorted(folder.glob("*.onnx"))}
     if missing := [name for name in names if name not in found]:
-        raise SystemExit(f"not in the corpus: {', '.join(missing)}; see docs/benchmarks.md")
+        raise SystemExit(
+            f"not in the corpus: {', '.join(missing)}; run python -m tools.build_corpus"
+        )
     return [found[name] for name in names or found]

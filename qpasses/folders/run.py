@@ -9,8 +9,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
-
 from qpasses import progress
 from qpasses.errors import InvalidModelError, OutputError, QpassesError, UsageError
 from qpasses.folders import layouts
@@ -20,7 +18,7 @@ from qpasses.folders.staging import FolderStaging
 from qpasses.job import Job, Result
 from qpasses.model.destination import is_same_file, writing
 from qpasses.model.repair import repaired
-from qpasses.model.stored import ModelSource, read
+from qpasses.model.stored import ModelSource, StoredModel, read
 from qpasses.options import StrPath
 from qpasses.report.data import Report
 
@@ -34,11 +32,12 @@ class FolderResult(Result):
     def __init__(self, report: Report, staging: FolderStaging) -> None:
         self.report, self._folder = report, staging
 
-    def to_proto(self) -> onnx.ModelProto:
+    @property
+    def stored(self) -> StoredModel:
         name, *others = self.report["graphs"]
         if others:
             raise UsageError("the folder has several graphs; save it, and load the one you want")
-        return read(self._folder.path / name).skeleton().whole()
+        return replace(read(self._folder.path / name), owner=self._folder)
 
     def save(self, path: StrPath) -> None:
         """Write the whole folder."""

@@ -34,9 +34,8 @@ class Entry:
     def example(self) -> Example | None:
         assert isinstance(self.step, Rule | Pass)
         folders = Path(inspect.getfile(self.step.function)).parents
-        return next(
-            filter(None, (_examples(folder).get(self.step.name) for folder in folders)), None
-        )
+        examples = (_examples(folder).get(self.step.name) for folder in folders)
+        return next(filter(None, examples), None)
 
     @property
     def reason(self) -> str:

@@ -5,7 +5,6 @@ from qpasses_rules.qdq.zero_points import fold_symmetric_zero_points
 from qpasses_rules.simplify import (
     activations,
     arithmetic,
-    batches,
     casts,
     clamps,
     control_flow,
@@ -27,7 +26,7 @@ from qpasses_rules.simplify import (
 
 SIMPLIFY = (
     *steps_in(shape_arithmetic, folding, redundancy, no_ops, casts, arithmetic, clamps),
-    *steps_in(transposes, batches, elementwise, reshapes, slicing, reductions),
+    *steps_in(transposes, elementwise, reshapes, slicing, reductions),
     *steps_in(sequences, control_flow, padding, layers, gemm, normalization, activations),
 )
 

@@ -10,9 +10,14 @@ from qpasses.graph.operators import RANDOM, signature_of
 from qpasses.graph.structure import subgraphs, use_count
 from qpasses.rewrite import EXACT, ROUNDING, Array, Builder, Const, Editor, graph_pass
 from qpasses_rules.common.running import compute
-from qpasses_rules.simplify.codes import spreads_codes, widens_codes
 from qpasses_rules.simplify.evaluation import MOVEMENT, evaluate
-from qpasses_rules.simplify.growth import Allowance, freed_bytes, result_bytes
+from qpasses_rules.simplify.growth import (
+    Allowance,
+    freed_bytes,
+    result_bytes,
+    spreads_codes,
+    widens_codes,
+)
 
 _NEVER = RANDOM | {"Constant", "DequantizeLinear", "Identity"}
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)

@@ -10,11 +10,12 @@ from qpasses.graph.operators import operand
 from qpasses.graph.sizes import static_dims
 from qpasses.graph.structure import graphs, use_count
 from qpasses.rewrite import Const
-from qpasses_rules.simplify.codes import may_hold_codes
 
 SMALL_BYTES = 16 * 1024
 """What one rewrite may add, beyond the constants that it frees."""
 
+_SIZE_ARITHMETIC = ("Cast", "Ceil", "Concat", "Div", "Floor", "Mul", "Slice")
+_MAX_DEPTH = 6
 _MAX_READERS = 256
 _STEP_BYTES = 64 * 1024
 _NODE_BYTES = 64
@@ -90,3 +91,42 @@ def _most_bytes(node: Node, value: Value) -> float:
     if shape is None or min(shape, default=0) < 0:
         return inf
     return ceil(prod(shape) * value.dtype.itemsize)
+
+
+def may_hold_codes(constant: Const) -> bool:
+    """Say whether a constant could be a quantized weight or bias rather than a single number."""
+    if constant.size <= 1 or constant.dtype in (DataType.BOOL, DataType.STRING):
+        return False
+    return constant.dtype.bitwidth <= (32 if constant.dtype.is_integer() else 8)
+
+
+def widens_codes(node: Node) -> bool:
+    """Say whether the node turns codes into floats, or into wider integers."""
+    source, result = Const.of(operand(node)), node.outputs[0]
+    if source is None or result.dtype is None or not may_hold_codes(source):
+        return False
+    if result.dtype in (source.dtype, DataType.BOOL):
+        return False
+    if result.dtype.is_integer():
+        return source.dtype != DataType.INT32 and result.dtype.bitwidth > source.dtype.bitwidth
+    return source.dtype != DataType.INT32 or not _only_sizes_images(result)
+
+
+def spreads_codes(node: Node, size: float, freed: float) -> bool:
+    """Say whether results of this size spread out packed codes or blocked scales, however few."""
+    if (source := Const.of(operand(node))) is None:
+        return False
+    if node.op_type == "Gather" and source.dtype.is_floating_point():
+        return size > source.tensor.nbytes
+    return may_hold_codes(source) and source.dtype != DataType.INT32 and size > max(freed, 1)
+
+
+def _only_sizes_images(value: Value, depth: int = _MAX_DEPTH) -> bool:
+    """TensorFlow computes the scales of a Resize from int32 sizes, which are no bias."""
+    for reader, position in value.uses():
+        if reader.op_type in ("Resize", "Upsample") and position > 0:
+            continue
+        computes_on = depth and reader.op_type in _SIZE_ARITHMETIC
+        if not computes_on or not _only_sizes_images(reader.outputs[0], depth - 1):
+            return False
+    return not value.is_graph_output()

@@ -11,7 +11,6 @@ from qpasses.graph.structure import is_read_once
 from qpasses.rewrite import ROUNDING, Array, Builder, Const, Dequantized, known, require, rule
 from qpasses_rules.common.batch_norm import batch_norm_terms
 from qpasses_rules.simplify.growth import is_cheap_to_replace
-from qpasses_rules.simplify.weights import stored
 
 _FLOATS = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)
 
@@ -130,3 +129,11 @@ def scaling_into_conv(
     shift = kernels.reshape(len(kernels), -1).sum(1) * term.array + (bias.array if bias else 0)
     parameters = (stored(b, array, weight.dtype) for array in (kernels * factor.array, shift))
     return b.like_root(x, *parameters)
+
+
+def stored(b: Builder, array: Array, dtype: DataType) -> Value:
+    """Add the array as a constant; decline if it leaves the normal range of the type."""
+    largest = np.abs(array).max(initial=0)
+    require(largest <= dtype.max, "a new weight or bias would not be finite")
+    require(not 0 < largest < dtype.tiny, "a new weight or bias would underflow")
+    return b.constant(array, dtype)

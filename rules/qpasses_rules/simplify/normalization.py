@@ -11,7 +11,7 @@ from qpasses.graph.structure import is_read_once, sole_user
 from qpasses.rewrite import ROUNDING, Builder, Const, Pattern, either, require, rule
 from qpasses_rules.common.numbers import number, once, scalar
 from qpasses_rules.simplify.growth import SMALL_BYTES
-from qpasses_rules.simplify.weights import stored
+from qpasses_rules.simplify.layers import stored
 
 _FIRST_OPSET_WITH_LAYER_NORM = 17
 
