@@ -111,3 +111,25 @@ def test_names_stay_text():
     model = parse_model(MIXED)
     model.graph.node[2].name = "\x1b[2Jplain\nline"
     assert r"\x1b[2Jplain\nline" in render(qpasses.inspect(model))
+
+
+SHARED_TABLE = """
+g (int64[n,s] ids) => (float[n,s,8] logits)
+  <uint8[8,1,16] table = {...}, float[8,1] scales = {...}, int64[2] rows = {8, 16}> {
+  flat = Reshape(table, rows)
+  x = com.microsoft.GatherBlockQuantized<bits = 4, block_size = 32>(flat, ids, scales)
+  logits = com.microsoft.MatMulNBits<
+    K = 32, N = 8, bits = 4, block_size = 32, accuracy_level = LEVEL
+  >(x, table, scales)
+}
+"""
+
+
+@pytest.mark.parametrize(("level", "integer_layers"), [("0", 0), ("4", 1)])
+def test_a_packed_head_that_shares_its_table_with_the_embedding(level, integer_layers):
+    report = qpasses.inspect(parse_model(SHARED_TABLE.replace("LEVEL", level)))
+    assert [(kind["role"], kind["count"]) for kind in report["scheme"]["tensors"]] == [
+        ("weight", 1)
+    ]
+    assert (report["layers"], report["integer_layers"]) == (1, integer_layers)
+    assert report["saturation"] == []

@@ -50,7 +50,9 @@ def _saturation(report: Report) -> Iterator[str]:
             yield "at worst {worst_case:.3g} times its own rounding noise, in {node}".format(
                 **worst
             )
-            yield "`optimize` leaves them so; reduce_range or uint8 weights avoid it"
+            yield "that takes every activation at its largest code; real ones lose less"
+            yield "`optimize` measures the loss on samples before it puts a layer on this kernel"
+            yield "where the quantizer did so, reduce_range or uint8 weights avoid it"
 
 
 def _blockers(report: Report) -> Iterator[str]:

@@ -14,6 +14,7 @@ from qpasses.graph.structure import walk
 from qpasses.ops import QuantizedInput
 
 _PACKED = ("GatherBlockQuantized", "MatMulNBits")
+_CONVERSIONS = ("BitwiseXor", "Cast", "Gather", "Identity", "Reshape", "Transpose")
 
 
 class Kind(NamedTuple):
@@ -33,12 +34,14 @@ def styles(graph: Graph) -> list[str]:
 
 def kinds(graph: Graph) -> Counter[Kind]:
     """How many quantized tensors there are of each kind."""
-    by_tensor = {
-        codes: _kind(node, codes, inputs)
-        for node in walk(graph)
-        for codes, inputs in quantized_inputs(node)
-    }
-    return Counter([*by_tensor.values(), *filter(None, map(_cast_weight, walk(graph)))])
+    by_tensor: dict[Value, Kind] = {}
+    for node in walk(graph):
+        for codes, inputs in quantized_inputs(node):
+            by_tensor.setdefault(_stored_codes(codes) or codes, _kind(node, codes, inputs))
+    for node in walk(graph):
+        if kind := _cast_weight(node):
+            by_tensor.setdefault(_stored_codes(operand(node)) or operand(node), kind)
+    return Counter(by_tensor.values())
 
 
 def _cast_weight(node: Node) -> Kind | None:
@@ -73,9 +76,8 @@ def _quantizer_of(codes: Value) -> Node | None:
 
 def _kind(node: Node, codes: Value, inputs: QuantizedInput) -> Kind:
     dtype, zero_point = codes.dtype or DataType.UNDEFINED, input_at(node, inputs.zero_point)
-    role = (
-        "activation" if not _is_stored(codes) else "bias" if dtype == DataType.INT32 else "weight"
-    )
+    stored_role = "bias" if dtype == DataType.INT32 else "weight"
+    role = stored_role if _stored_codes(codes) else "activation"
     if node.op_type == "MatMulBnb4":
         codebook = "nf4" if attribute(node, "quant_type") else "fp4"
         return Kind(role, codebook, _granularity(node, None), symmetric=True)
@@ -87,9 +89,11 @@ def _kind(node: Node, codes: Value, inputs: QuantizedInput) -> Kind:
     return Kind(role, dtype.name.lower(), granularity, _is_midpoint(zero_point, dtype))
 
 
-def _is_stored(codes: Value) -> bool:
-    source = producer(codes, *QUANTIZE, "Gather")
-    return (operand(source) if source else codes).is_initializer()
+def _stored_codes(codes: Value) -> Value | None:
+    """Find the constant that the codes are picked, rearranged, converted or quantized from."""
+    while source := producer(codes, *QUANTIZE, *_CONVERSIONS):
+        codes = operand(source)
+    return codes if codes.is_initializer() else None
 
 
 def _granularity(node: Node, parameter: Value | None) -> str | None:

@@ -5,7 +5,7 @@ from qpasses_rules.lowering import LOWERINGS
 from qpasses_rules.qdq import pairs
 from qpasses_rules.simplify import CLEAN_UP
 from qpasses_rules.targets.onnxruntime.codes import clamps, embeddings, movement, tables
-from qpasses_rules.targets.onnxruntime.decoders import groups, head, masks, rotary
+from qpasses_rules.targets.onnxruntime.decoders import groups, head, masks, merging, rotary
 from qpasses_rules.targets.onnxruntime.floats import (
     activations,
     attention,
@@ -51,7 +51,7 @@ ONNXRUNTIME = Target(
             *steps_in(unfused),
             scales.factor_into_dequantize,
             *steps_in(projections, convolutions, layout),
-            *steps_in(head, groups, rotary, masks),
+            *steps_in(head, groups, rotary, masks, merging),
             *steps_in(attention, normalization, activations, residuals),
             *CLEAN_UP,
         ),

@@ -169,9 +169,13 @@ def exposed_weights(mixed: Iterable[Layer]) -> Counter[str | None]:
 
 
 def _is_mixed_kernel(layer: Layer) -> bool:
-    """ConvInteger swaps its operands, a depthwise kernel adds no pairs, and 4 bits are too few."""
+    """Tell whether the layer runs on the uint8 x int8 kernel with codes that can overflow it.
+
+    ConvInteger swaps its operands, MatMulNBits has kernels of its own, a depthwise kernel adds no
+    pairs, and 4 bits are too few.
+    """
     node, codes = layer.node, codes_of(layer.weight)
-    if not layer.integer or node.op_type == "ConvInteger" or reads_signed(node):
+    if not layer.integer or node.op_type in ("ConvInteger", "MatMulNBits") or reads_signed(node):
         return False
     is_depthwise = (dims(codes) or ())[:2] == (attribute(node, "group"), 1)
     return not is_depthwise and not is_widened(codes) and not _has_safe_codes(operand(node))

@@ -1,0 +1,93 @@
+"""A whole decoder through the target, at the steps that generation takes."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+
+import qpasses
+from qpasses.testing import parse_model
+from tests.support.decoders import VOCABULARY, WIDTH, decoder, step
+from tests.support.deployment import operators, session
+from tests.support.running import outputs_of
+
+STEPS = {
+    "a first token": (1, 1, 0),
+    "a prompt": (1, 12, 0),
+    "a left-padded batch": (3, 9, 0, 4),
+    "a token on a padded cache": (2, 1, 12, 3),
+    "several tokens, some of them padding": (2, 4, 9, 11),
+    "a token for each of many sequences": (9, 1, 3),
+}
+
+HEAD = """
+g (float[n,64] x) => (float[n,4096] y)
+  <uint8[4096,64] table = {...}, float scale = {0.01}, uint8 zero = {131}> {
+  columns = Transpose(table)
+  weight = DequantizeLinear(columns, scale, zero)
+  y = MatMul(x, weight)
+}
+"""
+
+
+@cache
+def optimized(window):
+    return qpasses.optimize(decoder(window=window), target="onnxruntime").model
+
+
+@cache
+def optimized_head():
+    return qpasses.optimize(parse_model(HEAD), target="onnxruntime", verify=False).model
+
+
+@pytest.mark.parametrize("window", [4, 10_000])
+@pytest.mark.parametrize("sizes", STEPS.values(), ids=STEPS)
+def test_every_element_of_every_output_is_kept(window, sizes):
+    feeds = step(*sizes)
+    wanted = outputs_of(decoder(window=window), **feeds)
+    for name, got in outputs_of(optimized(window), optimized=True, **feeds).items():
+        np.testing.assert_allclose(got, wanted[name], atol=1e-5 * np.abs(wanted[name]).max())
+
+
+def test_the_cache_is_not_copied_and_the_rotations_are_fused():
+    model = optimized(4)
+    expanded = {node.input[0] for node in model.graph.node if node.op_type == "Expand"}
+    assert not expanded & {"key_spread", "value_spread"}
+    assert operators(model)["RotaryEmbedding"] == 2
+
+
+def test_the_table_is_stored_once_and_never_converted_in_a_run(tmp_path):
+    model = optimized(4)
+    sizes = [np.prod(tensor.dims) for tensor in model.graph.initializer]
+    assert sizes.count(VOCABULARY * WIDTH) == 1
+    session(model, tmp_path / "deployed.onnx")
+    (choice,) = (n for n in onnx.load(tmp_path / "deployed.onnx").graph.node if n.op_type == "If")
+    branches = {branch.name: [n.op_type for n in branch.g.node] for branch in choice.attribute}
+    assert branches["else_branch"] == ["MatMul"]
+    assert "MatMulIntegerToFloat" in branches["then_branch"]
+    assert not {"BitwiseXor", "Transpose"} & set(branches["then_branch"])
+
+
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+def test_the_integer_head_is_as_close_to_the_true_product_as_floats_are(size):
+    x = np.random.default_rng(0).standard_normal((4, 64)).astype(np.float32) * np.float32(size)
+    x[1, 3] *= 1000
+    x[2] = 0
+    table = onnx.numpy_helper.to_array(parse_model(HEAD).graph.initializer[0])
+    true = x.astype(np.float64) @ (table.T - 131.0) * np.float32(0.01)
+    error = np.abs(outputs_of(optimized_head(), x=x)["y"] - true).max(axis=1)
+    assert (error <= 4e-7 * np.abs(true).max(axis=1)).all()
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_the_integer_head_hides_no_fault(fault):
+    x = np.ones((2, 64), np.float32)
+    x[0, 5] = fault
+    finite = np.isfinite(outputs_of(optimized_head(), x=x)["y"])
+    assert not finite[0].any()
+    assert finite[1].all()
+
+
+def test_a_second_run_changes_nothing():
+    assert qpasses.optimize(optimized(4), target="onnxruntime", verify=False).report["rules"] == {}
