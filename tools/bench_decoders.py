@@ -19,7 +19,7 @@ from qpasses.decoding import Decoder
 from qpasses.execution.program import Program
 from qpasses.model.stored import read
 from qpasses.samples.declared import declared_inputs
-from tools.bench_models import ORIGINAL, OURS, load, take_turns
+from tools.bench_models import ORIGINAL, OURS, Feeds, load, take_turns
 from tools.tables import table
 
 _LAST_TOKEN = "--last-token"
@@ -30,7 +30,7 @@ def decoder_of(path: Path, frames: int) -> Decoder:
     """Make up a token, and an encoder's output of this length if the model reads one."""
     stored, rng = read(path), np.random.default_rng(0)
     program = Program.of(stored.proto, stored.folder)
-    sample = {"input_ids": rng.integers(0, _LOWEST_WORDS, (1, _LOWEST_WORDS))}
+    sample: Feeds = {"input_ids": rng.integers(0, _LOWEST_WORDS, (1, _LOWEST_WORDS))}
     if encoded := declared_inputs(program).get("encoder_hidden_states"):
         width = int((encoded.shape or (0,))[-1])
         sample[encoded.name] = rng.standard_normal((1, frames, width), np.float32)

@@ -33,12 +33,12 @@ g (float[n,64] x) => (float[n,4096] y)
 
 @cache
 def optimized(window):
-    return qpasses.optimize(decoder(window=window), target="onnxruntime").model
+    return qpasses.optimize(decoder(window=window), target="onnxruntime").to_proto()
 
 
 @cache
 def optimized_head():
-    return qpasses.optimize(parse_model(HEAD), target="onnxruntime", verify=False).model
+    return qpasses.optimize(parse_model(HEAD), target="onnxruntime", verify=False).to_proto()
 
 
 @pytest.mark.parametrize("window", [4, 10_000])
@@ -70,14 +70,17 @@ def test_the_table_is_stored_once_and_never_converted_in_a_run(tmp_path):
 
 
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
-def test_the_integer_head_is_as_close_to_the_true_product_as_floats_are(size):
+def test_the_integer_head_errs_about_as_little_as_the_float_product(size):
     x = np.random.default_rng(0).standard_normal((4, 64)).astype(np.float32) * np.float32(size)
     x[1, 3] *= 1000
     x[2] = 0
     table = onnx.numpy_helper.to_array(parse_model(HEAD).graph.initializer[0])
     true = x.astype(np.float64) @ (table.T - 131.0) * np.float32(0.01)
-    error = np.abs(outputs_of(optimized_head(), x=x)["y"] - true).max(axis=1)
-    assert (error <= 4e-7 * np.abs(true).max(axis=1)).all()
+    in_integers, in_floats = (
+        np.linalg.norm(outputs_of(model, x=x)["y"] - true, axis=1)
+        for model in (optimized_head(), parse_model(HEAD))
+    )
+    assert (in_integers <= 2 * in_floats).all()
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
