@@ -12,7 +12,7 @@ from qpasses.comparison.blame import blame
 from qpasses.comparison.pair import Pair
 from qpasses.errors import MismatchError, UnverifiedError, UsageError
 from qpasses.execution.executor import session
-from qpasses.metrics import MAX_DB, Budget, Distances, logits_among
+from qpasses.metrics import MAX_DB, Budget, Distances, decibels, logits_among
 from qpasses.model.specialize import specialize
 from qpasses.model.stored import ModelSource, read
 from qpasses.options import Options
@@ -24,6 +24,11 @@ from qpasses.validation.baseline import samples_for
 from qpasses.verifier import Verification, narrowed, survey
 
 _GENERATED = "The inputs were generated. Real ones, given with --inputs, may tell another story."
+_UNEXPLAINED = (
+    "The layers, each run by itself, account for little of the error. The rest comes of errors "
+    "that act together, or of the kernels that onnxruntime fuses layers into."
+)
+_UNEXPLAINED_DB, _NEGLIGIBLE_DB = 10, 60
 
 
 def run(
@@ -50,6 +55,8 @@ def run(
             report["layers"] = blame(pair, samples[worst], distances.logits, runtime)
         except (RunFailure, OSError) as failure:
             report["remarks"].append(f"The layers could not be compared: {failure}")
+        else:
+            report["remarks"] += _unexplained(distances, report["layers"])
     progress.doing("timing")
     timed = replace(options, inputs=[samples[0]] if given else ())
     report["benchmark"] = compare_speed(first, second, timed, runtime)
@@ -99,6 +106,13 @@ def _logits(pair: Pair, outputs: Sample, budget: Budget) -> list[str]:
             "--max-kl needs a language model's logits, and none is here; use --min-snr"
         )
     return logits
+
+
+def _unexplained(distances: Distances, layers: Sequence[Report]) -> list[str]:
+    explained = decibels(1, sum(10 ** (-layer["snr_db"] / 10) for layer in layers))
+    weighed = [output for output in distances if output.is_logits] or distances.judged
+    snr = decibels(1, max(output.noise for output in weighed))
+    return [_UNEXPLAINED] if snr < min(explained - _UNEXPLAINED_DB, _NEGLIGIBLE_DB) else []
 
 
 def _missed(misses: Sequence[str], report: Report) -> MismatchError:

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from qpasses.comparison.pair import largest, saturating_cast
+from qpasses.comparison.pair import saturating_cast
 from qpasses.execution.program import Node, Program
 from qpasses.execution.tensors import element_type, is_float
 from qpasses.graph.constants import Array
@@ -89,10 +89,8 @@ class Encoding:
                 yield cls(array.dtype, array.shape, grid, channels_last)
 
     def distorts(self, array: Array) -> bool:
-        """Tell whether the reference's array loses more than its last digits on the way in."""
-        if self.grid or array.dtype == self.dtype:
-            return self.grid is not None
-        return bool(np.abs(array).max(initial=0) > largest(self.dtype))
+        """Tell whether the reference's array is rounded on the way in."""
+        return self.grid is not None or self.dtype.itemsize < array.dtype.itemsize
 
     def decoded(self, array: Array) -> Array:
         """Give the candidate's array as the reference would hold it, but for a reshape."""

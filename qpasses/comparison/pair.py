@@ -65,13 +65,9 @@ class Pair:
 def saturating_cast(array: Array, dtype: np.dtype[np.generic]) -> Array:
     """Convert floats, so that one too large for the type, as in a mask, stays finite."""
     if array.dtype.itemsize > dtype.itemsize:
-        most = largest(dtype)
+        most = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         array = np.where(np.isfinite(array), array.clip(-most, most), array)
     return array.astype(dtype, copy=False)
-
-
-def largest(dtype: np.dtype[np.generic]) -> float:
-    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
 
 
 def _required(program: Program) -> list[str]:

@@ -58,7 +58,8 @@ def _layers(report: Report) -> list[str]:
     if not (layers := report.get("layers")):
         return []
     shown = layers[: _MAX_QUANTIZED_LAYERS if "forms" in report else _MAX_LAYERS]
-    lines = [f"Most harmful of {len(layers):,} layers, by the outputs with each one's error alone"]
+    count = f" ({len(shown)} of {len(layers):,})" if len(shown) < len(layers) else ""
+    lines = [f"The outputs with one layer's error alone, worst first{count}"]
     for layer in shown:
         harm = accuracy.harm(layer)
         form = f" ({layer['form']})" if "form" in layer else ""

@@ -242,6 +242,30 @@ def test_float16_with_float16_inputs_and_outputs(compare):
     assert min(layer["snr_db"] for layer in report["layers"]) > 55
 
 
+def test_a_node_that_only_moves_float16_numbers_adds_nothing(compare):
+    reference, net = Network(), Network(np.float16)
+    for one in (reference, net):
+        one.steps["relu1"] = lambda x, one=one: one.node("Neg", x, name="flip")
+    assert set(blamed(compare(reference, net))) == {
+        f"{kind}{at}" for kind in ("fc", "sum") for at in range(DEPTH)
+    }
+
+
+def test_errors_that_only_act_together_are_owned_up_to(compare):
+    def network(first, second):
+        net = Network()
+
+        def step(x):
+            gates = (net.node("Mul", x, gain, name=f"gate{at}") for at, gain in enumerate(gains))
+            return net.node("Mul", *gates, name="both")
+
+        gains, net.steps["relu1"] = (first, second), step
+        return net
+
+    assert "account for little" in compare(network(0.0, 0.0), network(1.5, 2.5))["remarks"][0]
+    assert compare(network(1.0, 2.0), network(1.5, 2.5))["remarks"] == []
+
+
 def test_a_float16_overflow(compare):
     def network(dtype):
         net = Network(dtype)
