@@ -59,7 +59,7 @@ def run(
             report["remarks"] += _unexplained(distances, report["layers"])
     progress.doing("timing")
     timed = replace(options, inputs=[samples[0]] if given else ())
-    report["benchmark"] = compare_speed(first, second, timed, runtime)
+    report["benchmark"] = compare_speed(first, second, timed, runtime, pair.for_candidate)
     if limits := budget.to_report():
         report["budget"] = limits
     if misses := budget.misses(distances):

@@ -236,8 +236,9 @@ def test_a_layer_on_codes_does_not_inherit_their_clipping(compare):
     assert layer["local_snr_db"] > 30 > 10 > quantizer["local_snr_db"]
 
 
-def test_float16_with_float16_inputs_and_outputs(compare):
-    report = compare(Network(), Network(np.float16))
+def test_float16_with_float16_inputs_and_outputs():
+    report = qpasses.compare(Network().model(), Network(np.float16).model(), inputs=SAMPLES).report
+    assert report["benchmark"]["shapes"] == {"x": [24, WIDTH]}
     assert 55 < report["outputs"][0]["snr_db"] < 80
     assert min(layer["snr_db"] for layer in report["layers"]) > 55
 
