@@ -19,6 +19,8 @@ from qpasses.rewrite import Array, Builder
 from qpasses_rules.quantize.forms import Conditioning
 
 _LARGEST_ROTATION = 64
+_SPIKE = 12
+"""A channel that reaches further than this many deviations is judged by its reach."""
 _EXPONENTS = (0.25, 0.4, 0.55, 0.7, 0.85)
 
 
@@ -43,8 +45,12 @@ class Conditioner:
         if kind == Conditioning.ROTATED:
             # After mixing, noise goes with the product of the two norms, and this minimizes that.
             # A channel with rare spikes counts by those, since they would set the range.
-            factors = np.sqrt(np.maximum(spread, reach / 12) / strength)
-            return cls(shift, _normalized(factors), rotation_for(len(mean)))
+            factors = np.sqrt(np.maximum(spread, reach / _SPIKE) / strength)
+            # All blocks share one step, so those that still reach furthest give way.
+            size = rotation_for(len(mean))
+            mixed = cls(shift, factors, size).activation(np.vstack([seen.rows[::4], seen.peaks]))
+            reaches = np.abs(mixed).max(0).reshape(-1, size).mean(1)
+            return cls(shift, _normalized(factors * floored(reaches).repeat(size) ** 0.5), size)
         candidates = (reach**power / strength ** (1 - power) for power in _EXPONENTS)
         factors = min(candidates, key=lambda factors: _noise(factors, reach, spread, weight))
         return cls(shift, _normalized(factors))

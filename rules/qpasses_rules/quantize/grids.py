@@ -9,8 +9,8 @@ from onnx_ir import Value
 
 from qpasses.rewrite import Array, Builder
 
-_SHRINKS = 0.84 ** np.arange(9)
-_CLIPPING_WEIGHT = 8
+_SHRINKS = 0.9 ** np.arange(12)
+_CLIPPING_WEIGHT = 3
 """A clipped value does more harm than its square says: the errors all point one way."""
 
 
@@ -28,9 +28,12 @@ class Grid:
         return cls(scale, np.uint8(np.rint(-low / scale)))
 
     @classmethod
-    def clipping(cls, values: Array, low: float, high: float, is_symmetric: bool) -> Grid:
-        """Give up the rarest extremes, where finer steps for the other values are worth more."""
-        values = values.ravel()
+    def clipping(cls, rows: Array, low: float, high: float, is_symmetric: bool) -> Grid:
+        """Give up the rarest extremes, where finer steps for the other values are worth more.
+
+        Later inputs will reach further than those of calibration, the more so the fewer these are.
+        """
+        values, headroom = rows.ravel(), 1.05 + 2 / np.sqrt(len(rows))
         largest = max(-low, high)
         tail = values[np.abs(values) > largest * _SHRINKS[-1]]
         filled = np.count_nonzero(values)
@@ -41,7 +44,7 @@ class Grid:
             return float(filled * float(grid.scale) ** 2 / 12 + _CLIPPING_WEIGHT * clipped)
 
         bound = min(largest * _SHRINKS, key=error)
-        return cls.spanning(max(low, -bound), min(high, bound), is_symmetric)
+        return cls.spanning(headroom * max(low, -bound), headroom * min(high, bound), is_symmetric)
 
     def codes(self, real: Array) -> Array:
         """Give the codes, as floats."""

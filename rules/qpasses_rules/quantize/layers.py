@@ -18,7 +18,7 @@ from qpasses.planning.trials import name_of_result
 from qpasses.rewrite import Array, Builder, Const, Dequantized
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
-CARRIERS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool")
+CARRIERS = ("Add", "AveragePool", "Concat", "MaxPool")
 """They have no weight, and are quantized only to save a trip through float."""
 CLAMPS = ("Clip", "Relu")
 

@@ -25,8 +25,10 @@ from qpasses_rules.quantize.recipes import Intake, LookupRecipe, MatMulRecipe
 
 _LEAST_WEIGHTS, _LEAST_TABLE, _LEAST_ROTATION = 1024, 1 << 16, 8
 _TRIED_ROWS, _TRIED_COLUMNS = 192, 96
-_COMPENSATED = 0.6
-"""About what compensation leaves of the error of 4-bit weights. It is too slow to try here."""
+_COMPENSATED = 0.5
+"""About what compensation takes off the error of rounded weights. It is too slow to try here."""
+_TROUBLE = 2e-4
+"""Compensation is free at run time. This cost keeps `quantize` from it where it gains nothing."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +94,15 @@ def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None
 
     forms = [form for form in machine.forms if _fits(form, readers, seen)]
     forms = [form for form in forms if cost(form) < cost(None)]
-    choices = [
-        Choice(str(intake.form), cost(intake.form), error, _recipes(readers, intake, machine))
-        for intake, error in (_tried(forms, seen, weight, machine) if seen else _untried(forms))
-    ]
+    choices = {}
+    for intake, error in _tried(forms, seen, weight, machine) if seen else _untried(forms):
+        total = cost(intake.form) + (0 if intake.rows is None else _TROUBLE * cost(None))
+        choices[intake] = Choice(str(intake.form), total, error, _recipes(readers, intake, machine))
     if not choices:
         return None
+    probe = choices[min(choices, key=_unlikeness)]
     nodes = [layer.node for layer in readers.layers] + [pair[0].node for pair in readers.lookups]
-    return Site([node.name or "" for node in nodes], cost(None), choices, _typical(choices, forms))
+    return Site([node.name or "" for node in nodes], cost(None), [*choices.values()], probe)
 
 
 def table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Site | None:
@@ -142,10 +145,14 @@ def _tried(
     for form in forms:
         conditioner, rows, tried = conditioned(form.conditioning)
         intake = Intake.fit(form, conditioner, seen, rows, machine)
-        codes = intake.codes(conditioner.weight(weight), compensate=False)
+        exact = conditioner.weight(weight)
+        codes = intake.codes(exact)
         got = intake.rounded(tried) @ codes.real() + intake.bias(weight, codes)
         error = float(np.square(got - wanted, dtype=float).mean())
-        yield intake, error * (1 if intake.rows is None else _COMPENSATED)
+        from_weight = ((tried - tried.mean(0)) @ (codes.real() - exact)).var(dtype=float)
+        yield intake, error
+        if len(seen.rows) >= max(len(weight) / 2, _TRIED_ROWS):
+            yield replace(intake, rows=seen.rows), error - _COMPENSATED * min(from_weight, error)
 
 
 def _untried(forms: Sequence[Form]) -> Iterator[tuple[Intake, float]]:
@@ -165,8 +172,7 @@ def _recipes(readers: Readers, intake: Intake, machine: Machine) -> dict[str, ob
     return {name_of_result(node): recipe for node, recipe in (*heads.items(), *lookups.items())}
 
 
-def _typical(choices: Sequence[Choice], forms: Sequence[Form]) -> Choice:
-    """Pick the form to probe: a likely one, whose weights are quick to round."""
-    likely = Form(Activation.STATIC, Conditioning.ROTATED)
-    ranked = sorted(zip(forms, choices, strict=True), key=lambda p: (p[0] != likely, -p[0].bits))
-    return ranked[0][1]
+def _unlikeness(intake: Intake) -> tuple[bool, bool, int]:
+    """Rank the forms to probe: first those that are quick to round, and often chosen."""
+    usual = Form(Activation.STATIC, Conditioning.ROTATED)
+    return intake.rows is not None, intake.form != usual, -intake.form.bits

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,17 +14,14 @@ from qpasses_rules.quantize.conditioning import Conditioner
 from qpasses_rules.quantize.forms import Activation, Form
 from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.machine import Machine
-from qpasses_rules.quantize.weights import Codes, in_blocks, per_column
+from qpasses_rules.quantize.weights import Codes, carry_for, in_blocks, per_column
 
 TOKEN_GRID = Grid(np.float32(1 / 127), np.uint8(128))
 """For a row that has been divided by its largest magnitude."""
 LEAST_PEAK = np.float32(1e-30)
 
-_HEADROOM = 1.1
-"""Later inputs will reach a little further than those of calibration."""
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Intake:
     """How the layers that read one activation take it in."""
 
@@ -35,7 +33,7 @@ class Intake:
     loads: tuple[Array, Array] | None = None
     """The largest and the usual code of each channel, where the kernel may saturate."""
     rows: Array | None = None
-    """Of the activation as given, to round 4-bit weights by."""
+    """Of the activation as given, if rounding errors are to be compensated."""
 
     @classmethod
     def fit(
@@ -46,15 +44,13 @@ class Intake:
         if form.activation == Activation.STATIC:
             ends = np.concatenate([rows, conditioner.extremes(seen)])
             low, high = ends.min(0), ends.max(0)
-            span = _HEADROOM * float(low.min()), _HEADROOM * float(high.max())
-            grid = Grid.spanning(*span, machine.is_symmetric)
+            grid = Grid.clipping(rows, float(low.min()), float(high.max()), machine.is_symmetric)
             loads = grid.codes(high), grid.codes(rows.mean(0) + rows.std(0))
         elif form.activation == Activation.PER_TOKEN:
             scaled = rows / _peaks(rows)
             usual = scaled.mean(0) + scaled.std(0)
             loads = TOKEN_GRID.codes(scaled.max(0)), TOKEN_GRID.codes(usual)
-        compensated = seen.rows if form.bits < 8 else None
-        return cls(form, conditioner, grid, mean, loads if machine.saturates else None, compensated)
+        return cls(form, conditioner, grid, mean, loads if machine.saturates else None)
 
     def rounded(self, x: Array) -> Array:
         """Give the values that the kernel multiplies, for a conditioned activation."""
@@ -75,16 +71,12 @@ class Intake:
                 return real[:, :depth].reshape(x.shape)
         return x
 
-    def codes(self, conditioned: Array, compensate: bool = True) -> Codes:
+    def codes(self, conditioned: Array) -> Codes:
         """Round a conditioned weight."""
-        form = self.form
-        if not form.block:
-            return per_column(conditioned, self.loads)
-        rows = None
-        if compensate and self.rows is not None and self.mean is not None:
-            # The bias takes care of the mean.
-            rows = self.conditioner.activation(self.rows) - self.conditioner.activation(self.mean)
-        return in_blocks(conditioned, form.bits, form.block, rows)
+        carry = None if self.rows is None else _carry(self)
+        if self.form.block:
+            return in_blocks(conditioned, self.form.bits, self.form.block, carry)
+        return per_column(conditioned, self.loads, carry=carry)
 
     def bias(self, weight: Array, codes: Codes) -> Array | None:
         """Give the bias with which the mean activation gets the result that it had."""
@@ -119,3 +111,11 @@ class LookupRecipe:
 
 def _peaks(x: Array) -> Array:
     return np.maximum(np.abs(x).max(-1, keepdims=True), LEAST_PEAK)
+
+
+@lru_cache(maxsize=1)
+def _carry(intake: Intake) -> Array:
+    """The layers of one site are rounded in turn, so the last answer is the one to keep."""
+    assert intake.rows is not None
+    rows = intake.conditioner.activation(intake.rows)
+    return carry_for(rows - rows.mean(0))  # The bias takes care of the mean.

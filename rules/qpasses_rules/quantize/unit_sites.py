@@ -26,7 +26,6 @@ _CHANNEL_GROUP, _NARROW = 4, 16
 """onnxruntime's quick kernel takes input channels in fours, and its matmul wants deep ones."""
 _FLOAT_RESULT_ERROR = 0.7
 """The share of a unit's error that does not come from rounding its result."""
-_HEADROOM = 1.1
 
 
 class Network:
@@ -155,21 +154,21 @@ class Network:
         if not layers or any(unit.node.op_type == "Concat" for unit in readers):
             return None
         reaches = [np.maximum(seen[value].high, -seen[value].low) for value in region]
-        reach = floored(np.max([own / (own.max() or 1) for own in reaches], axis=0))
+        reach = floored(np.max([own / (own.max() or 1) for own in reaches], axis=0), 1)
         # A depthwise filter has a scale for each channel, so it loses nothing to any factor.
         dense = [
             np.square(filters).mean((1, 3)).ravel() for filters in layers if filters.shape[2] > 1
         ]
         if dense:
             strength = np.sqrt(np.mean([own / (own.mean() or 1) for own in dense], axis=0))
-            reach = reach**0.65 / floored(strength, 0.2) ** 0.35
+            reach = (reach / floored(strength, 0.2)) ** 0.35
         return np.asarray(reach / np.median(reach), np.float32)
 
 
 def _coding(value: Value, seen: Statistics, factors: Array | None, machine: Machine) -> Coding:
     divisors = np.float32(1) if factors is None else factors
     rows, high = seen.rows / divisors, seen.high / divisors
-    span = _HEADROOM * float((seen.low / divisors).min()), _HEADROOM * float(high.max())
+    span = float((seen.low / divisors).min()), float(high.max())
     grid, mean = Grid.clipping(rows, *span, machine.is_symmetric), rows.mean(0)
     loads = (grid.codes(high), grid.codes(mean + rows.std(0))) if machine.saturates else None
     shape = (-1, *[1] * ((rank(value) or 0) - 2))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from qpasses.rewrite import Array
 
 _PAIR_SUM = 2**15 - 1
-_DAMPING = 0.1
+_DAMPING = 0.03
 """Of the mean diagonal. With less, the rounding fits the few calibration rows and not the rest."""
+_BATCH = 64
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -37,7 +39,7 @@ class Codes:
 
 
 def per_column(
-    weight: Array, loads: tuple[Array, Array] | None = None, least: Array | float = 0
+    weight: Array, loads: tuple[Array, Array] | None = None, least: Array | float = 0, carry: Array | None = None
 ) -> Codes:
     """Round to int8 with a scale for each column, of at least `least`.
 
@@ -52,34 +54,37 @@ def per_column(
             sums = weight[even] * first[even, None] + weight[odd] * second[odd, None]
             scales = np.maximum(scales, np.maximum(sums.max(0), -sums.min(0)) / _PAIR_SUM)
     scales = np.where(scales > _TINY, scales, 1).astype(np.float32)
-    return Codes(np.rint(weight / scales).astype(np.int8), scales[None], len(weight))
+    codes, _ = _rounded(weight, lambda _: scales, _BATCH, 8, carry)
+    return Codes(codes, scales[None], len(weight))
 
 
-def in_blocks(weight: Array, bits: int, block: int, rows: Array | None = None) -> Codes:
-    """Round with a scale for each block of rows.
+def in_blocks(weight: Array, bits: int, block: int, carry: Array | None = None) -> Codes:
+    """Round with a scale for each block of rows."""
+    lowest = -(2 ** (bits - 1))
+    codes, scales = _rounded(weight, lambda part: _block_scales(part, lowest), block, bits, carry)
+    return Codes(codes, scales, block)
 
-    Given `rows` of the activation, the error of each channel is made up for by the channels that
-    are still to be rounded, as far as they move with it (Frantar et al., GPTQ).
-    """
-    depth, lowest = len(weight), -(2 ** (bits - 1))
-    codes = np.empty(weight.shape, np.int8)
-    scales = np.empty((-(-depth // block), weight.shape[1]), np.float32)
-    carried = None if rows is None else _carry(rows)
-    errors = np.zeros_like(weight)
-    for number, start in enumerate(range(0, depth, block)):
+
+def _rounded(
+    weight: Array, scale_of: Callable[[Array], Array], block: int, bits: int, carry: Array | None
+) -> tuple[Array, Array]:
+    """Round block by block. With a `carry`, later rows make up for the errors of earlier ones."""
+    codes, errors, scales = np.empty(weight.shape, np.int8), np.zeros_like(weight), []
+    lowest, highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    for start in range(0, len(weight), block):
         span = slice(start, start + block)
         part = weight[span]
-        if carried is not None:
-            part = part + carried[span, :start] @ errors[:start]
-        scales[number] = scale = _block_scales(part, lowest)
-        if carried is None:
-            codes[span] = np.rint(part / scale).clip(lowest, -lowest - 1)
+        if carry is not None:
+            part = part + carry[span, :start] @ errors[:start]
+        scales.append(scale := scale_of(part))
+        if carry is None:
+            codes[span] = np.rint(part / scale).clip(lowest, highest)
             continue
         for row, wanted in enumerate(part, start):
-            wanted = wanted + carried[row, start:row] @ errors[start:row]
-            codes[row] = np.rint(wanted / scale).clip(lowest, -lowest - 1)
-            errors[row] = weight[row] - codes[row] * scale
-    return Codes(codes, scales, block)
+            wanted = (wanted + carry[row, start:row] @ errors[start:row]) / scale
+            codes[row] = rounded = np.minimum(np.maximum(np.rint(wanted), lowest), highest)
+            errors[row] = weight[row] - rounded * scale
+    return codes, np.stack(scales)
 
 
 def _block_scales(part: Array, lowest: int) -> Array:
@@ -89,12 +94,16 @@ def _block_scales(part: Array, lowest: int) -> Array:
     return np.where(np.abs(scales) > _TINY, scales, 1).astype(np.float32)
 
 
-def _carry(rows: Array) -> Array:
-    """Give, for each channel, how much it takes on of each earlier channel's error."""
+def carry_for(rows: Array) -> Array:
+    """Give how much each channel takes on of each earlier channel's rounding error.
+
+    It can make up for that error as far as the two move together in these rows of the activation.
+    This is GPTQ (Frantar et al., 2022).
+    """
     moments = rows.T @ rows
     diagonal = np.diag_indices_from(moments)
     # The fewer rows there are for each channel, the less their correlations are believed.
-    moments[diagonal] *= 1 + min(len(moments) / len(rows), 4) / 4
+    moments[diagonal] *= 1 + min(len(moments) / len(rows), 4) / 10
     moments[diagonal] += _DAMPING * moments[diagonal].mean() + _TINY
     upper = np.linalg.cholesky(moments[::-1, ::-1])[::-1, ::-1]
     return np.ascontiguousarray((upper / upper[diagonal]).T)
