@@ -23,6 +23,8 @@ from qpasses.options import Options
 from qpasses.samples.given import GivenSamples
 from qpasses.spelling import spelled_right
 
+_Models = dict[Path, StoredModel]
+
 
 def plan_for(
     command: str, folder: Folder, options: Options
@@ -31,41 +33,51 @@ def plan_for(
     models = {graph: repaired(folder.path / graph) for graph in folder.graphs}
     for stored in models.values():
         check(stored)
-    plan, notes = _share_names(models, options), {}
-    misfits: dict[Path, UsageError] = {}
-    for graph, stored in models.items() if options.inputs else ():
-        samples = [_own_samples(given, graph, folder.graphs) for given in options.inputs]
-        plan[graph] = replace(plan[graph], inputs=[own for own in samples if own is not None])
-        if misfit := _misfit(stored, plan[graph]):
-            misfits[graph], plan[graph] = misfit, replace(plan[graph], inputs=())
+    plan = _share_names(models, options)
+    if options.last_token and (decoders := [g for g in models if _has_logits(models[g])]):
+        plan = {graph: replace(own, last_token=graph in decoders) for graph, own in plan.items()}
+    misfits = _share_samples(models, plan) if options.inputs else {}
     if len(misfits) == len(models):
         graph, misfit = next(iter(misfits.items()))
         raise UsageError(f"the samples fit no graph in {folder.path}; for {graph}, {misfit}")
+    notes = {}
     if command == "quantize":
-        notes = {
-            graph: f"is as it was: the samples do not fit it ({misfits[graph]})"
-            for graph in misfits
-        }
-        narrow = [graph for graph in plan if graph not in misfits and _is_narrow(models[graph])]
-        if len(narrow) + len(misfits) < len(plan):
-            notes |= dict.fromkeys(narrow, "is as it was: it is quantized or float16 already")
+        notes = _not_to_quantize(models, misfits)
         plan = {graph: own for graph, own in plan.items() if graph not in notes}
     elif options.verify:
-        notes = dict.fromkeys(
-            misfits, "is validated on generated inputs: the samples do not fit it"
-        )
-    links = [
-        entry
-        for entry in folder.entries
-        if folder.is_link(entry) and (folder.path / entry).is_dir()
-    ]
-    notes |= dict.fromkeys(
-        links, "is a link to a folder, and stays one: nothing in it is rewritten"
-    )
+        notes = dict.fromkeys(misfits, "is validated on generated inputs: no sample fits it")
+    for entry in folder.entries:
+        if folder.is_link(entry) and (folder.path / entry).is_dir():
+            notes[entry] = "is a link to a folder, and stays one: nothing in it is rewritten"
     return plan, [f"{entry.as_posix()} {note}." for entry, note in sorted(notes.items())]
 
 
-def _share_names(models: dict[Path, StoredModel], options: Options) -> dict[Path, Options]:
+def _not_to_quantize(models: _Models, misfits: dict[Path, UsageError]) -> dict[Path, str]:
+    """Say which graphs are not to be quantized. Variants of a float graph are among them."""
+    reasons = {graph: f"the samples do not fit it ({error})" for graph, error in misfits.items()}
+    narrow = [graph for graph in models if graph not in misfits and _is_narrow(models[graph])]
+    if len(narrow) + len(misfits) < len(models):
+        reasons |= dict.fromkeys(narrow, "it is quantized or float16 already")
+    return {graph: f"is copied as it is: {reason}" for graph, reason in reasons.items()}
+
+
+def _has_logits(stored: StoredModel) -> bool:
+    """Go by the name, since an encoder's result has the same three axes."""
+    return any("logit" in output.name.lower() for output in stored.proto.graph.output)
+
+
+def _share_samples(models: _Models, plan: dict[Path, Options]) -> dict[Path, UsageError]:
+    """Give each graph in the plan its samples, or none; say why for those that get none."""
+    misfits = {}
+    for graph, options in plan.items():
+        samples = (_own_samples(given, graph, list(models)) for given in options.inputs)
+        plan[graph] = replace(options, inputs=[own for own in samples if own is not None])
+        if misfit := _misfit(models[graph], plan[graph]):
+            misfits[graph], plan[graph] = misfit, replace(options, inputs=())
+    return misfits
+
+
+def _share_names(models: _Models, options: Options) -> dict[Path, Options]:
     """Give each graph the flags that name a part of it. Each name must be in some graph."""
     shares: dict[Path, dict[str, Any]] = {graph: {} for graph in models}
     for option, (kind, names_in) in _NAMING.items():

@@ -17,6 +17,7 @@ from qpasses.graph.sizes import PLACEHOLDERS, dims
 from qpasses.graph.structure import defined_in, graphs, walk
 from qpasses.inference.engine import Inference
 from qpasses.model.interface import inferred_view
+from qpasses.model.last_token import keep_last_token
 from qpasses.model.normalize import FIRST_IR_WITH_OVERRIDES, to_ir
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
@@ -27,8 +28,12 @@ _LEAVE = -1
 
 
 def specialize(stored: StoredModel, options: Options) -> StoredModel:
-    if not (_changes_shapes(options) or options.freeze_initializers):
-        return stored
+    if _changes_shapes(options) or options.freeze_initializers:
+        stored = _narrowed(stored, options)
+    return keep_last_token(stored) if options.last_token else stored
+
+
+def _narrowed(stored: StoredModel, options: Options) -> StoredModel:
     special = replace(stored, proto=deepcopy(stored.proto))
     graph = special.proto.graph
     if options.freeze_initializers:

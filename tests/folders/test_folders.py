@@ -228,3 +228,24 @@ def test_a_genai_config_that_points_into_the_data_is_refused(optimize):
     Path("in/genai_config.json").write_text(json.dumps({"shared_initializers": shared}))
     code, _, err = optimize("in", "out")
     assert code == 3 and "shared_initializers" in err
+
+
+def test_last_token_leaves_the_encoder_whole(optimize):
+    text = "g (float[b, n, 4] x) => (float[b, n, 4] NAME) { NAME = Relu(x) }"
+    for name in ("states", "logits"):
+        saved(f"in/onnx/{name}.onnx", text.replace("NAME", name))
+    assert optimize("in", "out", "--last-token").code == 0
+    outputs = (onnx.load(f"out/onnx/{name}.onnx").graph.output[0] for name in ("states", "logits"))
+    assert [output.type.tensor_type.shape.dim[1].dim_value for output in outputs] == [0, 1]
+
+
+def test_quantize_writes_a_whole_folder(optimize, capsys):
+    Path("samples").mkdir()
+    for number, x in enumerate(np.random.default_rng(0).normal(size=(16, 8, 64))):
+        np.savez(f"samples/{number}.npz", x=x)
+    code, out, _ = run_command(capsys, "quantize", "in", "out", "--inputs", "samples")
+    before, after = contents("in"), contents("out")
+    assert code == 0 and "onnx/decoder.onnx is copied as it is" in out
+    assert after.keys() == before.keys() - {".git"}
+    assert after["onnx/decoder.onnx"] == before["onnx/decoder.onnx"]
+    assert "Identity" not in operators("out/onnx/model.onnx")
