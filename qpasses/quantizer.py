@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from qpasses import progress
 from qpasses.benchmark import compare_speed
+from qpasses.decoding import check_last_token
 from qpasses.deployment.repair import prove
 from qpasses.errors import MismatchError, QpassesError, UnverifiedError, UsageError
 from qpasses.execution.copies import program_of
@@ -62,10 +63,11 @@ def quantized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator
     """Give the validated result. It moves to `output` only if the block ends without an error."""
     options, planner = job.options, _planner(job)
     progress.doing("reading")
-    original = specialize(read(source), options)
+    original = specialize(stored := read(source), options)
     staging = Staging(output, original, options.external_data, job.reserved)
     report: Report = {"model": original.label, "target": options.target}
     try:
+        check_last_token(stored, original, options, job.runtime)
         try:
             result = _Run(original, planner, job, report).finish()
         except RunFailure as failure:
@@ -126,7 +128,7 @@ class _Run:
         rules = [rule for rule in self._planner.rules if rule.name not in self._options.disable]
         rewriter = Rewriter(prepared, rules, self._options, self._job.runtime)
         problem = self._problem(prepared)
-        few = sampling.for_probing(self._samples, self._numbers, self._program, self._logits)
+        few = sampling.for_probing(self._samples, self._numbers, self._program)
         probed = probe(rewriter, problem.sites, few, self._judged, self._logits)
         search = Search(
             Selector(problem, harms_of(problem, probed, self._budget)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
@@ -56,21 +56,21 @@ def split(samples: Sequence[Sample], numbers: int) -> tuple[Subset, Subset]:
     return Subset(samples, range(count - held)), Subset(samples, range(count - held, count))
 
 
-def for_probing(
-    samples: Sequence[Sample], numbers: int, program: Program, logits: Collection[str]
-) -> list[Sample]:
-    """Pick the few samples that are run once for each site. A prompt is cut short."""
+def for_probing(samples: Sequence[Sample], numbers: int, program: Program) -> list[Sample]:
+    """Pick the few samples that are run once for each site. A text is cut short."""
     count = min(ceil(_PROBED_NUMBERS / max(numbers, 1)), _MOST_PROBED, len(samples))
     picked = [samples[(2 * k + 1) * len(samples) // (2 * count)] for k in range(count)]
-    return [_shortened(sample, program) for sample in picked] if logits else picked
+    return [_shortened(sample, program) for sample in picked]
 
 
 def _shortened(sample: Sample, program: Program) -> Sample:
-    """Cut the ids, mask and positions of a prompt, if nothing else has a say in their length."""
+    """Cut the ids, mask and positions of a text, if nothing else has a say in their length."""
     filled = {name: value for name, value in sample.items() if np.size(value)}
     shapes = {np.shape(value) for value in filled.values()}
     declared = (program.inputs[name].tensor_type.shape.dim for name in filled)
     is_free = all(len(dims) == 2 and not dims[1].dim_value for dims in declared)
-    if len(shapes) > 1 or not is_free or any(v.dtype.kind == "f" for v in filled.values()):
+    if len(shapes) != 1 or not is_free or any(v.dtype.kind == "f" for v in filled.values()):
         return sample
-    return {**sample, **{name: value[:1, :_PROBED_TOKENS] for name, value in filled.items()}}
+    ((_, length),) = shapes
+    kept = [*range(min(length, _PROBED_TOKENS) - 1), length - 1]  # The last token often closes it.
+    return {**sample, **{name: value[:, kept] for name, value in filled.items()}}

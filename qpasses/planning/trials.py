@@ -29,6 +29,8 @@ from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
 
 _SELECTOR = "qpasses.probed_site"
+_MARGIN = 0.7
+"""In standard errors."""
 
 
 class Loaded:
@@ -132,7 +134,7 @@ def probe(
 class Score:
     distances: Distances
     spent: float
-    """The share of the budget, with a standard error added for the samples not yet seen."""
+    """The share of the budget, with a margin for the samples not yet seen."""
 
 
 class HeldOut:
@@ -165,4 +167,5 @@ class HeldOut:
         spent = self._budget.spent(total)
         if not np.isfinite(shares).all():
             return Score(total, spent)
-        return Score(total, spent + stdev(np.diff(shares).tolist()) / sqrt(len(self._samples)))
+        standard_error = stdev(np.diff(shares).tolist()) / sqrt(len(self._samples))
+        return Score(total, spent + _MARGIN * standard_error)

@@ -27,7 +27,7 @@ _LEAST_WEIGHTS, _LEAST_TABLE, _LEAST_ROTATION = 1024, 1 << 16, 8
 _TRIED_ROWS, _TRIED_COLUMNS = 192, 96
 _COMPENSATED = 0.5
 """About what compensation takes off the error of rounded weights. It is too slow to try here."""
-_TROUBLE = 2e-4
+_TROUBLE = 1e-3
 """Compensation is free at run time. This cost keeps `quantize` from it where it gains nothing."""
 
 
@@ -151,7 +151,7 @@ def _tried(
         error = float(np.square(got - wanted, dtype=float).mean())
         from_weight = ((tried - tried.mean(0)) @ (codes.real() - exact)).var(dtype=float)
         yield intake, error
-        if len(seen.rows) >= max(len(weight) / 2, _TRIED_ROWS):
+        if len(seen.rows) >= _TRIED_ROWS:
             yield replace(intake, rows=seen.rows), error - _COMPENSATED * min(from_weight, error)
 
 

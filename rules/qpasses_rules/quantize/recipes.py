@@ -14,7 +14,7 @@ from qpasses_rules.quantize.conditioning import Conditioner
 from qpasses_rules.quantize.forms import Activation, Form
 from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.machine import Machine
-from qpasses_rules.quantize.weights import Codes, carry_for, in_blocks, per_column
+from qpasses_rules.quantize.weights import Carry, Codes, carry_for, in_blocks, per_column
 
 TOKEN_GRID = Grid(np.float32(1 / 127), np.uint8(128))
 """For a row that has been divided by its largest magnitude."""
@@ -114,7 +114,7 @@ def _peaks(x: Array) -> Array:
 
 
 @lru_cache(maxsize=1)
-def _carry(intake: Intake) -> Array:
+def _carry(intake: Intake) -> Carry:
     """The layers of one site are rounded in turn, so the last answer is the one to keep."""
     assert intake.rows is not None
     rows = intake.conditioner.activation(intake.rows)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,8 +13,11 @@ from qpasses.rewrite import Array
 _PAIR_SUM = 2**15 - 1
 _DAMPING = 0.03
 """Of the mean diagonal. With less, the rounding fits the few calibration rows and not the rest."""
-_BATCH = 64
+_BATCH, _SPAN = 32, 768
+"""Rows that are rounded between matrix products, and that make up for one another."""
 _TINY = np.finfo(np.float32).tiny
+
+Carry: TypeAlias = Sequence[Array]
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Codes:
 
 
 def per_column(
-    weight: Array, loads: tuple[Array, Array] | None = None, least: Array | float = 0, carry: Array | None = None
+    weight: Array, loads: tuple[Array, Array] | None = None, least: Array | float = 0, carry: Carry | None = None
 ) -> Codes:
     """Round to int8 with a scale for each column, of at least `least`.
 
@@ -58,7 +62,7 @@ def per_column(
     return Codes(codes, scales[None], len(weight))
 
 
-def in_blocks(weight: Array, bits: int, block: int, carry: Array | None = None) -> Codes:
+def in_blocks(weight: Array, bits: int, block: int, carry: Carry | None = None) -> Codes:
     """Round with a scale for each block of rows."""
     lowest = -(2 ** (bits - 1))
     codes, scales = _rounded(weight, lambda part: _block_scales(part, lowest), block, bits, carry)
@@ -66,24 +70,28 @@ def in_blocks(weight: Array, bits: int, block: int, carry: Array | None = None) 
 
 
 def _rounded(
-    weight: Array, scale_of: Callable[[Array], Array], block: int, bits: int, carry: Array | None
+    weight: Array, scale_of: Callable[[Array], Array], block: int, bits: int, carry: Carry | None
 ) -> tuple[Array, Array]:
     """Round block by block. With a `carry`, later rows make up for the errors of earlier ones."""
-    codes, errors, scales = np.empty(weight.shape, np.int8), np.zeros_like(weight), []
+    codes, scales = np.empty(weight.shape, np.int8), []
+    errors = np.empty((min(_SPAN, len(weight)), weight.shape[1]), np.float32)
     lowest, highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
     for start in range(0, len(weight), block):
-        span = slice(start, start + block)
-        part = weight[span]
-        if carry is not None:
-            part = part + carry[span, :start] @ errors[:start]
-        scales.append(scale := scale_of(part))
+        exact, first = weight[start : start + block], start % _SPAN
         if carry is None:
-            codes[span] = np.rint(part / scale).clip(lowest, highest)
+            scales.append(scale := scale_of(exact))
+            codes[start : start + block] = np.rint(exact / scale).clip(lowest, highest)
             continue
-        for row, wanted in enumerate(part, start):
-            wanted = (wanted + carry[row, start:row] @ errors[start:row]) / scale
-            codes[row] = rounded = np.minimum(np.maximum(np.rint(wanted), lowest), highest)
-            errors[row] = weight[row] - rounded * scale
+        shares = carry[start // _SPAN][first : first + block]
+        part = exact + shares[:, :first] @ errors[:first]
+        scales.append(scale := scale_of(part))
+        part, steps, own = part / scale, exact / scale, errors[first : first + len(exact)]
+        for row, wanted in enumerate(part):
+            wanted += shares[row, first : first + row] @ own[:row]
+            np.minimum(np.maximum(np.rint(wanted, out=wanted), lowest), highest, out=wanted)
+            np.subtract(steps[row], wanted, out=own[row])
+        own *= scale
+        codes[start : start + block] = part
     return codes, np.stack(scales)
 
 
@@ -94,16 +102,20 @@ def _block_scales(part: Array, lowest: int) -> Array:
     return np.where(np.abs(scales) > _TINY, scales, 1).astype(np.float32)
 
 
-def carry_for(rows: Array) -> Array:
+def carry_for(rows: Array) -> Carry:
     """Give how much each channel takes on of each earlier channel's rounding error.
 
     It can make up for that error as far as the two move together in these rows of the activation.
-    This is GPTQ (Frantar et al., 2022).
+    This is GPTQ (Frantar et al., 2022), within spans of channels.
     """
+    return [_shares(rows[:, start : start + _SPAN]) for start in range(0, rows.shape[1], _SPAN)]
+
+
+def _shares(rows: Array) -> Array:
     moments = rows.T @ rows
     diagonal = np.diag_indices_from(moments)
     # The fewer rows there are for each channel, the less their correlations are believed.
     moments[diagonal] *= 1 + min(len(moments) / len(rows), 4) / 10
     moments[diagonal] += _DAMPING * moments[diagonal].mean() + _TINY
     upper = np.linalg.cholesky(moments[::-1, ::-1])[::-1, ::-1]
-    return np.ascontiguousarray((upper / upper[diagonal]).T)
+    return np.ascontiguousarray((upper / upper[diagonal]).T, np.float32)
