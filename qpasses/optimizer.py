@@ -8,6 +8,7 @@ from pathlib import Path
 
 from qpasses import progress
 from qpasses.benchmark import compare_speed
+from qpasses.decoding import check_last_token
 from qpasses.errors import QpassesError
 from qpasses.job import Job, Result
 from qpasses.model.specialize import specialize
@@ -29,7 +30,9 @@ def optimized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator
     """Give the validated result. It moves to `output` only if the block ends without an error."""
     options, target = job.options, job.library.select(job.options)
     progress.doing("reading")
-    original = specialize(read(source), options)
+    stored = read(source)
+    original = specialize(stored, options)
+    check_last_token(stored, original, options, job.runtime)
     report: Report = {"model": original.label, "target": target.name}
     pipeline = Pipeline(original, output, job, report)
     try:

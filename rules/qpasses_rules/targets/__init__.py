@@ -11,6 +11,7 @@ from qpasses_rules.targets.onnxruntime import ONNXRUNTIME
 from qpasses_rules.targets.onnxruntime.analysis.census import LAYER_CENSUS
 from qpasses_rules.targets.opencv import OPENCV
 from qpasses_rules.targets.openvino import OPENVINO
+from qpasses_rules.targets.planners import PLANNERS
 from qpasses_rules.targets.portable import ARITHMETIC, QDQ, STANDARD
 from qpasses_rules.targets.tensorrt import TENSORRT
 from qpasses_rules.targets.tract import TRACT
@@ -25,6 +26,7 @@ __all__ = [
     "ONNXRUNTIME",
     "OPENCV",
     "OPENVINO",
+    "PLANNERS",
     "QDQ",
     "STANDARD",
     "TENSORRT",
