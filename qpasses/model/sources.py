@@ -183,6 +183,6 @@ def _without(message: _Message, *names: str) -> _Message:
     kept = {
         name: getattr(message, name)
         for name, field in message.DESCRIPTOR.fields_by_name.items()
-        if name not in names and (field.is_repeated or message.HasField(name))
+        if name not in names and (not field.has_presence or message.HasField(name))
     }
     return type(message)(**kept)

@@ -59,7 +59,7 @@ def through_tokens(encoded):
             if field.name == "raw_data" and (number := tokens.number(held)) is not None:
                 message.raw_data = payloads[number]
             elif field.message_type:
-                for inner in held if field.is_repeated else [held]:
+                for inner in [held] if field.has_presence else held:
                     put_back(inner)
 
     pieces = Splicer(encoded, lambda start, end: True, set_aside).pieces()
