@@ -95,7 +95,9 @@ class _Lineage(Observer):
         self._origins.update(dict.fromkeys(change.built, inherited))
 
     def annotate(self, remaining: list[Blocker]) -> None:
-        stuck = {name: one for one in remaining for name in self._origins.get(one.node, ())}
+        stuck = {
+            name: blocker for blocker in remaining for name in self._origins.get(blocker.node, ())
+        }
         for name, entry in self._entries.items():
             entry["lowerable"] = name not in stuck
             if name in stuck:

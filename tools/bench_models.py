@@ -76,11 +76,11 @@ def variants(model: corpus.Model, optimized: Path, peers: Sequence[str]) -> dict
 def sized_inputs(model: corpus.Model) -> dict[str, Feeds]:
     """The stored inputs, beside a shorter text or a larger batch where the model allows one."""
     stored = model.inputs()
-    if all(one.ndim == 2 and one.dtype.kind == "i" for one in stored.values()):
-        short = {name: one[:, :_SHORT_TEXT] for name, one in stored.items()}
+    if all(array.ndim == 2 and array.dtype.kind == "i" for array in stored.values()):
+        short = {name: array[:, :_SHORT_TEXT] for name, array in stored.items()}
         return {"small": short, "large": stored}
     if len(stored) == 1:
-        batch = {name: np.repeat(one, _LARGE_BATCH, axis=0) for name, one in stored.items()}
+        batch = {name: np.repeat(array, _LARGE_BATCH, axis=0) for name, array in stored.items()}
         return {"small": stored, "large": batch}
     return {"small": stored}
 
@@ -152,7 +152,7 @@ def report(rows: Sequence[Row], compared: Sequence[str]) -> str:
         ]
         for row in rows
     ]
-    means = ["geometric mean", "", "", "", *(_cell(rows, one) for one in compared), ""]
+    means = ["geometric mean", "", "", "", *(_cell(rows, variant) for variant in compared), ""]
     return table(header, [*lines, means])
 
 

@@ -18,10 +18,10 @@ def if_(node: ir.Node, symbols: Symbols) -> list[Fact]:
 
 
 def _either(first: ir.Value, second: ir.Value) -> Fact:
-    mine, theirs = dims(first), dims(second)
-    if mine is None or theirs is None or len(mine) != len(theirs):
+    left, right = dims(first), dims(second)
+    if left is None or right is None or len(left) != len(right):
         return Fact(first.type)
-    return Fact(first.type, [a if a == b else None for a, b in zip(mine, theirs, strict=True)])
+    return Fact(first.type, [a if a == b else None for a, b in zip(left, right, strict=True)])
 
 
 @infers("Loop", "Scan")

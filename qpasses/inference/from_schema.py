@@ -83,4 +83,6 @@ def _types_alone(node: ir.Node, signature: Signature) -> list[Fact]:
     given = reversed([(at, value) for at, value in enumerate(node.inputs) if value is not None])
     types = {signature.type_variable(at): value.type for at, value in given}
     outputs = signature.schema.outputs
-    return [Fact(types.get(one.type_str) if one.is_homogeneous else None) for one in outputs]
+    return [
+        Fact(types.get(formal.type_str) if formal.is_homogeneous else None) for formal in outputs
+    ]

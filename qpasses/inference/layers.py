@@ -48,7 +48,9 @@ def einsum(node: ir.Node, symbols: Symbols) -> Fact:
             sizes[letter] = symbols.broadcast(sizes.get(letter, ()), shape[:count])
             shape = shape[count:]
     if not arrow:
-        result = "".join(sorted(one for one in sizes if one == "." or terms.count(one) == 1))
+        result = "".join(
+            sorted(label for label in sizes if label == "." or terms.count(label) == 1)
+        )
     if not set(result) <= sizes.keys():
         return Fact(dtype)
     return Fact(dtype, [size for letter in result for size in sizes[letter]])

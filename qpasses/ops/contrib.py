@@ -342,7 +342,9 @@ def _gather_blocks(node: Node) -> Fact:
     "word_scale position_scale segment_scale? gamma_scale beta_scale "
     "word_zero_point position_zero_point segment_zero_point? gamma_zero_point beta_zero_point",
     attributes={"epsilon": 1e-12},
-    quantized=[f"{one} {one}_scale {one}_zero_point" for one in ("word", "position", "segment")],
+    quantized=[
+        f"{table} {table}_scale {table}_zero_point" for table in ("word", "position", "segment")
+    ],
     roles={"mask": Role.MASK},
     tables={"ids": "word", "segment_ids": "segment"},
 )

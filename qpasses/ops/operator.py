@@ -140,7 +140,7 @@ class Operator:
 
     @cached_property
     def scale_positions(self) -> list[int]:
-        scales = (one.scale for one in self.quantized_inputs)
+        scales = (codes.scale for codes in self.quantized_inputs)
         return [position for position in scales if position is not None] + self.result_parameters[
             :1
         ]
@@ -153,7 +153,7 @@ class Operator:
     def role_positions(self) -> dict[int, Role]:
         return {
             **dict.fromkeys(self.scale_positions, Role.POSITIVE),
-            **dict.fromkeys((one.codes for one in self.quantized_inputs), Role.CODES),
+            **dict.fromkeys((codes.codes for codes in self.quantized_inputs), Role.CODES),
             **dict.fromkeys(self.table_positions, Role.INDEX),
             **{self.position(name): role for name, role in self.roles.items()},
         }
@@ -200,4 +200,6 @@ def lookup(domain: str, op_type: str) -> Operator:
 
 def operators(traits: Trait | None = None) -> list[Operator]:
     """List the described operators, or those with any of these traits."""
-    return [one for one in _OPERATORS.values() if traits is None or one.has(traits)]
+    return [
+        described for described in _OPERATORS.values() if traits is None or described.has(traits)
+    ]

@@ -8,6 +8,7 @@ import pytest
 
 import qpasses
 from qpasses.testing import parse_model
+from qpasses_rules.targets.onnxruntime.decoders import head
 from tests.support.decoders import VOCABULARY, WIDTH, decoder, step
 from tests.support.deployment import operators, session
 from tests.support.running import outputs_of
@@ -22,8 +23,10 @@ STEPS = {
 }
 
 HEAD = """
-g (float[n,64] x) => (float[n,4096] y)
+g (float[n,64] x, int64[n] ids) => (float[n,4096] y, float[n,64] embedded)
   <uint8[4096,64] table = {...}, float scale = {0.01}, uint8 zero = {131}> {
+  rows = Gather(table, ids)
+  embedded = DequantizeLinear(rows, scale, zero)
   columns = Transpose(table)
   weight = DequantizeLinear(columns, scale, zero)
   y = MatMul(x, weight)
@@ -38,7 +41,13 @@ def optimized(window):
 
 @cache
 def optimized_head():
-    return qpasses.optimize(parse_model(HEAD), target="onnxruntime", verify=False).to_proto()
+    result = qpasses.optimize(parse_model(HEAD), target="onnxruntime", verify=False)
+    assert "tied_head_in_integers" in result.report["rules"]
+    return result.to_proto()
+
+
+def logits(model, x):
+    return outputs_of(model, x=x, ids=np.zeros(len(x), np.int64))["y"]
 
 
 @pytest.mark.parametrize("window", [4, 10_000])
@@ -64,7 +73,7 @@ def test_the_table_is_stored_once_and_never_converted_in_a_run(tmp_path):
     session(model, tmp_path / "deployed.onnx")
     (choice,) = (n for n in onnx.load(tmp_path / "deployed.onnx").graph.node if n.op_type == "If")
     branches = {branch.name: [n.op_type for n in branch.g.node] for branch in choice.attribute}
-    assert branches["else_branch"] == ["MatMul"]
+    assert branches["else_branch"] == ["FusedMatMul"]
     assert "MatMulIntegerToFloat" in branches["then_branch"]
     assert not {"BitwiseXor", "Transpose"} & set(branches["then_branch"])
 
@@ -77,7 +86,7 @@ def test_the_integer_head_errs_about_as_little_as_the_float_product(size):
     table = onnx.numpy_helper.to_array(parse_model(HEAD).graph.initializer[0])
     true = x.astype(np.float64) @ (table.T - 131.0) * np.float32(0.01)
     in_integers, in_floats = (
-        np.linalg.norm(outputs_of(model, x=x)["y"] - true, axis=1)
+        np.linalg.norm(logits(model, x) - true, axis=1)
         for model in (optimized_head(), parse_model(HEAD))
     )
     assert (in_integers <= 2 * in_floats).all()
@@ -87,10 +96,20 @@ def test_the_integer_head_errs_about_as_little_as_the_float_product(size):
 def test_the_integer_head_hides_no_fault(fault):
     x = np.ones((2, 64), np.float32)
     x[0, 5] = fault
-    finite = np.isfinite(outputs_of(optimized_head(), x=x)["y"])
+    finite = np.isfinite(logits(optimized_head(), x))
     assert not finite[0].any()
     assert finite[1].all()
 
 
 def test_a_second_run_changes_nothing():
     assert qpasses.optimize(optimized(4), target="onnxruntime", verify=False).report["rules"] == {}
+
+
+def test_a_table_too_large_to_fold_is_dequantized_for_prompts_alone(monkeypatch):
+    monkeypatch.setattr(head, "_LARGEST_FOLDED_TABLE", 1000)
+    model = qpasses.optimize(parse_model(HEAD), target="onnxruntime").to_proto()
+    (choice,) = (node for node in model.graph.node if node.op_type == "If")
+    for branch in choice.attribute:
+        dequantizes = any(node.op_type == "DequantizeLinear" for node in branch.g.node)
+        assert dequantizes == (branch.name == "else_branch")
+    assert qpasses.optimize(model, target="onnxruntime", verify=False).report["rules"] == {}

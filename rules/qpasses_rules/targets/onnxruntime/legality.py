@@ -14,7 +14,7 @@ _SCALE_TYPES = (DataType.FLOAT, DataType.FLOAT16, None)
 
 def _varies(node: Node, *positions: int) -> bool:
     parameters = (input_at(node, position) for position in positions)
-    return any(dims(one) is not None and not is_single(one) for one in parameters)
+    return any(dims(parameter) is not None and not is_single(parameter) for parameter in parameters)
 
 
 def _quantizer(node: Node) -> str | None:

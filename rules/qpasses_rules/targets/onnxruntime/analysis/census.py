@@ -15,19 +15,25 @@ def _count_layers(graph: Graph) -> dict[str, Any]:
     return {
         "layers": len(found),
         "integer_layers": sum(layer.integer for layer in found),
-        "quantized_layers_in_float": sum(one.quantized and not one.integer for one in found),
+        "quantized_layers_in_float": sum(layer.quantized and not layer.integer for layer in found),
     }
 
 
 def _list_layers(graph: Graph) -> dict[str, Any]:
     """List those in float, and those whose weights alone show that they could saturate."""
-    exposed = (one for one in saturation.products(graph) if one.stored.dtype == DataType.INT8)
+    exposed = (
+        product for product in saturation.products(graph) if product.stored.dtype == DataType.INT8
+    )
     return {
         "float_layers": [_float_layer(layer) for layer in layers(graph) if not layer.integer],
         "saturation": [
-            {"node": one.layer.name, "op": operator(one.layer.node), "worst_case": one.worst_case}
-            for one in exposed
-            if one.worst_case > saturation.TOLERANCE
+            {
+                "node": product.layer.name,
+                "op": operator(product.layer.node),
+                "worst_case": product.worst_case,
+            }
+            for product in exposed
+            if product.worst_case > saturation.TOLERANCE
         ],
     }
 

@@ -57,8 +57,8 @@ def _at(node: Node) -> Iterator[Hazard]:
 
 def _identity(kind: str, *quantized: Dequantized | Quantized) -> Hashable:
     """A first scale outlasts the names of nodes and the types of codes."""
-    scales = (one.params.constant_scale for one in quantized)
-    return kind, *(one is None or np.abs(one.flat[:1]).tobytes() for one in scales)
+    scales = (side.params.constant_scale for side in quantized)
+    return kind, *(scale is None or np.abs(scale.flat[:1]).tobytes() for scale in scales)
 
 
 def _merged_pairs(quantize: Node) -> Hazard | None:
@@ -115,7 +115,7 @@ def _quantized_constants(layer: Node) -> Hazard | None:
 
 
 def _holds_bias(x: Dequantized, w: Dequantized, bias: Const | None, y: Quantized) -> bool:
-    sx, sw, sy = (one.params.constant_scale for one in (x, w, y))
+    sx, sw, sy = (side.params.constant_scale for side in (x, w, y))
     if sx is None or sw is None or sy is None or w.params.block_size:
         return True
     step = np.abs(sx * sw)
@@ -143,7 +143,7 @@ def _is_folded(value: Value) -> bool:
     """Whether it is stored, or computed from what is, as a weight that is unpacked at load."""
     while (source := value.producer()) and (first := input_at(source, 0)):
         value = first
-        if not all(one is None or Const.of(one) for one in source.inputs[1:]):
+        if not all(value is None or Const.of(value) for value in source.inputs[1:]):
             return False
     return value.is_initializer()
 

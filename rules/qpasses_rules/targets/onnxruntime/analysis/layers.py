@@ -25,7 +25,9 @@ _LAYER = Trait.MATMUL | Trait.CONVOLUTION
 _INT8_ACCURACY = 4
 _KERNEL_BLOCKS = (16, 32, 64, 128, 256)
 INTEGER_KERNELS = frozenset(
-    one.name.rpartition(".")[2] for one in operators(Trait.INTEGER) if one.has(_LAYER)
+    described.name.rpartition(".")[2]
+    for described in operators(Trait.INTEGER)
+    if described.has(_LAYER)
 )
 
 

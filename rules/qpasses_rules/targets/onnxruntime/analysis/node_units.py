@@ -1,7 +1,7 @@
-"""Which Q/DQ units onnxruntime's optimizer turns into integer kernels on x86-64.
+"""Which Q/DQ node units onnxruntime's optimizer turns into integer kernels on x86-64.
 
-A unit is a float operator with a DequantizeLinear on each operand and, usually, a QuantizeLinear
-on its result. This follows `optimizer/qdq_transformer` in onnxruntime's source.
+A node unit is a float operator with a DequantizeLinear on each operand and, usually, a
+QuantizeLinear on its result. This follows `optimizer/qdq_transformer` in onnxruntime's source.
 """
 
 from __future__ import annotations
@@ -174,7 +174,7 @@ def has_kernel_bias(layer: Node) -> bool:
         return False
     if not _has_no_offset(bias.params):
         return False
-    sx, sw, stated = (one.params.constant_scale for one in (x, w, bias))
+    sx, sw, stated = (real.params.constant_scale for real in (x, w, bias))
     if sx is None or sw is None or stated is None or sx.size != 1:
         return False
     comparable = 1 in (stated.size, sw.size) or stated.shape == sw.shape
@@ -192,18 +192,20 @@ def bias_of(layer: Node) -> Value | None:
         return input_at(layer, 2)
     add = sole_user(layer.outputs[0])
     addends = map(Dequantized.of, add.inputs if add and operator(add) == "Add" else ())
-    return next((one.value for one in addends if one and one.codes.dtype == DataType.INT32), None)
+    return next(
+        (real.value for real in addends if real and real.codes.dtype == DataType.INT32), None
+    )
 
 
 def bias_after(matmul: Node) -> Node | None:
-    """The Add that onnxruntime joins with a MatMul to make a Gemm, before it looks for units."""
+    """Find the Add that onnxruntime joins with a MatMul into a Gemm, before its Q/DQ fusions."""
     add, rows = sole_user(matmul.outputs[0]), dims(operand(matmul))
     if add is None or operator(add) != "Add" or rows is None or rank(operand(matmul, 1)) != 2:
         return None
     if len(rows) == 2:
-        return add if all(rank(one) in (1, 2) for one in add.inputs) else None
+        return add if all(rank(value) in (1, 2) for value in add.inputs) else None
     is_static = all(isinstance(size, int) for size in rows)
-    return add if is_static and any(rank(one) == 1 for one in add.inputs) else None
+    return add if is_static and any(rank(value) == 1 for value in add.inputs) else None
 
 
 def code_bounds(clamp: Node, quantize: Node) -> tuple[int, int] | None:
@@ -271,7 +273,9 @@ def _is_plain(operand: Dequantized) -> bool:
 
 
 def _is_quantized(result: Value) -> bool:
-    return bool(quantizer(result)) or any(operator(one) in QUANTIZE for one in result.consumers())
+    return bool(quantizer(result)) or any(
+        operator(reader) in QUANTIZE for reader in result.consumers()
+    )
 
 
 def _is_unsigned(x: Dequantized, read: Value) -> bool:

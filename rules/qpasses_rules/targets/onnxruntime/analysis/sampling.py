@@ -24,7 +24,7 @@ def activations(
 
     Activations inside a subgraph are left out, and all of them if the model cannot be run.
     """
-    wanted = {one.activation.name or "": one.activation for one in suspects}
+    wanted = {product.activation.name or "": product.activation for product in suspects}
     names = [name for name, value in wanted.items() if value.graph is model.graph]
     if not names:
         return {}

@@ -50,7 +50,7 @@ class Product:
     @classmethod
     def of(cls, layer: Layer) -> Product | None:
         """For one of `mixed_layers`. None unless its weight is a stored matrix or filter."""
-        activation, codes = (codes_of(one) for one in (operand(layer.node), layer.weight))
+        activation, codes = (codes_of(value) for value in (operand(layer.node), layer.weight))
         transpose = producer(codes, "Transpose")
         stored = Const.of(operand(transpose) if transpose else codes)
         if stored is None or len(stored.shape) < 2 or (transpose and len(stored.shape) > 2):
@@ -66,7 +66,7 @@ class Product:
 
     def error(self, activations: Sequence[Array]) -> float:
         """The root mean square loss on these values of `activation`, over the rounding noise."""
-        rows = np.concatenate([self._rows(_unsigned(one)) for one in activations])
+        rows = np.concatenate([self._rows(_unsigned(sample)) for sample in activations])
         if not rows.size or not self._pairs.columns.size:
             return 0.0
         rows = rows[:: ceil(len(rows) / _MAX_ROWS)]
@@ -165,7 +165,7 @@ def products(graph: Graph) -> list[Product]:
 def exposed_weights(mixed: Iterable[Layer]) -> Counter[str | None]:
     """By name, how many of these layers read each int8 weight."""
     weights = (codes_of(layer.weight) for layer in mixed)
-    return Counter(one.name for one in weights if one.dtype == DataType.INT8)
+    return Counter(codes.name for codes in weights if codes.dtype == DataType.INT8)
 
 
 def _is_mixed_kernel(layer: Layer) -> bool:

@@ -110,5 +110,9 @@ def _least_code(region: Region) -> int:
             return 0
         for tie in own:
             stated = [input_at(node, position) for position in (*tie.codes, *tie.zero_points)]
-            floors += [int(one.array.min(initial=255)) for one in map(Const.of, stated) if one]
+            floors += [
+                int(constant.array.min(initial=255))
+                for constant in map(Const.of, stated)
+                if constant
+            ]
     return min(floors) if all(region.zero_points()) else 0

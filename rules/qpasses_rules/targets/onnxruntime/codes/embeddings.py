@@ -32,7 +32,9 @@ def gather_before_dequantize(b: Builder, table: Dequantized, indices: Value) -> 
         axis = scaled + (known(rank(indices), "a rank is unknown") - 1) * (scaled > gathered)
         if not params.block_size:
             return dequantize_like(b, table, rows, axis=axis)
-        picked = (one and b.like_root(one, indices) for one in table.node.inputs[1:])
+        picked = (
+            parameter and b.like_root(parameter, indices) for parameter in table.node.inputs[1:]
+        )
         return b.like(table.node, rows, *picked, axis=axis)
     require(not params.block_size, "a block spans several rows")
 

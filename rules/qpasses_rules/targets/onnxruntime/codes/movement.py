@@ -85,10 +85,10 @@ def concat_before_dequantize(b: Builder, x: Dequantized) -> Value:
     require(dtype in EIGHT_BIT, "the codes are not 8-bit integers")
     require(x.params.per_tensor, "the scale is not per tensor")
     require(not borders_float_layer(b.root.outputs[0]), "it borders on a float layer")
-    parts = [known(Dequantized.of(one), "a part is not quantized") for one in b.root.inputs]
-    alike = (same_params(one.params, x.params) and one.codes.dtype == dtype for one in parts)
+    parts = [known(Dequantized.of(value), "a part is not quantized") for value in b.root.inputs]
+    alike = (same_params(part.params, x.params) and part.codes.dtype == dtype for part in parts)
     require(all(alike), "the parts are quantized differently")
-    return dequantize_like(b, x, b.like_root(*(one.codes for one in parts)))
+    return dequantize_like(b, x, b.like_root(*(part.codes for part in parts)))
 
 
 @dataclass(frozen=True)

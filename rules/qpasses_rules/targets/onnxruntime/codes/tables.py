@@ -68,7 +68,9 @@ def tabulate_elementwise(editor: Editor) -> None:
     """
     families = _families(editor.nodes())
     try:
-        _tabulate(editor, [one for one in families if {*one.results} - one.tables.keys()])
+        _tabulate(
+            editor, [family for family in families if {*family.results} - family.tables.keys()]
+        )
     except RunFailure:
         return
     for family in families:
@@ -90,20 +92,24 @@ def _families(nodes: Iterable[Node]) -> list[_Family]:
         name = operator(node)
         if name not in _COSTS or node.outputs[0].dtype not in (DataType.FLOAT, *EIGHT_BIT):
             continue
-        varying = [one for one in node.inputs if one is not None and not _is_number(one)]
+        varying = [value for value in node.inputs if value is not None and not _is_number(value)]
         if name in DEQUANTIZE and varying == [operand(node)] and varying[0].dtype in EIGHT_BIT:
             sources = {None if Const.of(varying[0]) else origins.get(varying[0], varying[0])}
         else:
-            sources = {origins.get(one) for one in varying}
+            sources = {origins.get(value) for value in varying}
         if len(sources) == 1 and (origin := sources.pop()) and _keeps_shape(node, origin):
             origins[node.outputs[0]] = origin
             families.setdefault((origin, node.graph), _Family(origin)).nodes.append(node)
-    return [one for one in families.values() if one.results and _computes(one) and _is_closed(one)]
+    return [
+        family
+        for family in families.values()
+        if family.results and _computes(family) and _is_closed(family)
+    ]
 
 
 def _is_number(value: Value) -> bool:
     if dequantized := Dequantized.of(value):
-        return all(one is None or _is_scalar(one) for one in dequantized.node.inputs)
+        return all(value is None or _is_scalar(value) for value in dequantized.node.inputs)
     return _is_scalar(value)
 
 
@@ -121,8 +127,8 @@ def _keeps_shape(node: Node, origin: Value) -> bool:
 def _is_closed(family: _Family) -> bool:
     """A chain that enters a subgraph is not: part of it belongs to the outer graph's family."""
     own = {family.origin, *(node.outputs[0] for node in family.nodes)}
-    read = (one for node in family.nodes for one in node.inputs if one is not None)
-    return all(one in own or _is_number(one) for one in read)
+    read = (value for node in family.nodes for value in node.inputs if value is not None)
+    return all(value in own or _is_number(value) for value in read)
 
 
 def _computes(family: _Family) -> bool:
@@ -133,7 +139,9 @@ def _tabulate(editor: Editor, families: Sequence[_Family]) -> None:
     if not families:
         return
     chains = [node for family in families for node in family.nodes]
-    numbers = [one.producer() for node in chains for one in node.inputs if one and _is_number(one)]
+    numbers = [
+        value.producer() for node in chains for value in node.inputs if value and _is_number(value)
+    ]
     nodes = [*dict.fromkeys(filter(None, numbers)), *chains]
     codes = {family.origin: _all_codes(family.origin) for family in families}
     found = run_nodes(nodes, codes, editor.runtime)

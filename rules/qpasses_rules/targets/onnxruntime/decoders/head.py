@@ -4,11 +4,13 @@ from dataclasses import replace
 from math import prod
 
 import numpy as np
-from onnx_ir import DataType, Node, Value
+from onnx_ir import DataType, Value
 
 from qpasses.graph.layout import permutation
 from qpasses.graph.quantization import flipped
 from qpasses.graph.sizes import static_dims
+from qpasses.graph.structure import use_count
+from qpasses.ops import MICROSOFT
 from qpasses.rewrite import (
     EXACT,
     ROUNDING,
@@ -22,6 +24,7 @@ from qpasses.rewrite import (
     rule,
 )
 from qpasses_rules.lowering.quantizers import dequantize_by_arithmetic
+from qpasses_rules.qdq.zero_points import unless_zero
 from qpasses_rules.targets.onnxruntime.analysis.node_units import (
     EIGHT_BIT,
     is_weight_only,
@@ -33,8 +36,8 @@ from qpasses_rules.targets.onnxruntime.node_units.weights import LARGE
 _FEW_ROWS = 8
 """Up to here the time goes into reading the table, so the size of its elements decides."""
 _SMALLEST_TABLE = 2**18
-_LARGEST_FOLDED_TABLE = 2**28
-"""onnxruntime folds no constant of more than 1 GiB."""
+_LARGEST_FOLDED_TABLE = 150_000_000
+"""While it folds a table to floats, onnxruntime holds some sixteen bytes for each code."""
 _FIRST_OPSET_WITH_XOR = 18
 
 _PLACES = SAFE_CODES ** np.arange(4, dtype=np.int32).reshape(4, 1)
@@ -60,25 +63,17 @@ class TransposedTable(SubPattern):
 
     def holds(self) -> bool:
         is_fixed = all(map(Const.of, filter(None, self.real.node.inputs[1:])))
-        return is_fixed and permutation(self.nodes[self._is_transposed_first]) == [1, 0]
+        return is_fixed and permutation(self.nodes[self.is_transposed_first]) == [1, 0]
 
     @property
-    def _is_transposed_first(self) -> bool:
+    def is_transposed_first(self) -> bool:
         return self.real.value is self.value
 
     @property
     def has_column_scales(self) -> bool:
         params = self.real.params
-        is_per_column = not params.block_size and params.axis % 2 == self._is_transposed_first
+        is_per_column = not params.block_size and params.axis % 2 == self.is_transposed_first
         return params.per_tensor or is_per_column
-
-    def in_float(self, b: Builder) -> Value:
-        """Build the matrix anew, in a form that onnxruntime computes at load if it has one."""
-        codes = b.Transpose(self.table, perm=[1, 0])
-        params = replace(self.real.params, axis=1)
-        if self.table.size > _LARGEST_FOLDED_TABLE:
-            return b.dequantize(codes, params)
-        return dequantize_by_arithmetic(b, codes, params)
 
 
 @rule(lambda op, x, weight: op.MatMul(x, weight), numerics=ROUNDING)
@@ -91,10 +86,9 @@ def tied_head_in_integers(b: Builder, x: Value, weight: TransposedTable) -> Valu
     """
     table, shape = weight.table, static_dims(x)
     require(x.dtype == DataType.FLOAT and table.dtype in EIGHT_BIT, "it is not float32 by 8 bits")
-    require(is_weight_only(b.root), "the activation is quantized")
+    _require_float_product(b, weight)
     require(weight.has_column_scales, "a column has several scales")
     require(table.size >= _SMALLEST_TABLE, "the table is small")
-    require(not _is_branch_for_many_rows(b.root, x), "few rows take another branch")
     few = _FEW_ROWS * table.shape[1]
     if shape is not None:
         require(prod(shape) <= few, "there are many rows")
@@ -102,7 +96,7 @@ def tied_head_in_integers(b: Builder, x: Value, weight: TransposedTable) -> Valu
     return b.If(
         b.Less(b.Size(x), few + 1),
         then_branch=b.subgraph(lambda: [_product_of_digits(b, x, weight)]),
-        else_branch=b.subgraph(lambda: [b.MatMul(x, weight.in_float(b))]),
+        else_branch=b.subgraph(lambda: [_product_of_floats(b, x, weight)]),
     )
 
 
@@ -113,11 +107,36 @@ def dequantize_tied_head_at_load(b: Builder, x: Value, weight: TransposedTable) 
     onnxruntime then does it once, at load, and packs the result. The file keeps the codes, once.
     `dequantize_weight_at_load` does the same for a table with several scales.
     """
-    require(is_weight_only(b.root), "the activation is quantized")
+    _require_float_product(b, weight)
     require(weight.real.params.per_tensor, "the scale is not per tensor")
     is_folded = LARGE <= weight.table.size <= _LARGEST_FOLDED_TABLE
     require(is_folded, "the table is too small or too large to fold")
-    return b.MatMul(x, b.cast(weight.in_float(b), x.dtype or DataType.FLOAT))
+    columns = b.Transpose(weight.table, perm=[1, 0])
+    real = dequantize_by_arithmetic(b, columns, weight.real.params)
+    return b.MatMul(x, b.cast(real, x.dtype or DataType.FLOAT))
+
+
+def _require_float_product(b: Builder, weight: TransposedTable) -> None:
+    """onnxruntime makes a MatMulNBits of the head, unless the embedding shares its scale."""
+    require(is_weight_only(b.root), "the activation is quantized")
+    is_fused = weight.is_transposed_first and use_count(weight.real.params.scale) == 1
+    require(not is_fused, "onnxruntime has a kernel for it")
+
+
+def _product_of_floats(b: Builder, x: Value, weight: TransposedTable) -> Value:
+    """Multiply with floats that onnxruntime computes at load, unless there are too many."""
+    if weight.table.size > _LARGEST_FOLDED_TABLE:
+        # With a MatMul here onnxruntime would round the activation to 8 bits, or fail to load.
+        rows = b.dequantize(weight.table, replace(weight.real.params, axis=0))
+        return b.op(f"{MICROSOFT}.FusedMatMul", x, rows, transB=1)
+    columns, params = b.Transpose(weight.table, perm=[1, 0]), replace(weight.real.params, axis=1)
+    if not params.per_tensor:
+        return b.MatMul(x, dequantize_by_arithmetic(b, columns, params))
+    # With the scale on the other operand, there is one copy of the table less to fold.
+    steps, zero_point = b.Cast(columns, to=DataType.FLOAT), unless_zero(params.zero_point)
+    if zero_point is not None:
+        steps = b.Sub(steps, b.Cast(zero_point, to=DataType.FLOAT))
+    return b.MatMul(b.Mul(x, params.scale), steps)
 
 
 def _product_of_digits(b: Builder, x: Value, weight: TransposedTable) -> Value:
@@ -150,8 +169,3 @@ def _signed_columns(b: Builder, weight: TransposedTable) -> tuple[Value, Value |
     if stated := Const.of(params.zero_point):
         zero_point = stated.array
     return b.Cast(b.BitwiseXor(codes, 128), to=DataType.INT8), b.constant(flipped(zero_point))
-
-
-def _is_branch_for_many_rows(matmul: Node, x: Value) -> bool:
-    """Tell whether an If on the size of `x` has led here, as the one that is made above does."""
-    return any(node.op_type == "Size" and node.graph is not matmul.graph for node in x.consumers())

@@ -29,7 +29,7 @@ _Declared = Mapping[str | None, TensorShapeProto]
 def _declared_shapes(model: Model) -> _Declared:
     """onnxruntime believes what a model says of its values; our inference does not."""
     graph = as_stored(model).graph
-    return {one.name: one.type.tensor_type.shape for one in (*graph.input, *graph.value_info)}
+    return {value.name: value.type.tensor_type.shape for value in (*graph.input, *graph.value_info)}
 
 
 @graph_pass(numerics=EXACT, survey=_declared_shapes)
@@ -84,4 +84,4 @@ def _is_residual(node: Node) -> bool:
 
 def _is_declared_alike(node: Node, declared: _Declared) -> bool:
     left, right = (declared.get(value.name) if value else None for value in node.inputs)
-    return left is not None and left == right and all(one.ListFields() for one in left.dim)
+    return left is not None and left == right and all(size.ListFields() for size in left.dim)

@@ -121,7 +121,7 @@ def split_integer_conv_groups(
         b.like(conv, part, b.constant(weight), zx, zw, group=None)
         for part, weight in zip(parts, np.split(w.array, groups), strict=True)
     ]
-    return b.Concat(*(b.Mul(b.Cast(one, to=real.dtype), scale.value) for one in sums), axis=1)
+    return b.Concat(*(b.Mul(b.Cast(part, to=real.dtype), scale.value) for part in sums), axis=1)
 
 
 @rule(_scaled_conv, numerics=ROUNDING)

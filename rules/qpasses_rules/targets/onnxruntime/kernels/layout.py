@@ -72,8 +72,12 @@ def has_channels_last_neighbour(codes: Value, last: Node) -> bool:
     quantize = producer(codes, "DynamicQuantizeLinear", *QUANTIZE)
     before = _nearby([(operand(quantize) if quantize else codes).producer()], upward=True)
     after = _nearby(last.successors(), upward=False)
-    before += [one for node in before if node.op_type == "Cast" for one in node.predecessors()]
-    after += [one for node in after if "Quantize" in node.op_type for one in node.successors()]
+    before += [
+        neighbour for node in before if node.op_type == "Cast" for neighbour in node.predecessors()
+    ]
+    after += [
+        neighbour for node in after if "Quantize" in node.op_type for neighbour in node.successors()
+    ]
     return any(
         node.op_type == "Transpose" or (node.op_type == "ConvInteger" and is_dense(node))
         for node in before + after

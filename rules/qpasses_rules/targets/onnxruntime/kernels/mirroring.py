@@ -43,10 +43,10 @@ def mirror(
     """Mirror what they read if that at least halves the worst error; give the new errors."""
     real = Dequantized.of(operand(readers[0].layer.node))
     region = region_at(real.node, 0) if real else None
-    if region is None or not _can_mirror(region, [one.layer.node for one in readers]):
+    if region is None or not _can_mirror(region, [product.layer.node for product in readers]):
         return {}
-    mirrored = {one: one.error([~sample for sample in samples]) for one in readers}
-    if 2 * max(mirrored.values()) > max(one.error(samples) for one in readers):
+    mirrored = {product: product.error([~sample for sample in samples]) for product in readers}
+    if 2 * max(mirrored.values()) > max(product.error(samples) for product in readers):
         return {}
     return mirrored if recode(editor, region, node_order(editor), _MIRROR) else {}
 

@@ -57,13 +57,13 @@ def choose_weight_signedness(editor: Editor, record: _Record) -> None:
             everything.append(product)
         elif codes_of(layer.weight).name in newly_exposed:
             _flip_weight(editor, layer, node_order(editor), FLIP_WITH_BRIDGES)
-    undecided = [one for one in everything if _is_ours(one, newly_exposed)]
-    if undecided := [one for one in undecided if _result(one) not in record.judged]:
+    undecided = [product for product in everything if _may_change(product, newly_exposed)]
+    if undecided := [product for product in undecided if _result(product) not in record.judged]:
         record.judged.update(map(_result, undecided))
         _store_weights(editor, _errors(editor, undecided, everything))
 
 
-def _is_ours(product: Product, newly_exposed: Container[str | None]) -> bool:
+def _may_change(product: Product, newly_exposed: Container[str | None]) -> bool:
     """An int8 weight that we brought onto the kernel, or a uint8 one that is worth changing."""
     if product.stored.dtype == INT8:
         return product.codes.name in newly_exposed
@@ -78,14 +78,18 @@ def _errors(
     editor: Editor, undecided: Sequence[Product], everything: Sequence[Product]
 ) -> dict[Product, float]:
     """What each layer would lose with an int8 weight, once activations have been mirrored."""
-    suspects = [one for one in undecided if one.worst_case > _tolerance(editor, one)]
+    suspects = [
+        product for product in undecided if product.worst_case > _tolerance(editor, product)
+    ]
     seen = activations(editor.model, suspects, editor.options, editor.runtime)
-    errors = {one: _error(editor, one, seen.get(one.activation)) for one in undecided}
-    for activation in dict.fromkeys(one.activation for one in suspects):
-        readers = [one for one in everything if one.activation is activation]
-        if activation in seen and max(errors.get(one, 0) for one in readers) > _NOTICEABLE:
+    errors = {
+        product: _error(editor, product, seen.get(product.activation)) for product in undecided
+    }
+    for activation in dict.fromkeys(product.activation for product in suspects):
+        readers = [product for product in everything if product.activation is activation]
+        if activation in seen and max(errors.get(product, 0) for product in readers) > _NOTICEABLE:
             lowered = mirror(editor, readers, seen[activation])
-            errors |= {one: error for one, error in lowered.items() if one in errors}
+            errors |= {product: error for product, error in lowered.items() if product in errors}
     return errors
 
 
@@ -105,7 +109,9 @@ def _store_weights(editor: Editor, errors: Mapping[Product, float]) -> None:
         by_weight[product.stored.value].append(product)
     order = node_order(editor)
     for readers in by_weight.values():
-        saturating = [one for one in readers if errors[one] > _tolerance(editor, one)]
+        saturating = [
+            product for product in readers if errors[product] > _tolerance(editor, product)
+        ]
         for product in saturating:
             entry = {"layer": product.layer.name, "error": round(errors[product], 2)}
             editor.history.notes.setdefault("kept_from_saturating", []).append(entry)

@@ -1,7 +1,7 @@
 """Call an integer kernel outright where onnxruntime would not find one.
 
 Training-time quantization puts quantizers before layers and none after, and leaves biases in
-float. Such a layer is no complete unit, so it runs in float on operands that were just integers.
+float. Such a layer is no complete Q/DQ node unit, so it runs in float on what were just integers.
 """
 
 from onnx_ir import Value
@@ -19,7 +19,7 @@ from qpasses_rules.targets.onnxruntime.kernels.windows import conv_as_matmul
 from qpasses_rules.targets.onnxruntime.node_units.operands import any_layer, suits_a_kernel
 
 
-def _require_stranded(b: Builder, x: Dequantized) -> None:
+def _require_unfused(b: Builder, x: Dequantized) -> None:
     require(suits_a_kernel(b.root), "no integer kernel takes these operands")
     require(x.codes.dtype == UINT8, "the input is not uint8")
     require(not fuses(b.root), "onnxruntime fuses the layer itself")
@@ -28,7 +28,7 @@ def _require_stranded(b: Builder, x: Dequantized) -> None:
 @rule(any_layer("Gemm", "MatMul"), numerics=ROUNDING)
 def stranded_matmul_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Value:
     """Turn a MatMul or Gemm of dequantized operands into MatMulIntegerToFloat."""
-    _require_stranded(b, x)
+    _require_unfused(b, x)
     shape = static_dims(w.codes)
     require(shape and all(shape), "the sums may be empty")
     is_plain = all(attribute(b.root, factor, 1) == 1 for factor in ("alpha", "beta"))
@@ -40,8 +40,8 @@ def stranded_matmul_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Va
 
 @rule(any_layer("Conv"), numerics=ROUNDING)
 def stranded_conv_to_integer(b: Builder, x: Dequantized, w: Dequantized) -> Value:
-    """Run a Conv of dequantized operands that is no complete unit as an integer matmul."""
-    _require_stranded(b, x)
+    """Run a Conv of dequantized operands that onnxruntime leaves unfused as an integer matmul."""
+    _require_unfused(b, x)
     weight = known(Const.of(w.codes), "the weight or a scale is not constant")
     product = ScaleProduct.of(times(b, scalar(b, x.params.scale), w.params.scale))
     scale = known(product, "the weight or a scale is not constant")

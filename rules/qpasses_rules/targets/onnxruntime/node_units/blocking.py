@@ -26,7 +26,7 @@ def part_unsound_unit(b: Builder, x: Dequantized, w: Dequantized) -> Value:
 
     Without always checking, it takes activations to have one scale, a vector of weight scales to
     run along the output channels, and a Gemm's bias to be in steps of the sums. Dequantized by
-    arithmetic, the operands form no unit.
+    arithmetic, the operands form no Q/DQ node unit.
     """
     require({x.codes.dtype, w.codes.dtype} <= {*EIGHT_BIT}, "the codes are not 8-bit integers")
     result = quantizer(b.root.outputs[0]) if b.root.op_type == "Conv" else None
@@ -38,7 +38,7 @@ def part_unsound_unit(b: Builder, x: Dequantized, w: Dequantized) -> Value:
 def _has_misscaled_bias(node: Node) -> bool:
     """Only Conv checks the scale. Scales that callers give cannot be judged."""
     operands = list(map(Dequantized.of, (*node.inputs[:2], bias_of(node))))
-    is_known = all(one and one.params.constant_scale is not None for one in operands)
+    is_known = all(real and real.params.constant_scale is not None for real in operands)
     is_int32 = operands[2] is not None and operands[2].codes.dtype == DataType.INT32
     return node.op_type != "Conv" and is_known and is_int32 and not has_kernel_bias(node)
 

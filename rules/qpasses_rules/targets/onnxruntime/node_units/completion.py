@@ -1,4 +1,4 @@
-"""Complete the units that onnxruntime should fuse."""
+"""Complete the Q/DQ node units that onnxruntime should fuse."""
 
 from onnx_ir import Node, Value
 
@@ -59,7 +59,7 @@ def odd_bias_to_float(
     sw = known(w.params.constant_scale, "the bias or a scale is not constant")
     require(fits_accumulator(numbers, sx * sw), "the bias would overflow the sums")
     real = in_arithmetic(b, bias)
-    return b.like_root(*(real if one is bias.value else one for one in b.root.inputs))
+    return b.like_root(*(real if value is bias.value else value for value in b.root.inputs))
 
 
 @rule(any_of("Conv"), numerics=ROUNDING)

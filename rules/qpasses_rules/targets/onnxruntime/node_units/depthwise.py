@@ -80,14 +80,14 @@ def _is_global(pool: Node) -> bool:
 def average_pool_as_conv(b: Builder, x: Dequantized) -> Value:
     """Run a quantized AveragePool as a depthwise Conv with equal weights.
 
-    onnxruntime would fuse the unit into QLinearAveragePool, which is some ten times slower.
+    onnxruntime would fuse the node unit into QLinearAveragePool, which is some ten times slower.
     """
     channels, _ = _unit(b.root, x)
     require(not _is_global(b.root), "the window is the whole image")
     require(has_whole_windows(b.root), "some windows count fewer elements")
     kernel = attribute(b.root, "kernel_shape")
     window = {
-        one: b.root.attributes.get(one) for one in ("auto_pad", "dilations", "pads", "strides")
+        name: b.root.attributes.get(name) for name in ("auto_pad", "dilations", "pads", "strides")
     }
     scale = np.asarray(1 / prod(kernel), np.float32)
     return _depthwise(b, x.value, np.ones((channels, 1, *kernel)), scale, bias=None, **window)
@@ -133,9 +133,9 @@ def batch_norm_as_conv(
     """
     channels, result = _unit(b.root, x)
     sx, sy = (
-        known(one.params.constant_scale, "a parameter is not constant") for one in (x, result)
+        known(side.params.constant_scale, "a parameter is not constant") for side in (x, result)
     )
-    gain, offset = (_in_float(b, one) for one in (scale, bias))
+    gain, offset = (_in_float(b, parameter) for parameter in (scale, bias))
     factor, shift = batch_norm_terms(b.root, channels, gain, offset, mean, variance)
     sizes = np.where(factor == 0, np.abs(factor).max(), np.abs(factor))
     scales = (sizes / _FACTOR_CODE).astype(np.float32)

@@ -29,8 +29,8 @@ def suits_a_kernel(node: Node) -> bool:
     """Whether the layer's operands are 8-bit, with float32 scales laid out as kernels take them."""
     operands = [dequantizer(operand(node, position)) for position in range(2)]
     return has_kernel_layout(node) and all(
-        one and one.codes.dtype in EIGHT_BIT and one.value.dtype == DataType.FLOAT
-        for one in operands
+        real and real.codes.dtype in EIGHT_BIT and real.value.dtype == DataType.FLOAT
+        for real in operands
     )
 
 

@@ -120,8 +120,8 @@ def _rescaled(b: Builder, layer: QuantizedLayer, factor: Array, shift: Array) ->
     require(use_count(layer.value) == 1, "the layer has other readers")
     require(suits_a_kernel(node), "no integer kernel takes these operands")
     sx, sw, zero_point, bias = (
-        known(one, "the bias or a scale is not constant")
-        for one in (
+        known(parameter, "the bias or a scale is not constant")
+        for parameter in (
             layer.x.params.constant_scale,
             w.params.constant_scale,
             w.params.constant_zero_point,

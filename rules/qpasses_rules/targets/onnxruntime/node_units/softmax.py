@@ -18,7 +18,7 @@ from qpasses_rules.targets.onnxruntime.analysis.node_units import EIGHT_BIT
 def keep_softmax_in_float(b: Builder, x: Dequantized) -> Value:
     """Part a Softmax from its quantizer with an Abs, which changes no probability.
 
-    onnxruntime would fuse the unit into QLinearSoftmax, a scalar loop that is several times
+    onnxruntime would fuse the node unit into QLinearSoftmax, a scalar loop that is several times
     slower than the float kernel with its conversions, and that rounds differently.
     """
     require(x.codes.dtype in EIGHT_BIT, "the codes are not 8-bit integers")

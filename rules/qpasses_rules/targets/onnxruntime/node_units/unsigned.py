@@ -58,11 +58,15 @@ def _gains_by_uint8(region: Region) -> bool:
     layers = [layer for layer in map(Layer.of, neighbours) if layer and layer.quantized]
     if region.border:
         pays = sum(_products_per_code(layer, region) for layer in layers) >= _BRIDGE_COST
-        return pays and all(one is None or Const.of(one) for one in region.zero_points())
+        return pays and all(
+            zero_point is None or Const.of(zero_point) for zero_point in region.zero_points()
+        )
     if layers or not is_constant:
         return True
     # An embedding table is not worth rewriting for the sake of the one sum that follows it.
-    is_small = all(one.size < _LARGE_TABLE for one in map(Const.of, region.values) if one)
+    is_small = all(
+        constant.size < _LARGE_TABLE for constant in map(Const.of, region.values) if constant
+    )
     return is_small and any(
         node.op_type in _NEED_ONE_TYPE and quantizer(node.outputs[0]) for node, _ in uses
     )
