@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from qpasses import progress
 from qpasses.benchmark import compare_speed
@@ -31,6 +31,12 @@ _UNEXPLAINED = (
 _UNEXPLAINED_DB, _NEGLIGIBLE_DB = 10, 60
 
 
+class _Worst(NamedTuple):
+    position: int
+    error: float
+    distances: Distances
+
+
 def run(
     reference: ModelSource, candidate: ModelSource, options: Options, runtime: Runtime
 ) -> Verification:
@@ -49,14 +55,15 @@ def run(
     budget = Budget(options.min_snr, options.max_kl)
     distances, worst = _measure(pair, samples, budget, runtime)
     report |= {"samples": len(samples), "outputs": distances.to_report(), "layers": []}
+    report["worst_sample"] = worst.position
     report["remarks"] = [*pair.remarks(), *([] if given else [_GENERATED])]
     if distances.snr_db < MAX_DB:
         try:
-            report["layers"] = blame(pair, samples[worst], distances.logits, runtime)
+            report["layers"] = blame(pair, samples[worst.position], distances.logits, runtime)
         except (RunFailure, OSError) as failure:
             report["remarks"].append(f"The layers could not be compared: {failure}")
         else:
-            report["remarks"] += _unexplained(distances, report["layers"])
+            report["remarks"] += _unexplained(worst.distances, report["layers"])
     progress.doing("timing")
     timed = replace(options, inputs=[samples[0]] if given else ())
     report["benchmark"] = compare_speed(first, second, timed, runtime, pair.for_candidate)
@@ -69,9 +76,9 @@ def run(
 
 def _measure(
     pair: Pair, samples: Sequence[Sample], budget: Budget, runtime: Runtime
-) -> tuple[Distances, int]:
-    """Run both models as they would be deployed. Also give the place of the worst sample."""
-    total, worst = Distances(), (-1.0, 0)
+) -> tuple[Distances, _Worst]:
+    """Run both models as they would be deployed. Also give the sample with the most error."""
+    total, worst = Distances(), _Worst(0, -1, Distances())
     with (
         session(pair.reference, runtime, optimize=True) as reference,
         session(pair.candidate, runtime, optimize=True) as candidate,
@@ -87,8 +94,9 @@ def _measure(
                 {name: got[other] for name, other in pair.outputs.items()},
             )
             total.merge(own)
-            worst = max(worst, (Budget().or_default(total.logits).spent(own), -at))
-    return total, -worst[1]
+            if (error := Budget().or_default(total.logits).spent(own)) > worst.error:
+                worst = _Worst(at, error, own)
+    return total, worst
 
 
 def _outputs(loaded: Session, sample: Sample, side: str, at: int) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from qpasses.execution.tensors import element_type, is_code
 from qpasses.graph.constants import Array
 from qpasses.ops import Trait
 
+_MASK = "a quantized mask"
 _FLOAT16_MAX = 65504
 _OUTLIER_RATIO, _UNEVEN_RATIO, _IDLE_RATIO = 8, 2.5, 4
 _MIN_ROWS = 4
@@ -58,6 +59,9 @@ def _sources(piece: Sequence[Node], values: Values, wanted: Array) -> Iterator[_
             array = values[node.inputs[0]]
             if array.size and (grid := Grid.spanning(array)):
                 yield _activation(array, grid, axis)
+        elif node.op == "QuantizeLinear" and np.isinf(values[node.inputs[1]]).any():
+            if np.any(values[node.inputs[0]] <= MASKED):
+                yield _Source(math.inf, Cause(_MASK, "calibration made its scale infinite"))
         elif grid and node.op == "QuantizeLinear":
             array = wanted if _only_converts(piece) else values[node.inputs[0]]
             yield _activation(array, grid, axis)
@@ -84,7 +88,7 @@ def _activation(array: Array, grid: Grid, axis: int) -> _Source:
         return _Source(0)
     if low <= MASKED and grid.scale > np.abs(array[array > MASKED]).max(initial=0) / 16:
         evidence = f"the range reaches {low:.3g}, so one step is {grid.scale:.3g}"
-        return _Source(math.inf, Cause("a quantized mask", evidence))
+        return _Source(math.inf, Cause(_MASK, evidence))
     live = array[array > MASKED] if array.min() <= MASKED else array
     excess = live - live.clip(low - grid.scale / 2, high + grid.scale / 2)
     rounding = grid.scale**2 / 12

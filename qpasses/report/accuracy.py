@@ -86,6 +86,18 @@ def harm(layer: Report) -> str:
     return about + decibels(layer["snr_db"]) if layer["snr_db"] < MAX_DB else "0"
 
 
+def weighed_on(report: Report) -> str:
+    """Name the outputs that the layers' harm was measured at."""
+    is_one_of_many = "worst_sample" in report and report["samples"] > 1
+    return "the worst sample's outputs" if is_one_of_many else "the outputs"
+
+
+def place(layer: Report) -> str:
+    """Name the reference's node, unless the candidate's name already holds it."""
+    other = layer.get("reference_node") or ""
+    return "" if other in layer["node"] else other
+
+
 def explanation(layer: Report) -> str:
     parts = [f"{layer['cause']}: {layer['evidence']}"] if layer.get("cause") else []
     if span := layer.get("span"):

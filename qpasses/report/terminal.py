@@ -59,15 +59,17 @@ def _layers(report: Report) -> list[str]:
         return []
     shown = layers[: _MAX_QUANTIZED_LAYERS if "forms" in report else _MAX_LAYERS]
     count = f" ({len(shown)} of {len(layers):,})" if len(shown) < len(layers) else ""
-    lines = [f"The outputs with one layer's error alone, worst first{count}"]
+    lines = [f"{accuracy.weighed_on(report).capitalize()} with one layer's error alone{count}"]
+    indent = " " * (_HARM_WIDTH + 4)
     for layer in shown:
         harm = accuracy.harm(layer)
         form = f" ({layer['form']})" if "form" in layer else ""
         name = summary.shortened(layer["node"], _WIDTH - _HARM_WIDTH - 2 - len(form))
         lines.append(f"{harm:>{_HARM_WIDTH}}  {name}{printable(form)}")
-        if why := accuracy.explanation(layer):
-            indent = " " * (_HARM_WIDTH + 4)
-            lines += (indent + line for line in textwrap.wrap(printable(why), _WIDTH - len(indent)))
+        if place := accuracy.place(layer):
+            lines.append(f"{indent}at {summary.shortened(place, _WIDTH - len(indent) - 3)}")
+        why = printable(accuracy.explanation(layer))
+        lines += (indent + line for line in textwrap.wrap(why, _WIDTH - len(indent)))
     return lines
 
 

@@ -185,7 +185,7 @@ def test_an_outlier_channel(compare):
     assert {layer["node"] for layer in others} == {"fc0", "fc1"}
 
 
-@pytest.mark.parametrize("masked", [-1e4, -3.4e38])
+@pytest.mark.parametrize("masked", [-1e4, -3.4e38, -np.inf])
 def test_a_quantized_mask(compare, masked):
     def attending(net, then):
         def step(x):
@@ -308,7 +308,8 @@ def test_the_sample_that_shows_the_fault_is_used_even_from_disk(compare, monkeyp
     net = Network()
     net.steps["relu2"] = lambda x: net.node("Min", x, 20.0, name="cap")
     loud = {"x": SAMPLES[0]["x"] * 30}
-    assert blamed(compare(Network(), net, inputs=[SAMPLES[0], loud, SAMPLES[1]])) == ["cap"]
+    report = compare(Network(), net, inputs=[SAMPLES[0], loud, SAMPLES[1]])
+    assert (blamed(report), report["worst_sample"]) == (["cap"], 1)
 
 
 def test_memory_does_not_grow_with_the_samples(compare, tmp_path):

@@ -66,7 +66,7 @@ def _harm(report: Report) -> Iterator[Element]:
     shown = layers[:_MAX_PLOTTED]
     yield tag("h2", "Harm by layer")
     note = f"The worst {len(shown)} of {len(layers):,}. " if layers[_MAX_PLOTTED:] else ""
-    note += "A layer answers for the error that it adds, not for what it inherits."
+    note += f"A bar shows {accuracy.weighed_on(report)} with only the error that one layer adds."
     if any(layer.get("estimated") for layer in shown):
         note += " A pale bar is estimated from a group that was measured together."
     yield tag("p", note, class_="soft")

@@ -35,7 +35,8 @@ def harm_plot(layers: Sequence[Report], budget: Report) -> Element:
     marks += _limit(axis, budget, key, bottom)
     for y, layer in _rows(layers):
         notes = filter(None, [accuracy.harm(layer), layer.get("cause"), layer.get("form")])
-        marks += [_name(layer["node"], y), tag("text", ", ".join(notes), x=axis.start + 6, y=y + 4)]
+        name = f"{place} ({layer['op']})" if (place := accuracy.place(layer)) else layer["node"]
+        marks += [_name(name, y), tag("text", ", ".join(notes), x=axis.start + 6, y=y + 4)]
     return svg(_WIDTH, bottom + _FOOT, "harm by layer", *marks)
 
 
@@ -69,7 +70,8 @@ def bound_plot(pieces: Sequence[Report], unit: str) -> Element:
     """Draw a dot for each piece's error, and over it a taller stroke for its bound."""
     figures = (piece.get(key) for piece in pieces for key in ("error", "bound"))
     axis = Axis.logarithmic(figures, _NAMES_WIDTH, _RIGHT)
-    axis.ticks[min(axis.ticks)] = "0"
+    if any(piece.get("bound") == 0 for piece in pieces):
+        axis.ticks[min(axis.ticks) - 1] = "0"
     bottom = _TOP + _ROW_HEIGHT * len(pieces)
     marks = [*_grid(axis, bottom, _UNITS.get(unit, unit))]
     for y, piece in _rows(pieces):
