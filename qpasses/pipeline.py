@@ -107,6 +107,8 @@ class Pipeline:
             report["blockers"] = blockers.entries(illegal)
             raise blockers.error(illegal, target)
         declare_outputs(model, job.options)
+        if target.declare:
+            target.declare(model)
         return history
 
     def _record(self, verdict: Verdict, is_lossy: bool) -> None:

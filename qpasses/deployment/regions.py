@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from qpasses.execution import copies, tensors
 from qpasses.execution.program import Node
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import dims, rank
 from qpasses.inference.engine import Inference
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import StoredModel
@@ -48,7 +48,7 @@ class Cutter:
         self.program = program.freezing(program.defaults)
         model = to_ir(stored)
         Inference().infer_model(model)
-        self.facts = ir.convenience.create_value_mapping(model.graph)
+        self._facts = ir.convenience.create_value_mapping(model.graph)
         """By name, each value with its inferred type and shape."""
         self.nodes = [node for node in self.program.nodes if self._is_cut(node.writes[0])]
         """Those that compute activations, in order."""
@@ -57,7 +57,7 @@ class Cutter:
         """Cut out the nodes, with the arithmetic on sizes that they need. Raises RunFailure."""
         program = self.program
         written = {name for node in nodes for name in node.writes}
-        members = program.ancestry(written, lambda name: self._is_cut(name))
+        members = program.ancestry(written, self._is_cut)
         inside, leaves = set(members), program.leaves(members)
         results = [
             name
@@ -84,17 +84,17 @@ class Cutter:
         """
         if name in self.program.static:
             return False
-        fact = self.facts.get(name)
-        is_data = fact is not None and isinstance(fact.type, ir.TensorType)
-        return name in self.program.outputs or (
-            is_data and self.facts[name].dtype not in _SIZE_TYPES
-        )
+        fact = self._facts.get(name)
+        if fact is None or not isinstance(fact.type, ir.TensorType):
+            return name in self.program.outputs
+        is_short_list = fact.dtype == ir.DataType.INT32 and (rank(fact) or 0) <= 1
+        return name in self.program.outputs or not (is_short_list or fact.dtype in _SIZE_TYPES)
 
     def _type(self, name: str, value: Any) -> onnx.TypeProto:
         """Declare an inner value, with its free sizes left free."""
         if not isinstance(value, np.ndarray):
             return tensors.type_of([value])
-        inferred = dims(self.facts.get(name)) or [None] * value.ndim
+        inferred = dims(self._facts.get(name)) or [None] * value.ndim
         shape = [
             size if isinstance(known, int) else f"size_{size}"
             for size, known in zip(value.shape, inferred, strict=True)

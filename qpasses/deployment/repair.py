@@ -20,7 +20,6 @@ from qpasses.execution.program import Node, Program
 from qpasses.job import Job
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import StoredModel, read
-from qpasses.numerics import Numerics
 from qpasses.report.data import Report
 from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.pattern import Matcher
@@ -141,20 +140,10 @@ class _Repairer:
         reads = {name for node in nodes for name in node.reads if name in program.static}
         weights = [program.producers[name] for name in sorted(reads) if name in program.producers]
         for suspects in (nodes[::-1][:_MAX_SUSPECTS], weights[:_MAX_SUSPECTS]):
-            for step in self._lowerings():
+            for step in (step for step in self.target.steps if step.lowers):
                 for node in suspects:
                     if node.proto.name not in self.probe.options.keep and _may_match(step, node):
                         yield step, node
-
-    def _lowerings(self) -> list[Step]:
-        options, staged = self.probe.options, replace(self.target, fallbacks=()).steps
-        disabled = {name.replace("-", "_") for name in options.disable}
-        fallbacks = [
-            step
-            for step in (() if options.only else self.target.fallbacks)
-            if step.name not in disabled and (step.numerics == Numerics.EXACT or not options.exact)
-        ]
-        return [step for step in dict.fromkeys((*staged, *fallbacks)) if step.lowers]
 
     def _lowering(self, step: Step, values: Collection[str]) -> Target:
         """Make a target that applies the step to these values' nodes, and legalizes the result."""
@@ -187,8 +176,12 @@ class _Repairer:
     def _is_right_pinned(self, finding: Finding | None) -> bool:
         if finding is None:
             return False
-        region = finding.region.pinned()
-        return not finding.check(region.model, region.sample)
+        region, options = finding.region.pinned(), replace(self.probe.options, keep=(), opset=None)
+        model = to_ir(region.model)
+        with contextlib.suppress(IllegalNodesError, RunFailure, UnverifiedError):
+            _, illegal = rewrite(model, self.target, options, self.probe.onnxruntime)
+            return not illegal and not finding.check(read(model), region.sample)
+        return False
 
 
 def _free_inputs(program: Program) -> list[str]:

@@ -46,22 +46,36 @@ class Target:
     """The runtime, as `verify --runtime` names it, on which the result must prove right."""
     fallbacks: Sequence[Step] = ()
     """Further lowerings, tried only on a node that the runtime itself gets wrong."""
+    afterwards: Sequence[Step] = ()
+    """Steps that run once the stages have settled, and that the stages would undo."""
+    declare: Callable[[ir.Model], None] | None = None
+    """Adjusts what the result declares about the sizes of its inputs and outputs."""
 
     @property
     def steps(self) -> list[Step]:
-        stages = (*self.stages, self.fallbacks)
+        stages = (*self.stages, self.afterwards, self.fallbacks)
         return list(dict.fromkeys(step for stage in stages for step in stage))
 
     def phases(self) -> list[Target]:
-        """Split the target at each lossy stage that follows other steps.
+        """Split the target at each lossy stage that follows other steps, and before `afterwards`.
 
         Each part is validated against the one before, so that no change of scheme hides a fault.
         """
         stages = [stage for stage in self.stages if stage]
         runs = [list(run) for _, run in groupby(stages, _is_lossy)]
         if not any(_is_lossy(run[0]) for run in runs[1:]):
-            return [self]
-        return [replace(self, stages=run) for run in runs]
+            runs = [stages]
+        runs += [[self.afterwards]] if self.afterwards else []
+        return [replace(self, stages=run, afterwards=()) for run in runs]
+
+    def keeping(self, is_wanted: Callable[[Step], bool]) -> Target:
+        """Give the target with only these of its steps."""
+        return replace(
+            self,
+            stages=[list(filter(is_wanted, stage)) for stage in self.stages],
+            afterwards=list(filter(is_wanted, self.afterwards)),
+            fallbacks=list(filter(is_wanted, self.fallbacks)),
+        )
 
     def objection_to(self, node: ir.Node) -> str | None:
         for objection in self.objections:

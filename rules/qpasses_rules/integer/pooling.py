@@ -5,11 +5,14 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute, integers
 from qpasses.graph.sizes import Dim, Dims, dims, product
-from qpasses.rewrite import ROUNDING, Builder, Dequantized, any_of, known, lowering, require
+from qpasses.rewrite import ROUNDING, Array, Builder, Dequantized, any_of, known, lowering, require
 from qpasses_rules.common.pools import span, window_fits
 from qpasses_rules.integer.grids import Grid, centered, dequantize_sums
 
 INT32, INT64 = DataType.INT32, DataType.INT64
+
+_FIRST_OPSET_THAT_CLIPS_WINDOWS = 19
+"""Before it, onnxruntime counts the whole of a window that overhangs the padding."""
 
 _MEAN_UNITS = 2**23
 """Where the count is not one number, the mean is kept in this fraction of a code."""
@@ -50,18 +53,39 @@ def integer_average_pool(b: Builder, x: Dequantized) -> Value:
     if (auto_pad := attribute(b.root, "auto_pad")) != "NOTSET":
         require(not overhang.any(), "auto_pad is combined with ceil_mode")
         padding = {"auto_pad": auto_pad}
-    require(overhang.any() or window_fits(b.root), "a window exceeds the input")
     ones = np.ones((channels, 1, *kernel), grid.dtype.numpy())
     zero_point = grid.zero_point.astype(ones.dtype)
-    sums = b.ConvInteger(x.codes, ones, zero_point, group=channels, **window, **padding)
-    counts_pads = attribute(b.root, "count_include_pad")
-    if not overhang.any() and (counts_pads or not (pads.any() or "SAME" in auto_pad)):
+    counts_pads, fits = (
+        attribute(b.root, "count_include_pad"),
+        overhang.any() or window_fits(b.root),
+    )
+    is_free = not all(isinstance(size, int) for size in shape[2:])
+    require(fits or is_free, "a window exceeds the input")
+    has_one_count = not overhang.any() and (counts_pads or not (pads.any() or "SAME" in auto_pad))
+    if fits and has_one_count:
+        sums = b.ConvInteger(x.codes, ones, zero_point, group=channels, **window, **padding)
         return _mean(b, sums, int(np.prod(kernel)), grid)
     extent = b.Gather(b.Shape(x.codes), list(range(2, len(shape))))
+    filling = None if fits else _up_to_one_window(b, extent, pads)
+    codes = x.codes if filling is None else b.Pad(x.codes, filling, zero_point.reshape(()))
+    sums = b.ConvInteger(codes, ones, zero_point, group=channels, **window, **padding)
+    if has_one_count and counts_pads and b.opset < _FIRST_OPSET_THAT_CLIPS_WINDOWS:
+        return _mean(b, sums, int(np.prod(kernel)), grid)
     if counts_pads:
         extent, padding = b.Add(extent, pads.reshape(2, -1).sum(0)), {"pads": overhang.tolist()}
     counted = b.Expand(np.ones((1,) * len(shape), ones.dtype), extent)
+    counted = counted if filling is None else b.Pad(counted, filling)
     return _mean(b, sums, b.ConvInteger(counted, ones[:1], **window, **padding), grid)
+
+
+def _up_to_one_window(b: Builder, extent: Value, pads: Array) -> Value:
+    """Give the amounts of a Pad that fills an image up to the window, where it is smaller.
+
+    onnxruntime pools such an image, and a convolution would refuse it.
+    """
+    needed = (span(b.root) - pads.reshape(2, -1).sum(0)).astype(np.int64)
+    missing = b.Max(b.Sub(needed, extent), 0)
+    return b.Concat(np.zeros(len(needed) + 4, np.int64), missing, axis=0)
 
 
 def _mean(b: Builder, sums: Value, count: int | Value, grid: Grid) -> Value:

@@ -9,6 +9,7 @@ from qpasses_rules.targets.integer import INTEGER
 from qpasses_rules.targets.migraphx import MIGRAPHX
 from qpasses_rules.targets.onnxruntime import ONNXRUNTIME
 from qpasses_rules.targets.onnxruntime.analysis.census import LAYER_CENSUS
+from qpasses_rules.targets.onnxruntime_arm import ONNXRUNTIME_ARM
 from qpasses_rules.targets.opencv import OPENCV
 from qpasses_rules.targets.openvino import OPENVINO
 from qpasses_rules.targets.planners import PLANNERS
@@ -24,6 +25,7 @@ __all__ = [
     "LAYER_CENSUS",
     "MIGRAPHX",
     "ONNXRUNTIME",
+    "ONNXRUNTIME_ARM",
     "OPENCV",
     "OPENVINO",
     "PLANNERS",

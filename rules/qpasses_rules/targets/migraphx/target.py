@@ -7,26 +7,37 @@ from qpasses.graph.quantization import QUANTIZE
 from qpasses.graph.sizes import dims, product, rank
 from qpasses_rules.lowering import QDQ_LOWERINGS
 from qpasses_rules.qdq.signedness import symmetric_uint8_to_int8
-from qpasses_rules.targets.migraphx.forms import uint8_to_int8
+from qpasses_rules.targets.migraphx.forms import (
+    has_loose_layout,
+    state_n_bits_layout,
+    state_skip_epsilon,
+    uint8_to_int8,
+)
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
 from qpasses_rules.targets.shared.defaults import state_conv_zero_points
 from qpasses_rules.targets.shared.narrow_types import widen_quantized_pair, widen_weight
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 
+# ONNX's Attention and RotaryEmbedding would reach the parsers of onnxruntime's, which differ.
 _MISSING = """
-    Bernoulli BlackmanWindow CenterCropPad Col2Im Compress DFT DeformConv Det HammingWindow
-    HannWindow MaxRoiPool MaxUnpool MelWeightMatrix NegativeLogLikelihoodLoss Optional
-    OptionalGetElement OptionalHasElement STFT SequenceAt SequenceConstruct SequenceEmpty
-    SequenceErase SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss
-    SplitToSequence StringNormalizer TfIdfVectorizer
+    AffineGrid Attention Bernoulli BitCast BitShift BitwiseNot BitwiseOr BitwiseXor BlackmanWindow
+    CausalConvWithState CenterCropPad Col2Im Compress ConcatFromSequence CumProd DFT DeformConv
+    DequantizePacked Det Expm1 GeGLU GroupedMatMul HammingWindow HannWindow ImageDecoder
+    LinearAttention Log1p LogCumSumExp MaxRoiPool MaxUnpool MelWeightMatrix Mish Optional
+    OptionalGetElement OptionalHasElement Pack RMSNormalization RegexFullMatch RotaryEmbedding STFT
+    SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength
+    SequenceMap SplitToSequence StringConcat StringNormalizer StringSplit SwiGLU Swish
+    TensorScatter TfIdfVectorizer Unpack
 """
 # It parses MatMulIntegerToFloat too, but subtracts the bias and mislays the scales.
 _CONTRIB = """
     BiasGelu DequantizeLinear FastGelu Gelu GroupQueryAttention MatMulNBits QLinearAdd
     QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
-    QLinearSigmoid QuantizeLinear
+    QLinearSigmoid QuantizeLinear QuickGelu SkipSimplifiedLayerNormalization
 """
+_MAX_ATTENTION_INPUTS = 11
+_SKIP_NORM = microsoft("SkipSimplifiedLayerNormalization")
 _FOUR_BIT = types("int4 uint4")
 
 
@@ -53,14 +64,45 @@ def _has_odd_size(node: Node) -> bool:
 
 def _has_unusual_packing(matmul: Node) -> bool:
     zero_points = input_at(matmul, 3)
-    packed = zero_points is None or (zero_points.dtype, rank(zero_points)) == (DataType.UINT8, 1)
+    packed = zero_points is None or zero_points.dtype == DataType.UINT8
     return not packed or attribute(matmul, "bits", 4) != 4 or attribute(matmul, "block_size") < 16
+
+
+def _has_unread_options(attention: Node) -> bool:
+    """It throws on a softcap and on a twelfth input, and passes over the others in silence."""
+    is_set = where.has_attribute("softcap", "smooth_softmax", "qk_output")(attention)
+    return bool(is_set) or any(attention.inputs[9:]) or attribute(attention, "causal", 1) == 0
+
+
+def _has_trailing_blanks(attention: Node) -> bool:
+    return len(attention.inputs) > _MAX_ATTENTION_INPUTS
+
+
+def _adds_more_than_a_like_skip(norm: Node) -> bool:
+    """It adds the bias after normalizing instead of before, and does not broadcast ranks."""
+    return input_at(norm, 3) is not None or rank(operand(norm)) != rank(operand(norm, 1))
+
+
+def _resizes_unusually(resize: Node) -> bool:
+    crops = attribute(resize, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    keeps_ratio = attribute(resize, "keep_aspect_ratio_policy", "stretch") != "stretch"
+    return bool(crops or keeps_ratio or attribute(resize, "exclude_outside"))
+
+
+def _has_mixed_types(quantize: Node) -> bool:
+    return operand(quantize).dtype != operand(quantize, 1).dtype
 
 
 MIGRAPHX = runtime_target(
     "migraphx",
     "signed forms that MIGraphX parses correctly and fuses, by its documents and source",
-    first=[symmetric_uint8_to_int8, widen_quantized_pair, state_conv_zero_points],
+    first=[
+        symmetric_uint8_to_int8,
+        widen_quantized_pair,
+        state_conv_zero_points,
+        state_n_bits_layout,
+        state_skip_epsilon,
+    ],
     lowerings=QDQ_LOWERINGS,
     last=[widen_weight, uint8_to_int8],
     objections=[
@@ -82,6 +124,14 @@ MIGRAPHX = runtime_target(
         ),
         refuses(microsoft("MatMulNBits"), _has_unusual_packing, "is not in plain 4-bit blocks"),
         refuses(microsoft("MatMulNBits"), where.has_input(4, 5), "has a bias or group indices"),
+        refuses(microsoft("MatMulNBits"), has_loose_layout, "omits `bits` or has another layout"),
+        refuses(microsoft("GroupQueryAttention"), _has_unread_options, "has options it lacks"),
+        refuses(microsoft("GroupQueryAttention"), _has_trailing_blanks, "has over 11 inputs"),
+        refuses(_SKIP_NORM, _adds_more_than_a_like_skip, "has a bias, or a skip of another rank"),
+        refuses(_SKIP_NORM, where.omits("epsilon"), "omits `epsilon`"),
+        refuses(QUANTIZE, _has_mixed_types, "has a scale of another type than its input"),
+        refuses("Pad", lambda node: attribute(node, "mode") == "wrap", "wraps around"),
+        refuses("Resize", _resizes_unusually, "crops, keeps the aspect ratio or excludes outside"),
         refuses(
             microsoft("QLinearAveragePool QLinearGlobalAveragePool"),
             where.has_attribute("channels_last"),

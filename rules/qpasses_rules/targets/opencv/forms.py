@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from onnx_ir import DataType, Value
+from onnx_ir import DataType, Node, Value
 
+from qpasses.graph.operators import operand, producer
 from qpasses.rewrite import (
     EXACT,
     Builder,
@@ -12,6 +13,8 @@ from qpasses.rewrite import (
     lowering,
     require,
 )
+from qpasses_rules.targets.shared.barriers import behind_barriers
+from qpasses_rules.targets.shared.conditions import readers
 
 
 @lowering(any_of("MaxPool"), numerics=EXACT)
@@ -38,3 +41,21 @@ def state_resize_mode(b: Builder) -> Value:
     """Write out the default mode of a Resize, without which OpenCV refuses it."""
     require("mode" not in b.root.attributes, "the mode is given")
     return b.like_root(*b.root.inputs, mode="nearest")
+
+
+def is_tanh_of_a_cubic(tanh: Node) -> bool:
+    """Tell whether this is the Tanh of a GELU whose cube is written as products, as JAX does."""
+    scaled = producer(operand(tanh), "Mul")
+    sums = _sources([scaled] if scaled else [], "Add")
+    return bool(_sources(_sources(sums, "Mul"), "Mul") and readers(tanh, "Add"))
+
+
+@lowering(any_of("Tanh"), numerics=EXACT)
+def shield_gelu_tanh(b: Builder) -> Sequence[Value]:
+    """Have the Tanh of a GELU read `Max(-inf, x)`. OpenCV crashes as it tries to fuse the whole."""
+    require(is_tanh_of_a_cubic(b.root), "it is not part of a GELU with a cube of products")
+    return behind_barriers(b)
+
+
+def _sources(nodes: Sequence[Node], op_type: str) -> list[Node]:
+    return [source for node in nodes for x in node.inputs if (source := producer(x, op_type))]

@@ -7,7 +7,13 @@ from qpasses.graph.operators import attribute, input_at, operand, operator, prod
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import Const, Dequantized
-from qpasses_rules.targets.opencv.forms import pad_in_float, shield_max_pool, state_resize_mode
+from qpasses_rules.targets.opencv.forms import (
+    is_tanh_of_a_cubic,
+    pad_in_float,
+    shield_gelu_tanh,
+    shield_max_pool,
+    state_resize_mode,
+)
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.codes import float_bias
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
@@ -122,7 +128,7 @@ OPENCV = runtime_target(
     "opencv",
     "what OpenCV's DNN module loads and computes correctly",
     runtime="opencv",
-    first=[float_bias, pad_in_float, shield_max_pool, state_resize_mode],
+    first=[float_bias, pad_in_float, shield_max_pool, shield_gelu_tanh, state_resize_mode],
     last=[widen_weight],
     objections=[
         lacks(_MISSING),
@@ -141,6 +147,7 @@ OPENCV = runtime_target(
         ),
         refuses("MaxPool", _is_taken_for_an_integer_pool, "is in float after a DequantizeLinear"),
         refuses("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
+        refuses("Tanh", is_tanh_of_a_cubic, "is in a GELU whose cube is written as products"),
         refuses("Resize", where.omits("mode"), "omits `mode`"),
         refuses(microsoft("MatMulNBits"), where.has_input(3, 4, 5), "has zero points or a bias"),
         refuses(microsoft("MatMulNBits"), lambda node: attribute(node, "bits") == 2, "has 2 bits"),

@@ -7,8 +7,9 @@ from onnx_ir import Node
 from qpasses.graph.operators import attribute, input_at, operand, producer, weight_position
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
 from qpasses.graph.sizes import rank
-from qpasses.rewrite import Const, Dequantized
+from qpasses.rewrite import Const
 from qpasses_rules.lowering import in_qdq, preferring
+from qpasses_rules.targets.openvino import codes
 from qpasses_rules.targets.openvino.channels import (
     regroups_channels,
     shield_channel_arithmetic,
@@ -34,6 +35,7 @@ from qpasses_rules.targets.shared.conditions import (
 from qpasses_rules.targets.shared.defaults import state_conv_zero_points, state_rotary_layout
 from qpasses_rules.targets.shared.narrow_types import look_up_float8_weight, widen_weight
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
+from qpasses_rules.targets.shared.squeeze import omits_axes, state_squeeze_axes
 
 _MISSING = """
     Bernoulli BitCast CausalConvWithState CumProd DequantizePacked Det Expm1 GeGLU GroupedMatMul
@@ -99,11 +101,8 @@ def _precedes_a_constant_per_head(quantize: Node) -> bool:
     return any(len(shape) > 2 and prod(shape) == shape[-3] > 1 for shape in shapes)
 
 
-def _averages_padded_codes(pool: Node) -> bool:
-    pads = any(attribute(pool, "pads", ())) or attribute(pool, "auto_pad").startswith("SAME")
-    source = Dequantized.of(operand(pool))
-    counted = pads and attribute(pool, "count_include_pad")
-    return bool(counted and source and where.has_zero_point(source.node))
+def _squeezes_free_sizes(squeeze: Node) -> bool:
+    return omits_axes(squeeze) and where.has_free_size(operand(squeeze))
 
 
 def _skips_a_zero_point(node: Node) -> bool:
@@ -127,6 +126,8 @@ OPENVINO = runtime_target(
         spread_blocks,
         average_by_convolution,
         shield_channel_arithmetic,
+        codes.shield_dequantized,
+        state_squeeze_axes,
     ],
     # Its integer kernels are built from Q/DQ units.
     lowerings=preferring(
@@ -151,7 +152,15 @@ OPENVINO = runtime_target(
         refuses(QUANTIZERS, where.has_short_block, "has a short last block"),
         refuses(DEQUANTIZE, _is_laid_out_across_its_layer, "scales a weight along the wrong axis"),
         refuses(("Gemm", "MatMul"), InnerScale.at, "has a weight scaled along the summed axis"),
-        refuses("AveragePool", _averages_padded_codes, "averages padding into asymmetric codes"),
+        refuses(
+            "AveragePool", codes.averages_padded_codes, "averages padding into asymmetric codes"
+        ),
+        refuses("Pad", codes.pads_asymmetric_codes, "pads asymmetric codes"),
+        refuses(codes.REDUCTIONS, codes.reduces_with_shared_zero_point, "has a shared zero point"),
+        refuses(("ReduceMean", "ReduceSum"), codes.sums_across_rows, "sums codes across rows"),
+        refuses("Clip", codes.clips_away_from_zero, "clips codes to a range without 0"),
+        refuses("MatMul", codes.multiplies_a_vector_of_codes, "has a 1-D quantized operand"),
+        refuses("Squeeze", _squeezes_free_sizes, "omits `axes` where a size is free"),
         refuses(("Add", "Sub"), shifts_across_channels, "shifts across channels that were scaled"),
         refuses("Reshape", regroups_channels, "regroups channels after arithmetic on each"),
         refuses(("ConvInteger", "MatMulInteger"), _skips_a_zero_point, "has a blank input"),

@@ -8,6 +8,7 @@ from onnx_ir import Value
 from qpasses.graph.operators import operator
 from qpasses.graph.structure import subgraphs
 from qpasses.rewrite import EXACT, Builder, Editor, graph_pass, require
+from qpasses.rewrite.provenance import provenance
 from qpasses_rules.targets.shared.conditions import is_float, stored
 
 
@@ -28,5 +29,6 @@ def block_fusion(editor: Editor) -> None:
     It is tried only where the runtime itself has shown a fault, since most are faulty fusions.
     """
     for node in editor.nodes():
-        if node.graph is not None and editor.wants_lowered(node):
+        is_new = block_fusion.name not in provenance(node).rules
+        if node.graph is not None and is_new and editor.wants_lowered(node):
             editor.rewrite(node, behind_barriers)

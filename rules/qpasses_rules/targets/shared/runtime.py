@@ -1,6 +1,8 @@
 """What the targets that name a runtime have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from onnx_ir import Model
 
 from qpasses.rewrite import Objection, Step, Target
 from qpasses_rules.lowering import LOWERINGS
@@ -24,6 +26,7 @@ def runtime_target(
     lowerings: Sequence[Step] = LOWERINGS,
     advice: str = Target.advice,
     runtime: str | None = None,
+    declare: Callable[[Model], None] | None = None,
 ) -> Target:
     """Clean up, which settles some objections, and then lower what still draws one.
 
@@ -33,7 +36,14 @@ def runtime_target(
     stages = [(*CLEAN_UP, *first), (*lowering, *CLEAN_UP, drop_unused_imports)]
     fallbacks = FALLBACKS if runtime else ()
     return Target(
-        name, summary, stages, objections, advice=advice, runtime=runtime, fallbacks=fallbacks
+        name,
+        summary,
+        stages,
+        objections,
+        advice=advice,
+        runtime=runtime,
+        fallbacks=fallbacks,
+        declare=declare,
     )
 
 

@@ -13,7 +13,13 @@ from qpasses_rules.targets.shared.codes import float_bias, move_dequantized
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, refuses, types
 from qpasses_rules.targets.shared.objections import no_integer_products, standard_only, without
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
-from qpasses_rules.targets.tensorrt.weights import cast_by_dequantizing, center_weight
+from qpasses_rules.targets.tensorrt.operators import RESTRICTIONS
+from qpasses_rules.targets.tensorrt.weights import (
+    cast_by_dequantizing,
+    center_weight,
+    omits_axis,
+    state_quantization_axis,
+)
 
 _MISSING = """
     AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im
@@ -21,7 +27,7 @@ _MISSING = """
     Multinomial NegativeLogLikelihoodLoss Optional OptionalGetElement OptionalHasElement
     RegexFullMatch SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert
     SequenceLength SequenceMap SoftmaxCrossEntropyLoss SplitToSequence StringConcat
-    StringNormalizer StringSplit TfIdfVectorizer Unique
+    StringNormalizer StringSplit Swish TfIdfVectorizer Unique
 """
 _OPSETS = range(9, 25)
 _FOUR_BIT = types("int4 float4e2m1")
@@ -96,7 +102,13 @@ def _scales_input_channels(dequantize: Node) -> bool:
 TENSORRT = runtime_target(
     "tensorrt",
     "signed symmetric Q/DQ with float biases, by TensorRT's documents",
-    first=[float_bias, symmetric_uint8_to_int8, center_weight, cast_by_dequantizing],
+    first=[
+        float_bias,
+        symmetric_uint8_to_int8,
+        center_weight,
+        cast_by_dequantizing,
+        state_quantization_axis,
+    ],
     lowerings=[step for step in QDQ_LOWERINGS if step not in _IN_FLOAT],
     last=[move_dequantized],
     objections=[
@@ -115,6 +127,8 @@ TENSORRT = runtime_target(
         refuses(QUANTIZERS, _has_odd_size, "has an odd number of 4-bit codes"),
         refuses(QUANTIZE, _is_fine_grained_activation, "is an activation per axis or in int4"),
         refuses(DEQUANTIZE, _scales_input_channels, "scales a convolution's input channels"),
+        refuses(QUANTIZERS, omits_axis, "omits `axis`, which TensorRT takes for 0"),
+        *RESTRICTIONS,
     ],
     advice="Quantize the float model again: static Q/DQ, symmetric int8, with float biases",
 )

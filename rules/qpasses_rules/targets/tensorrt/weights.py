@@ -1,7 +1,7 @@
 """Weights in the signed, symmetric form that TensorRT builds its kernels from."""
 
 import numpy as np
-from onnx_ir import DataType, Value
+from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute
 from qpasses.graph.quantization import DEQUANTIZE
@@ -55,3 +55,14 @@ def _spread(parameter: Array, params: QuantParams, shape: tuple[int, ...]) -> Ar
     if params.block_size:
         return parameter.take(np.arange(shape[params.axis]) // params.block_size, params.axis)
     return parameter.reshape(-1, *[1] * (len(shape) - 1 - params.axis % len(shape)))
+
+
+def omits_axis(quantizer: Node) -> bool:
+    return "axis" not in quantizer.attributes and not QuantParams.of(quantizer).per_tensor
+
+
+@lowering(any_of("DequantizeLinear", "QuantizeLinear"), numerics=EXACT)
+def state_quantization_axis(b: Builder) -> Value:
+    """Write out the default `axis` of a per-axis quantizer: 1 in ONNX, but 0 in TensorRT."""
+    require(omits_axis(b.root), "the axis is given, or has no meaning")
+    return b.like_root(*b.root.inputs, axis=1)

@@ -3,7 +3,7 @@
 from onnx_ir import DataType, Node
 
 from qpasses.graph.operators import attribute, input_at, operand
-from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
+from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
 from qpasses.graph.sizes import dims, rank
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
@@ -14,12 +14,9 @@ from qpasses_rules.targets.shared.narrow_types import (
     widen_weight,
 )
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
-from qpasses_rules.targets.tract.forms import state_code_type
-from qpasses_rules.targets.tract.sizes import (
-    flatten_by_reshape,
-    multiply_positions_in_double,
-    scales_positions,
-)
+from qpasses_rules.targets.shared.squeeze import omits_axes, state_squeeze_axes
+from qpasses_rules.targets.tract import sizes
+from qpasses_rules.targets.tract.forms import crop_by_slice, crops, state_code_type
 
 _MISSING = """
     AffineGrid Bernoulli BitCast CausalConvWithState CenterCropPad Col2Im CumProd DeformConv
@@ -32,6 +29,10 @@ _CONTRIB = """
     BiasGelu DequantizeLinear FastGelu Gelu GroupQueryAttention MatMulNBits MultiHeadAttention
     QuantizeLinear QuickGelu RotaryEmbedding SkipLayerNormalization
     SkipSimplifiedLayerNormalization
+"""
+_JOINED = """
+    Abs Cast Ceil Cos Elu Erf Exp Flatten Floor Gelu HardSwish Identity LeakyRelu Log Neg Reciprocal
+    Reshape Round Sigmoid Sign Sin Slice Sqrt Squeeze Tanh Transpose Unsqueeze
 """
 _LACKED_TYPES = """
     int2 uint2 int4 uint4 float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz bfloat16
@@ -52,6 +53,12 @@ def _is_not_float32(node: Node) -> bool:
 def _feeds_quantized_softmax(dequantize: Node) -> bool:
     softmaxes = where.readers(dequantize, "LogSoftmax", "Softmax")
     return any(where.readers(softmax, *QUANTIZE) for softmax in softmaxes)
+
+
+def _changes_sign(dequantize: Node) -> bool:
+    """It joins the two into a table, and gives that the type of the first."""
+    later = where.reached(dequantize, _JOINED.split(), *QUANTIZE)
+    return any(code_type(quantize) != code_type(dequantize) for quantize in later)
 
 
 def _multiplies_free_sizes(flatten: Node) -> bool:
@@ -88,9 +95,13 @@ TRACT = runtime_target(
         widen_quantized_pair,
         state_code_type,
         state_rotary_layout,
-        flatten_by_reshape,
-        multiply_positions_in_double,
+        sizes.flatten_by_reshape,
+        sizes.multiply_positions_in_double,
+        sizes.slice_within_free_sizes,
+        crop_by_slice,
+        state_squeeze_axes,
     ],
+    declare=sizes.name_free_sizes,
     last=[widen_weight, look_up_float8_weight],
     objections=[
         lacks(_MISSING),
@@ -103,8 +114,13 @@ TRACT = runtime_target(
         refuses(QUANTIZE, where.has_attribute("output_dtype"), "has an output_dtype"),
         refuses(QUANTIZE, _wraps_around, "reads a mask far outside its range"),
         refuses(DEQUANTIZE, _feeds_quantized_softmax, "feeds a softmax that is quantized again"),
+        refuses(DEQUANTIZE, _changes_sign, "is quantized again with the other sign"),
+        refuses("Pad", crops, "has a negative amount"),
+        refuses("Squeeze", omits_axes, "omits `axes`"),
+        refuses("Slice", sizes.overruns_a_free_size, "may end beyond a free size"),
+        refuses("Slice", sizes.strides_a_free_size, "has a stride along a free size"),
         refuses("Flatten", _multiplies_free_sizes, "multiplies two free sizes"),
-        refuses("Mul", scales_positions, "multiplies positions by a free size"),
+        refuses("Mul", sizes.scales_positions, "multiplies positions by a free size"),
         refuses("MatMulInteger", where.has_vector_operand(0, 1), "has a 1-D operand"),
         refuses("MatMulInteger", _has_batched_zero_point, "has a batch of zero points"),
         refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),

@@ -1,0 +1,63 @@
+"""Operators that OpenVINO moves onto the codes before them, and then gets wrong."""
+
+from collections.abc import Sequence
+
+from onnx_ir import Node, Value
+
+from qpasses.graph.clamps import clamp_bounds
+from qpasses.graph.operators import attribute, integers, operand
+from qpasses.graph.sizes import rank
+from qpasses.rewrite import EXACT, Builder, Const, Dequantized, any_of, lowering, require
+from qpasses_rules.targets.shared.barriers import behind_barriers
+from qpasses_rules.targets.shared.conditions import has_zero_point
+
+REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
+_USES_OF_ONE_PAIR = 2
+
+
+def pads_asymmetric_codes(pad: Node) -> bool:
+    """It changes the zero point in place, and pads with 0 where a size is free."""
+    source = _activation(pad)
+    return bool(source and has_zero_point(source.node)) and attribute(pad, "mode") == "constant"
+
+
+def averages_padded_codes(pool: Node) -> bool:
+    pads = any(attribute(pool, "pads", ())) or attribute(pool, "auto_pad").startswith("SAME")
+    source = _activation(pool)
+    counted = pads and attribute(pool, "count_include_pad")
+    return bool(counted and source and has_zero_point(source.node))
+
+
+def reduces_with_shared_zero_point(reduction: Node) -> bool:
+    """It changes the zero point in place, for every quantizer that reads it."""
+    source = _activation(reduction)
+    if source is None or source.params.zero_point is None or not has_zero_point(source.node):
+        return False
+    return len(source.params.zero_point.uses()) > _USES_OF_ONE_PAIR
+
+
+def sums_across_rows(reduction: Node) -> bool:
+    """Its sums of codes are wrong unless they run along the last axis."""
+    axes, last = integers(reduction, "axes"), (rank(operand(reduction)) or 0) - 1
+    return bool(_activation(reduction) and axes) and {-1, last}.isdisjoint(axes or ())
+
+
+def clips_away_from_zero(clip: Node) -> bool:
+    low, high = clamp_bounds(clip) or (0, 0)
+    return bool(_activation(clip)) and not low <= 0 <= high
+
+
+def multiplies_a_vector_of_codes(matmul: Node) -> bool:
+    return bool(_activation(matmul)) and rank(operand(matmul)) == 1
+
+
+@lowering(any_of("AveragePool", "Clip", "MatMul", "Pad", *REDUCTIONS), numerics=EXACT)
+def shield_dequantized(b: Builder) -> Sequence[Value]:
+    """Read a dequantized activation through `Max(-inf, x)`, so that the operator stays in float."""
+    require(_activation(b.root), "the input is not a dequantized activation")
+    return behind_barriers(b)
+
+
+def _activation(node: Node) -> Dequantized | None:
+    source = Dequantized.of(operand(node))
+    return source if source and not Const.of(source.codes) else None
