@@ -53,9 +53,9 @@ def nan_guard_as_threshold(b: Builder, weights: Value, zero: Const) -> Value:
     return b.ThresholdedRelu(weights, alpha=0.0)
 
 
-@rule(lambda op, x, exponent: op.Pow(x, exponent), numerics=EXACT)
+@rule(lambda op, x, exponent: op.Pow(x, exponent), numerics=ROUNDING)
 def square_as_product(b: Builder, x: Value, exponent: Const) -> Value:
-    """Square with Mul, whose kernel is vectorized and computes the same product as Pow's."""
+    """Square with Mul, whose kernel is vectorized. On some shapes Pow differs in the last bit."""
     require(not exponent.shape and exponent.is_all(2), "the exponent is not the number 2")
     require(x.dtype == DataType.FLOAT, "the type is not float32")
     readers = {operator(node) for node in b.root.successors()}

@@ -82,7 +82,7 @@ def fuse_attention(
     require(q.shape[::2] == k.shape[::2] == v.shape[::2], "the batch or the heads may broadcast")
     require(not isinstance(k.shape[1], int) or k.shape[1] >= _LONG, "there are few keys")
     scaled = scores, product.queries, product.keys, q.source, k.source
-    scale = prod(part.factor for part in scaled)
+    scale = prod((part.factor for part in scaled), start=1.0)
     require(2**-60 < scale < 2**60, "the scale is not a positive number")
     merged = [heads.merged(b) for heads in (q, k, v)]
     y = b.op(f"{MICROSOFT}.MultiHeadAttention", *merged, num_heads=q.shape[2], scale=scale)
