@@ -14,7 +14,7 @@ from qpasses_rules.targets.migraphx.forms import (
     uint8_to_int8,
 )
 from qpasses_rules.targets.shared import conditions as where
-from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
+from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, objects_to, types
 from qpasses_rules.targets.shared.defaults import state_conv_zero_points
 from qpasses_rules.targets.shared.narrow_types import widen_quantized_pair, widen_weight
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
@@ -110,29 +110,35 @@ MIGRAPHX = runtime_target(
         where.extensions(*microsoft(_CONTRIB)),
         where.lacks_types(types("int2 uint2 string")),
         # Before any other objection to it, so that no clean-up drops a zero point once stated.
-        refuses("ConvInteger", _leaves_out_a_zero_point, "leaves out a zero point"),
-        refuses(
+        objects_to("ConvInteger", _leaves_out_a_zero_point, "leaves out a zero point"),
+        objects_to(
             ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"),
             _has_dynamic_shape,
             "has a free size",
         ),
-        refuses("MatMulInteger", _is_not_plain_int8, "is not int8 with zero point 0"),
-        refuses("QLinearMatMul", where.has_vector(1, 2, 4, 5), "is per channel"),
-        refuses((*QUANTIZERS, "Cast"), _has_odd_size, "has an odd number of 4-bit codes"),
-        refuses(
+        objects_to("MatMulInteger", _is_not_plain_int8, "is not int8 with zero point 0"),
+        objects_to("QLinearMatMul", where.has_vector(1, 2, 4, 5), "is per channel"),
+        objects_to((*QUANTIZERS, "Cast"), _has_odd_size, "has an odd number of 4-bit codes"),
+        objects_to(
             (*QUANTIZE, "Cast"), lambda node: attribute(node, "saturate") == 0, "does not saturate"
         ),
-        refuses(microsoft("MatMulNBits"), _has_unusual_packing, "is not in plain 4-bit blocks"),
-        refuses(microsoft("MatMulNBits"), where.has_input(4, 5), "has a bias or group indices"),
-        refuses(microsoft("MatMulNBits"), has_loose_layout, "omits `bits` or has another layout"),
-        refuses(microsoft("GroupQueryAttention"), _has_unread_options, "has options it lacks"),
-        refuses(microsoft("GroupQueryAttention"), _has_trailing_blanks, "has over 11 inputs"),
-        refuses(_SKIP_NORM, _adds_more_than_a_like_skip, "has a bias, or a skip of another rank"),
-        refuses(_SKIP_NORM, where.omits("epsilon"), "omits `epsilon`"),
-        refuses(QUANTIZE, _has_mixed_types, "has a scale of another type than its input"),
-        refuses("Pad", lambda node: attribute(node, "mode") == "wrap", "wraps around"),
-        refuses("Resize", _resizes_unusually, "crops, keeps the aspect ratio or excludes outside"),
-        refuses(
+        objects_to(microsoft("MatMulNBits"), _has_unusual_packing, "is not in plain 4-bit blocks"),
+        objects_to(microsoft("MatMulNBits"), where.has_input(4, 5), "has a bias or group indices"),
+        objects_to(
+            microsoft("MatMulNBits"), has_loose_layout, "omits `bits` or has another layout"
+        ),
+        objects_to(microsoft("GroupQueryAttention"), _has_unread_options, "has options it lacks"),
+        objects_to(microsoft("GroupQueryAttention"), _has_trailing_blanks, "has over 11 inputs"),
+        objects_to(
+            _SKIP_NORM, _adds_more_than_a_like_skip, "has a bias, or a skip of another rank"
+        ),
+        objects_to(_SKIP_NORM, where.omits("epsilon"), "omits `epsilon`"),
+        objects_to(QUANTIZE, _has_mixed_types, "has a scale of another type than its input"),
+        objects_to("Pad", lambda node: attribute(node, "mode") == "wrap", "wraps around"),
+        objects_to(
+            "Resize", _resizes_unusually, "crops, keeps the aspect ratio or excludes outside"
+        ),
+        objects_to(
             microsoft("QLinearAveragePool QLinearGlobalAveragePool"),
             where.has_attribute("channels_last"),
             "has its channels last",

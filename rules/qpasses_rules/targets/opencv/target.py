@@ -16,7 +16,7 @@ from qpasses_rules.targets.opencv.forms import (
 )
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.codes import float_bias
-from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
+from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, objects_to, types
 from qpasses_rules.targets.shared.narrow_types import widen_weight
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 
@@ -134,25 +134,33 @@ OPENCV = runtime_target(
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
         where.lacks_types(types("int2 uint2 string")),
-        refuses(QUANTIZE, where.has_codes(types("int4 uint4")), "has 4-bit codes"),
-        refuses(QUANTIZERS, _is_blocked_float8, "has blocks of float8"),
-        refuses(DEQUANTIZE, _feeds_a_false_addition, "feeds an operator that is taken for Add"),
-        refuses(DEQUANTIZE, _is_shared_with_a_fused_sum, "is shared with an Add and its Relu"),
-        refuses(DEQUANTIZE, _is_unfusable_bias, "is a bias that the fused layer cannot take"),
-        refuses(DEQUANTIZE, _feeds_a_fused_sigmoid, "lies between an integer layer and a Sigmoid"),
-        refuses(
+        objects_to(QUANTIZE, where.has_codes(types("int4 uint4")), "has 4-bit codes"),
+        objects_to(QUANTIZERS, _is_blocked_float8, "has blocks of float8"),
+        objects_to(DEQUANTIZE, _feeds_a_false_addition, "feeds an operator that is taken for Add"),
+        objects_to(DEQUANTIZE, _is_shared_with_a_fused_sum, "is shared with an Add and its Relu"),
+        objects_to(DEQUANTIZE, _is_unfusable_bias, "is a bias that the fused layer cannot take"),
+        objects_to(
+            DEQUANTIZE, _feeds_a_fused_sigmoid, "lies between an integer layer and a Sigmoid"
+        ),
+        objects_to(
             microsoft("QLinearSigmoid"),
             lambda node: _is_fused_result(operand(node)),
             "follows an integer layer",
         ),
-        refuses("MaxPool", _is_taken_for_an_integer_pool, "is in float after a DequantizeLinear"),
-        refuses("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
-        refuses("Tanh", is_tanh_of_a_cubic, "is in a GELU whose cube is written as products"),
-        refuses("Resize", where.omits("mode"), "omits `mode`"),
-        refuses(microsoft("MatMulNBits"), where.has_input(3, 4, 5), "has zero points or a bias"),
-        refuses(microsoft("MatMulNBits"), lambda node: attribute(node, "bits") == 2, "has 2 bits"),
-        refuses(microsoft("QLinearAveragePool"), _leaves_out_padding, "does not count its padding"),
-        refuses(
+        objects_to(
+            "MaxPool", _is_taken_for_an_integer_pool, "is in float after a DequantizeLinear"
+        ),
+        objects_to("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
+        objects_to("Tanh", is_tanh_of_a_cubic, "is in a GELU whose cube is written as products"),
+        objects_to("Resize", where.omits("mode"), "omits `mode`"),
+        objects_to(microsoft("MatMulNBits"), where.has_input(3, 4, 5), "has zero points or a bias"),
+        objects_to(
+            microsoft("MatMulNBits"), lambda node: attribute(node, "bits") == 2, "has 2 bits"
+        ),
+        objects_to(
+            microsoft("QLinearAveragePool"), _leaves_out_padding, "does not count its padding"
+        ),
+        objects_to(
             microsoft("QLinearAveragePool QLinearGlobalAveragePool"),
             where.has_attribute("channels_last"),
             "has its channels last",

@@ -28,7 +28,7 @@ from qpasses_rules.targets.shared.conditions import (
     ARITHMETIC,
     QUANTIZERS,
     microsoft,
-    refuses,
+    objects_to,
     stored,
     types,
 )
@@ -138,39 +138,51 @@ OPENVINO = runtime_target(
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
         where.lacks_types(types("int2 uint2 float8e4m3fnuz float8e5m2fnuz")),
-        refuses(QUANTIZE, where.has_codes(types("int16 uint16")), "has 16-bit codes"),
-        refuses(QUANTIZE, _has_negative_scale, "has a negative scale"),
-        refuses(QUANTIZE, _is_constant_operand, "quantizes a constant for elementwise arithmetic"),
+        objects_to(QUANTIZE, where.has_codes(types("int16 uint16")), "has 16-bit codes"),
+        objects_to(QUANTIZE, _has_negative_scale, "has a negative scale"),
+        objects_to(
+            QUANTIZE, _is_constant_operand, "quantizes a constant for elementwise arithmetic"
+        ),
         # It folds the arithmetic before a quantizer into its range, which float32 cannot then hold.
-        refuses(QUANTIZE, where.reads_a_mask(2**18), "reads a mask far outside its range"),
-        refuses(QUANTIZE, joins_signed_codes, "has int8 codes between a Concat and a Conv"),
-        refuses(QUANTIZE, _stacks_rows_for_a_matmul, "is asymmetric between a Concat and a matmul"),
-        refuses(QUANTIZE, _embeds_patches, "quantizes patches that are joined to a class token"),
-        refuses(
+        objects_to(QUANTIZE, where.reads_a_mask(2**18), "reads a mask far outside its range"),
+        objects_to(QUANTIZE, joins_signed_codes, "has int8 codes between a Concat and a Conv"),
+        objects_to(
+            QUANTIZE, _stacks_rows_for_a_matmul, "is asymmetric between a Concat and a matmul"
+        ),
+        objects_to(QUANTIZE, _embeds_patches, "quantizes patches that are joined to a class token"),
+        objects_to(
             QUANTIZE, _precedes_a_constant_per_head, "lies between a matmul and a constant per head"
         ),
-        refuses(QUANTIZERS, where.has_short_block, "has a short last block"),
-        refuses(DEQUANTIZE, _is_laid_out_across_its_layer, "scales a weight along the wrong axis"),
-        refuses(("Gemm", "MatMul"), InnerScale.at, "has a weight scaled along the summed axis"),
-        refuses(
+        objects_to(QUANTIZERS, where.has_short_block, "has a short last block"),
+        objects_to(
+            DEQUANTIZE, _is_laid_out_across_its_layer, "scales a weight along the wrong axis"
+        ),
+        objects_to(("Gemm", "MatMul"), InnerScale.at, "has a weight scaled along the summed axis"),
+        objects_to(
             "AveragePool", codes.averages_padded_codes, "averages padding into asymmetric codes"
         ),
-        refuses("Pad", codes.pads_asymmetric_codes, "pads asymmetric codes"),
-        refuses(codes.REDUCTIONS, codes.reduces_with_shared_zero_point, "has a shared zero point"),
-        refuses(("ReduceMean", "ReduceSum"), codes.sums_across_rows, "sums codes across rows"),
-        refuses("Clip", codes.clips_away_from_zero, "clips codes to a range without 0"),
-        refuses("MatMul", codes.multiplies_a_vector_of_codes, "has a 1-D quantized operand"),
-        refuses("Squeeze", _squeezes_free_sizes, "omits `axes` where a size is free"),
-        refuses(("Add", "Sub"), shifts_across_channels, "shifts across channels that were scaled"),
-        refuses("Reshape", regroups_channels, "regroups channels after arithmetic on each"),
-        refuses(("ConvInteger", "MatMulInteger"), _skips_a_zero_point, "has a blank input"),
-        refuses(("QLinearConv", "QLinearMatMul"), where.has_vector(4, 5), "is per channel"),
-        refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
-        refuses(microsoft("MatMulIntegerToFloat"), where.has_vector(2), "has several input scales"),
-        refuses(microsoft("Attention"), where.has_attribute("scale"), "has a scale of its own"),
-        refuses(microsoft("RotaryEmbedding"), where.omits("interleaved"), "omits `interleaved`"),
-        refuses(microsoft("FusedGemm"), _has_unusual_activation, "has an unusual activation"),
-        refuses(
+        objects_to("Pad", codes.pads_asymmetric_codes, "pads asymmetric codes"),
+        objects_to(
+            codes.REDUCTIONS, codes.reduces_with_shared_zero_point, "has a shared zero point"
+        ),
+        objects_to(("ReduceMean", "ReduceSum"), codes.sums_across_rows, "sums codes across rows"),
+        objects_to("Clip", codes.clips_away_from_zero, "clips codes to a range without 0"),
+        objects_to("MatMul", codes.multiplies_a_vector_of_codes, "has a 1-D quantized operand"),
+        objects_to("Squeeze", _squeezes_free_sizes, "omits `axes` where a size is free"),
+        objects_to(
+            ("Add", "Sub"), shifts_across_channels, "shifts across channels that were scaled"
+        ),
+        objects_to("Reshape", regroups_channels, "regroups channels after arithmetic on each"),
+        objects_to(("ConvInteger", "MatMulInteger"), _skips_a_zero_point, "has a blank input"),
+        objects_to(("QLinearConv", "QLinearMatMul"), where.has_vector(4, 5), "is per channel"),
+        objects_to("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
+        objects_to(
+            microsoft("MatMulIntegerToFloat"), where.has_vector(2), "has several input scales"
+        ),
+        objects_to(microsoft("Attention"), where.has_attribute("scale"), "has a scale of its own"),
+        objects_to(microsoft("RotaryEmbedding"), where.omits("interleaved"), "omits `interleaved`"),
+        objects_to(microsoft("FusedGemm"), _has_unusual_activation, "has an unusual activation"),
+        objects_to(
             microsoft("FusedMatMul"),
             where.has_attribute("transBatchA", "transBatchB"),
             "transposes batch axes",

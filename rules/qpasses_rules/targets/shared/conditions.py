@@ -29,7 +29,7 @@ _CARRIERS = (
 _MAX_VALUES_SEARCHED = 64
 
 
-def refuses(operators: str | Collection[str], when: Condition, reason: str) -> Objection:
+def objects_to(operators: str | Collection[str], when: Condition, reason: str) -> Objection:
     """An objection to those nodes of these operators that meet the condition."""
     names = frozenset([operators] if isinstance(operators, str) else operators)
     return lambda node: reason if operator(node) in names and when(node) else None

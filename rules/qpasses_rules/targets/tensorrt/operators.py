@@ -5,7 +5,7 @@ from onnx_ir import Node
 from qpasses.graph.operators import attribute, integers, operand
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
-from qpasses_rules.targets.shared.conditions import has_attribute, has_input, refuses
+from qpasses_rules.targets.shared.conditions import has_attribute, has_input, objects_to
 
 _REDUCTIONS = [
     f"Reduce{name}"
@@ -52,12 +52,12 @@ def _is_beyond_plain_attention(attention: Node) -> bool:
 
 
 RESTRICTIONS = [
-    refuses(("AveragePool", "LpPool", "MaxPool"), _is_dilated, "is dilated"),
-    refuses(("LayerNormalization", "MaxPool"), _has_further_outputs, "has further outputs"),
-    refuses((*_REDUCTIONS, "Unsqueeze"), _has_computed_axes, "has axes that are not constant"),
-    refuses("Resize", _resizes_unusually, "has a mode that TensorRT lacks"),
-    refuses("Attention", _is_beyond_plain_attention, "is not 4-D, or has a cache or a softcap"),
-    refuses("LSTM", has_attribute("input_forget", "layout"), "has `input_forget` or `layout`"),
-    refuses("GridSample", lambda node: rank(operand(node)) not in (4, None), "is not 4-D"),
-    refuses("ScatterND", lambda node: attribute(node, "reduction", "none") != "none", "reduces"),
+    objects_to(("AveragePool", "LpPool", "MaxPool"), _is_dilated, "is dilated"),
+    objects_to(("LayerNormalization", "MaxPool"), _has_further_outputs, "has further outputs"),
+    objects_to((*_REDUCTIONS, "Unsqueeze"), _has_computed_axes, "has axes that are not constant"),
+    objects_to("Resize", _resizes_unusually, "has a mode that TensorRT lacks"),
+    objects_to("Attention", _is_beyond_plain_attention, "is not 4-D, or has a cache or a softcap"),
+    objects_to("LSTM", has_attribute("input_forget", "layout"), "has `input_forget` or `layout`"),
+    objects_to("GridSample", lambda node: rank(operand(node)) not in (4, None), "is not 4-D"),
+    objects_to("ScatterND", lambda node: attribute(node, "reduction", "none") != "none", "reduces"),
 ]

@@ -10,7 +10,7 @@ from qpasses_rules.lowering import QDQ_LOWERINGS, in_integers, quantizers, sums
 from qpasses_rules.qdq.signedness import symmetric_uint8_to_int8
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.codes import float_bias, move_dequantized
-from qpasses_rules.targets.shared.conditions import QUANTIZERS, refuses, types
+from qpasses_rules.targets.shared.conditions import QUANTIZERS, objects_to, types
 from qpasses_rules.targets.shared.objections import no_integer_products, standard_only, without
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 from qpasses_rules.targets.tensorrt.operators import RESTRICTIONS
@@ -119,15 +119,17 @@ TENSORRT = runtime_target(
         _unknown_codes,
         _computes_on_codes,
         where.lacks_types(types("int16 uint16 uint32 uint64 string")),
-        refuses(QUANTIZERS, where.has_computed_parameters, "has parameters that are not constant"),
-        refuses(QUANTIZERS, where.has_zero_point, "has a zero point other than 0"),
-        refuses(QUANTIZERS, _has_unusual_scale, "has a scale that is not positive"),
-        refuses(QUANTIZERS, _has_wide_blocks, "has blocks of codes wider than 4 bits"),
-        refuses(QUANTIZERS, where.has_short_block, "has a short last block"),
-        refuses(QUANTIZERS, _has_odd_size, "has an odd number of 4-bit codes"),
-        refuses(QUANTIZE, _is_fine_grained_activation, "is an activation per axis or in int4"),
-        refuses(DEQUANTIZE, _scales_input_channels, "scales a convolution's input channels"),
-        refuses(QUANTIZERS, omits_axis, "omits `axis`, which TensorRT takes for 0"),
+        objects_to(
+            QUANTIZERS, where.has_computed_parameters, "has parameters that are not constant"
+        ),
+        objects_to(QUANTIZERS, where.has_zero_point, "has a zero point other than 0"),
+        objects_to(QUANTIZERS, _has_unusual_scale, "has a scale that is not positive"),
+        objects_to(QUANTIZERS, _has_wide_blocks, "has blocks of codes wider than 4 bits"),
+        objects_to(QUANTIZERS, where.has_short_block, "has a short last block"),
+        objects_to(QUANTIZERS, _has_odd_size, "has an odd number of 4-bit codes"),
+        objects_to(QUANTIZE, _is_fine_grained_activation, "is an activation per axis or in int4"),
+        objects_to(DEQUANTIZE, _scales_input_channels, "scales a convolution's input channels"),
+        objects_to(QUANTIZERS, omits_axis, "omits `axis`, which TensorRT takes for 0"),
         *RESTRICTIONS,
     ],
     advice="Quantize the float model again: static Q/DQ, symmetric int8, with float biases",

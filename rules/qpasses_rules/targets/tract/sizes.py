@@ -1,17 +1,17 @@
 """Arithmetic on free sizes that tract cannot follow."""
 
-from functools import reduce
-from itertools import count
+from functools import cache, reduce
 
-from onnx_ir import DataType, Model, Node, Shape, SymbolicDim, Value
+from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.contents import contents
-from qpasses.graph.operators import attribute, operand
-from qpasses.graph.sizes import PLACEHOLDERS, Dim, dims, rank
-from qpasses.graph.slices import TO_THE_END, Window, windows
+from qpasses.graph.operators import attribute, operand, producer
+from qpasses.graph.sizes import dims, rank, static_size
+from qpasses.graph.slices import windows
 from qpasses.rewrite import (
     EXACT,
     Builder,
+    Const,
     any_of,
     known,
     lowering,
@@ -19,8 +19,11 @@ from qpasses.rewrite import (
 )
 from qpasses_rules.targets.shared.conditions import origin
 
-_FAR = 64
-"""A Slice that ends this late is more likely a limit than a position that every input has."""
+_SIZE_ARITHMETIC = (
+    "Add", "Concat", "Div", "Gather", "Mul", "ReduceProd", "Reshape", "Slice", "Squeeze", "Sub",
+    "Unsqueeze",
+)  # fmt: skip
+_READ_EVERY_INPUT = ("Add", "Concat", "Div", "Mul", "Sub")
 
 
 @lowering(any_of("Flatten"), numerics=EXACT)
@@ -52,73 +55,71 @@ def multiply_positions_in_double(b: Builder, x: Value) -> Value:
     return b.Cast(product, to=x.dtype)
 
 
-def overruns_a_free_size(node: Node) -> bool:
-    """Tell whether a Slice may end beyond a free size, which tract takes for an error."""
-    return any(window.step == 1 and _is_far(window.end) for window in _free_windows(node))
+def widens_sizes(cast: Node) -> bool:
+    """Tell whether a Cast to int64 ends arithmetic on sizes in int32, as TensorFlow writes it."""
+    narrow = operand(cast)
+    is_widening = (narrow.dtype, attribute(cast, "to")) == (DataType.INT32, DataType.INT64)
+    return is_widening and not Const.of(narrow) and _is_made_of_sizes(narrow)
 
 
-def strides_a_free_size(node: Node) -> bool:
-    return any(window.step != 1 for window in _free_windows(node))
+@lowering(any_of("Cast"), numerics=EXACT)
+def compute_sizes_in_int64(b: Builder, x: Value) -> Value:
+    """Do arithmetic on sizes in int64. In int32 tract no longer knows them for sizes."""
+    require(widens_sizes(b.root), "it does not widen arithmetic on sizes")
+
+    @cache
+    def widened(value: Value) -> Value:
+        if constant := Const.of(value):
+            return b.constant(constant.array, DataType.INT64)
+        node = value.producer()
+        assert node is not None
+        if node.op_type == "Cast":
+            return operand(node)
+        data = _data_inputs(node)
+        return b.like(node, *map(widened, data), *node.inputs[len(data) :])
+
+    return widened(x)
 
 
-@lowering(any_of("Slice"), numerics=EXACT)
-def slice_within_free_sizes(b: Builder, x: Value) -> Value:
-    """Clamp the end of a Slice to a free size, and take a stride along one by Gather."""
-    taken = known(windows(b.root), "a bound is unknown")
-    free = _free_windows(b.root)
-    require(overruns_a_free_size(b.root) or strides_a_free_size(b.root), "tract can follow it")
-    require(all(window.is_constant for window in taken), "a bound is computed")
-    for window in taken:
-        axis, start, end, step = window
-        size = b.Gather(b.Shape(x), axis) if window in free else None
-        if size is not None and step != 1:
-            low, high = (0, size) if step > 0 else (-1, b.Sub(size, 1))
-            first, stop = _position(b, start, size, 0, high), _position(b, end, size, low, high)
-            x = b.Gather(x, b.Range(first, stop, step), axis=axis)
-        elif size is not None and _is_far(end):
-            x = b.Slice(x, [start], b.Min(b.Unsqueeze(size, axes=[0]), [end]), [axis])
-        else:
-            x = b.Slice(x, [start], [end], [axis], [step])
-    return x
+def joins_free_to_fixed(concat: Node) -> bool:
+    """Tell whether the parts of a Concat agree on an axis only if a free size has one value."""
+    return any(_unproven_axes(concat, part) for part in concat.inputs)
 
 
-def name_free_sizes(model: Model) -> None:
-    """Give each free size of an input a name, without which tract cannot load the model.
-
-    The names that outputs declare go, since tract would have to prove them equal to what it infers.
-    """
-    taken = {str(size) for value in model.graph.inputs for size in value.shape or ()}
-    fresh = (name for number in count() if (name := f"size_{number}") not in taken)
-    for value in model.graph.inputs:
-        if value.shape is not None:
-            sizes = [next(fresh) if _is_unnamed(size) else size for size in value.shape]
-            value.shape = Shape(sizes)
-    for value in model.graph.outputs:
-        if value.shape is not None and not value.is_graph_input():
-            fixed = (isinstance(size, int) and size >= 0 for size in value.shape)
-            value.shape = Shape(s if f else None for s, f in zip(value.shape, fixed, strict=True))
+@lowering(any_of("Concat"), numerics=EXACT)
+def fix_concatenated_sizes(b: Builder) -> Value:
+    """Slice each part of a Concat to the size that another part fixes, and that it must have."""
+    require(joins_free_to_fixed(b.root), "no part fixes a size that is free in another")
+    parts = []
+    for part in b.root.inputs:
+        if sizes := _unproven_axes(b.root, part):
+            part = b.Slice(part, starts=[0] * len(sizes), ends=[*sizes.values()], axes=[*sizes])
+        parts.append(part)
+    return b.like_root(*parts)
 
 
-def _is_unnamed(size: int | SymbolicDim) -> bool:
-    return size < 0 if isinstance(size, int) else size.value in PLACEHOLDERS
+def _is_made_of_sizes(value: Value) -> bool:
+    if cast := producer(value, "Cast"):
+        return operand(cast).dtype == DataType.INT64 and contents(operand(cast)) is not None
+    if node := producer(value, *_SIZE_ARITHMETIC):
+        return all(map(_is_made_of_sizes, _data_inputs(node)))
+    return Const.of(value) is not None
 
 
-def _free_windows(node: Node) -> list[Window]:
-    shape = dims(operand(node))
-    taken = windows(node) if shape else None
-    return [window for window in taken or () if shape and not isinstance(shape[window.axis], int)]
+def _data_inputs(node: Node) -> list[Value]:
+    count = len(node.inputs) if node.op_type in _READ_EVERY_INPUT else 1
+    return [operand(node, position) for position in range(count)]
 
 
-def _is_far(end: Dim) -> bool:
-    """tract knows only the largest integer for the end of an axis."""
-    return isinstance(end, int) and _FAR <= end < DataType.INT64.max
-
-
-def _position(b: Builder, bound: Dim, size: Value, low: int, high: Value) -> Value:
-    """Resolve a constant bound as Slice does: a negative one counts from the end."""
-    assert isinstance(bound, int)
-    if abs(bound) >= TO_THE_END:
-        return high if bound > 0 else b.constant(low, DataType.INT64)
-    if bound < 0:
-        return b.Max(b.Add(size, bound), low)
-    return b.Min(high, bound)
+def _unproven_axes(concat: Node, part: Value | None) -> dict[int, int]:
+    """Give, by axis, the sizes that are free in this part and fixed by another."""
+    shape = dims(part) or ()
+    cut = producer(part, "Slice")
+    sliced = {window.axis for window in (windows(cut) if cut else None) or () if window.is_constant}
+    return {
+        axis: size
+        for other in concat.inputs
+        for axis, own in enumerate(shape)
+        if axis != attribute(concat, "axis") % len(shape) and not isinstance(own, int)
+        if axis not in sliced and (size := static_size(other, axis))
+    }

@@ -6,7 +6,7 @@ from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
 from qpasses.graph.sizes import dims, rank
 from qpasses_rules.targets.shared import conditions as where
-from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, refuses, types
+from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, objects_to, types
 from qpasses_rules.targets.shared.defaults import state_rotary_layout
 from qpasses_rules.targets.shared.narrow_types import (
     look_up_float8_weight,
@@ -15,7 +15,8 @@ from qpasses_rules.targets.shared.narrow_types import (
 )
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 from qpasses_rules.targets.shared.squeeze import omits_axes, state_squeeze_axes
-from qpasses_rules.targets.tract import sizes
+from qpasses_rules.targets.tract import sizes, slices
+from qpasses_rules.targets.tract.declarations import name_free_sizes
 from qpasses_rules.targets.tract.forms import crop_by_slice, crops, state_code_type
 
 _MISSING = """
@@ -97,40 +98,48 @@ TRACT = runtime_target(
         state_rotary_layout,
         sizes.flatten_by_reshape,
         sizes.multiply_positions_in_double,
-        sizes.slice_within_free_sizes,
+        slices.slice_within_free_sizes,
+        sizes.compute_sizes_in_int64,
+        sizes.fix_concatenated_sizes,
         crop_by_slice,
         state_squeeze_axes,
     ],
-    declare=sizes.name_free_sizes,
+    declare=name_free_sizes,
     last=[widen_weight, look_up_float8_weight],
     objections=[
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
         where.lacks_types(types(_LACKED_TYPES)),
-        refuses(QUANTIZERS, where.has_codes(types("int16 uint16")), "has 16-bit codes"),
-        refuses(QUANTIZERS, lambda node: QuantParams.of(node).block_size, "is blocked"),
-        refuses(QUANTIZERS, where.has_computed_parameters, "has parameters that are not constant"),
-        refuses(QUANTIZERS, _is_not_float32, "works in float16"),
-        refuses(QUANTIZE, where.has_attribute("output_dtype"), "has an output_dtype"),
-        refuses(QUANTIZE, _wraps_around, "reads a mask far outside its range"),
-        refuses(DEQUANTIZE, _feeds_quantized_softmax, "feeds a softmax that is quantized again"),
-        refuses(DEQUANTIZE, _changes_sign, "is quantized again with the other sign"),
-        refuses("Pad", crops, "has a negative amount"),
-        refuses("Squeeze", omits_axes, "omits `axes`"),
-        refuses("Slice", sizes.overruns_a_free_size, "may end beyond a free size"),
-        refuses("Slice", sizes.strides_a_free_size, "has a stride along a free size"),
-        refuses("Flatten", _multiplies_free_sizes, "multiplies two free sizes"),
-        refuses("Mul", sizes.scales_positions, "multiplies positions by a free size"),
-        refuses("MatMulInteger", where.has_vector_operand(0, 1), "has a 1-D operand"),
-        refuses("MatMulInteger", _has_batched_zero_point, "has a batch of zero points"),
-        refuses("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
-        refuses(microsoft("RotaryEmbedding"), _omits_heads, "omits `num_heads`"),
-        refuses(microsoft("MatMulNBits"), _has_unusual_packing, "has 8 bits or float zero points"),
-        refuses(microsoft("MultiHeadAttention"), where.has_input(3, 4, 5), "has a bias or mask"),
-        refuses(
+        objects_to(QUANTIZERS, where.has_codes(types("int16 uint16")), "has 16-bit codes"),
+        objects_to(QUANTIZERS, lambda node: QuantParams.of(node).block_size, "is blocked"),
+        objects_to(
+            QUANTIZERS, where.has_computed_parameters, "has parameters that are not constant"
+        ),
+        objects_to(QUANTIZERS, _is_not_float32, "works in float16"),
+        objects_to(QUANTIZE, where.has_attribute("output_dtype"), "has an output_dtype"),
+        objects_to(QUANTIZE, _wraps_around, "reads a mask far outside its range"),
+        objects_to(DEQUANTIZE, _feeds_quantized_softmax, "feeds a softmax that is quantized again"),
+        objects_to(DEQUANTIZE, _changes_sign, "is quantized again with the other sign"),
+        objects_to("Pad", crops, "has a negative amount"),
+        objects_to("Squeeze", omits_axes, "omits `axes`"),
+        objects_to("Slice", slices.overruns_a_free_size, "may end beyond a free size"),
+        objects_to("Slice", slices.strides_a_free_size, "has a stride along a free size"),
+        objects_to("Cast", sizes.widens_sizes, "ends arithmetic on sizes in int32"),
+        objects_to("Concat", sizes.joins_free_to_fixed, "joins a free size to a fixed one"),
+        objects_to("Flatten", _multiplies_free_sizes, "multiplies two free sizes"),
+        objects_to("Mul", sizes.scales_positions, "multiplies positions by a free size"),
+        objects_to("MatMulInteger", where.has_vector_operand(0, 1), "has a 1-D operand"),
+        objects_to("MatMulInteger", _has_batched_zero_point, "has a batch of zero points"),
+        objects_to("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
+        objects_to(microsoft("RotaryEmbedding"), _omits_heads, "omits `num_heads`"),
+        objects_to(
+            microsoft("MatMulNBits"), _has_unusual_packing, "has 8 bits or float zero points"
+        ),
+        objects_to(microsoft("MultiHeadAttention"), where.has_input(3, 4, 5), "has a bias or mask"),
+        objects_to(
             microsoft("MultiHeadAttention"), where.has_attribute("unidirectional"), "is causal"
         ),
-        refuses(
+        objects_to(
             microsoft("SkipSimplifiedLayerNormalization"),
             _has_bias_and_sum,
             "has a bias and also gives its sum",

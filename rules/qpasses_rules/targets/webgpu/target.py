@@ -11,7 +11,7 @@ from qpasses_rules.qdq.pairs import cancel_dequantize_quantize
 from qpasses_rules.simplify import CLEAN_UP
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.codes import float_bias, move_dequantized
-from qpasses_rules.targets.shared.conditions import microsoft, refuses, types
+from qpasses_rules.targets.shared.conditions import microsoft, objects_to, types
 from qpasses_rules.targets.shared.objections import no_integer_products, without
 from qpasses_rules.targets.shared.runtime import FALLBACKS
 from qpasses_rules.targets.webgpu import activations, forms, weights
@@ -76,13 +76,13 @@ WEBGPU = Target(
         where.extensions(*microsoft(_CONTRIB)),
         no_integer_products,
         without("DynamicQuantizeLinear", reason="quantizes, which only the CPU can"),
-        refuses(QUANTIZE, _quantizes_inside, "quantizes, which only the CPU can"),
+        objects_to(QUANTIZE, _quantizes_inside, "quantizes, which only the CPU can"),
         _works_on_codes,
-        refuses(DEQUANTIZE, _has_no_kernel, "has no GPU kernel for its type and opset"),
-        refuses(DEQUANTIZE, _is_int32_bias, "dequantizes a bias on every run"),
-        refuses(microsoft("MatMulNBits"), _has_float_zero_points, "has float zero points"),
-        refuses(microsoft("Attention"), where.has_input(3), "has a mask"),
-        refuses(microsoft("MultiHeadAttention"), where.has_input(4), "has a padding mask"),
+        objects_to(DEQUANTIZE, _has_no_kernel, "has no GPU kernel for its type and opset"),
+        objects_to(DEQUANTIZE, _is_int32_bias, "dequantizes a bias on every run"),
+        objects_to(microsoft("MatMulNBits"), _has_float_zero_points, "has float zero points"),
+        objects_to(microsoft("Attention"), where.has_input(3), "has a mask"),
+        objects_to(microsoft("MultiHeadAttention"), where.has_input(4), "has a padding mask"),
     ],
     runtime="webgpu",
     fallbacks=(*steps_in(forms), *FALLBACKS),
