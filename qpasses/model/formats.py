@@ -21,7 +21,7 @@ _OPENING = re.compile(rb"\x08[\x01-\x40]([\x12\x1a\x22\x28\x32\x3a\x42]|$)")
 """How every writer starts a binary model: the IR version, then the tag of a later field."""
 _PARSE_ERRORS = (
     DecodeError, json_format.Error, text_format.Error, onnx.parser.ParseError, ValueError,
-    RuntimeError, IndexError,
+    RuntimeError, IndexError, TypeError,
 )  # fmt: skip
 
 _LOOKALIKES = {
@@ -72,7 +72,13 @@ def can_express(path: Path, proto: onnx.ModelProto) -> bool:
         again = onnx.parser.parse_model(onnx.printer.to_text(proto))
     except _PARSE_ERRORS:
         return False
-    return len(list(tensors_in(again))) == len(list(tensors_in(proto)))
+    return _values(again) == _values(proto)  # onnx 1.20 also drops the last digits of floats.
+
+
+def _values(proto: onnx.ModelProto) -> list[str]:
+    """Spell the elements of each tensor that holds its own, so that a NaN equals a NaN."""
+    tensors = (tensor for tensor, _ in tensors_in(proto) if not tensor.external_data)
+    return [str(onnx.numpy_helper.to_array(tensor).tolist()) for tensor in tensors]
 
 
 def require_graph(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -92,7 +92,7 @@ class Staging:
         if not formats.can_express(path, proto):
             raise OutputError(
                 f"{self._label}: ONNX's text syntax cannot hold this model's sparse, complex or "
-                "packed tensors; name it .onnx or .json"
+                "packed tensors, or all their digits; name it .onnx or .json"
             )
         path.write_bytes(formats.encode(path, proto))
 

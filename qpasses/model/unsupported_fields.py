@@ -22,10 +22,11 @@ def stow(body: Body) -> None:
     """Hide what the body itself holds; not what its subgraphs do."""
     for declared in _declarations(body):
         if _has_map(declared.type):
-            hidden = onnx.TypeProto.Opaque(
-                domain=_MARK, name=declared.type.SerializeToString().hex()
-            )
-            declared.type.CopyFrom(onnx.TypeProto(opaque_type=hidden))
+            # No operator takes such a type, so inference concludes nothing from it.
+            hidden = onnx.TypeProto(denotation=_MARK + declared.type.SerializeToString().hex())
+            innermost = hidden.sequence_type.elem_type.sequence_type.elem_type
+            innermost.tensor_type.elem_type = TensorProto.STRING
+            declared.type.CopyFrom(hidden)
     for node in body.node[:]:
         for stated in filter(_is_beyond_the_ir, node.attribute[:]):
             encoded = stated.SerializeToString().hex()
@@ -45,8 +46,8 @@ def unstow(model: onnx.ModelProto) -> None:
         return
     for body in bodies(model.graph, *model.functions):
         for declared in _declarations(body):
-            if (hidden := declared.type.opaque_type).domain == _MARK:
-                declared.type.ParseFromString(bytes.fromhex(hidden.name))
+            if (hidden := declared.type.denotation).startswith(_MARK):
+                declared.type.ParseFromString(bytes.fromhex(hidden.removeprefix(_MARK)))
         for stated in (stated for node in body.node for stated in node.attribute):
             if stated.doc_string == _MARK:
                 stated.ParseFromString(bytes.fromhex(stated.s.decode()))
