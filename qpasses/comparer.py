@@ -119,6 +119,8 @@ def _logits(pair: Pair, outputs: Sample, budget: Budget) -> list[str]:
 def _unexplained(distances: Distances, layers: Sequence[Report]) -> list[str]:
     explained = decibels(1, sum(10 ** (-layer["snr_db"] / 10) for layer in layers))
     weighed = [output for output in distances if output.is_logits] or distances.judged
+    if any(output.shape_mismatches for output in weighed):
+        return []
     snr = decibels(1, max(output.noise for output in weighed))
     return [_UNEXPLAINED] if snr < min(explained - _UNEXPLAINED_DB, _NEGLIGIBLE_DB) else []
 

@@ -27,6 +27,14 @@ def has_weight(node: Node, program: Program) -> bool:
     return is_layer(node) and not program.static.isdisjoint([*node.inputs[:2], weight_of(node)])
 
 
+def is_quantized(node: Node, program: Program) -> bool:
+    """Tell whether the node is a layer whose weight is codes, or is made from codes."""
+    if not has_weight(node, program):
+        return False
+    makers = program.ancestry([weight_of(node)]) if weight_of(node) in program.static else ()
+    return "NBits" in node.op or any(maker.definition.quantized_inputs for maker in (node, *makers))
+
+
 def weight_of(node: Node) -> str:
     return node.input(node.definition.find(node.definition.weight))
 
@@ -55,12 +63,12 @@ def ends_layer(name: str, program: Program) -> bool:
     )
 
 
-def layer_result(node: Node, program: Program) -> str:
-    """Name what a layer gives once it is scaled and has its bias."""
-    name = node.writes[0]
+def layer_results(node: Node, program: Program) -> list[str]:
+    """Name what a layer gives at first, and after each step that scales it or adds its bias."""
+    names = [name := node.writes[0]]
     while not ends_layer(name, program) and len(readers := data_readers(name, program)) == 1:
-        name = readers[0].writes[0]
-    return name
+        names.append(name := readers[0].writes[0])
+    return names
 
 
 def layer_behind(name: str, program: Program) -> Node | None:

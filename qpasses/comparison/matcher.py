@@ -27,6 +27,7 @@ ALIKE = 0.25
 CLEARLY_LESS = 0.5
 
 _MIN_TELLING_SIZE = 16
+_MAX_LOOKAHEAD = 3
 _NODES_AT_ONCE = 24
 
 
@@ -112,27 +113,29 @@ class Matcher:
         return min(scores, key=scores.__getitem__, default=None)
 
     def is_made_up_for(self, name: str, match: Match) -> bool:
-        """Tell whether the next layer does better on the candidate's value than on the reference's.
+        """Tell whether later layers do better on the candidate's value than on the reference's.
 
-        It does after smoothing or equalization, which rescale channels, but not after a fault.
+        They do after smoothing, equalization or a rotation, but not after a fault.
         """
-        program = self.candidate.program
-        if name in self._outputs or not (layer := layers.next_weighted_layer(name, program)):
-            return False
-        probe = layers.layer_result(layer, program)
-        hints = self._hints(probe, self.piece(probe))
+        program, probe = self.candidate.program, name
+        for _ in range(0 if name in self._outputs else _MAX_LOOKAHEAD):
+            if (layer := layers.next_weighted_layer(probe, program)) is None:
+                break
+            probe = layers.layer_results(layer, program)[-1]
+            replaced = self.candidate.compute([probe], {name: self._encoded(match)})[probe]
+            own, other = self._noises(probe, self.candidate[probe]), self._noises(probe, replaced)
+            if min(*own, *other) < ALIKE:  # Else this layer's result is unlike any, either way.
+                return bool((own < other * CLEARLY_LESS).any())
+        return False
 
-        def noises(array: Array) -> Array:
-            plain = rescaled = np.inf
-            for option, got, noise in self._options(probe, array, hints):
-                plain = min(plain, noise)
-                if option.value in hints:
-                    rescaled = min(rescaled, noise_once_rescaled(self.reference[option.value], got))
-            return np.array([plain, rescaled])
-
-        own = self.candidate[probe]
-        other = self.candidate.compute([probe], {name: self._encoded(match)})[probe]
-        return bool((noises(own) < noises(other) * CLEARLY_LESS).any())
+    def _noises(self, name: str, array: Array) -> Array:
+        """Give the array's least noise as it is, and once its channels are rescaled."""
+        hints, plain, rescaled = self._hints(name, self.piece(name)), np.inf, np.inf
+        for match, got, noise in self._options(name, array, hints):
+            plain = min(plain, noise)
+            if match.value in hints:
+                rescaled = min(rescaled, noise_once_rescaled(self.reference[match.value], got))
+        return np.array([plain, rescaled])
 
     def _hints(self, name: str, piece: Sequence[Node]) -> dict[str, int]:
         """Name the likely values, each with its weight. Structure counts for more than a name."""

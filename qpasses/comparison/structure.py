@@ -9,7 +9,7 @@ from qpasses.comparison.layers import (
     CONVERSIONS,
     finishes_layer,
     is_layer,
-    layer_result,
+    layer_results,
     operands_of,
 )
 from qpasses.execution import tensors
@@ -58,7 +58,11 @@ class Structure:
     def _step(self, node: Node, at: int, sources: list[str], readers: list[Node]) -> list[str]:
         reference = self._reference
         if is_layer(node):
-            found = [layer_result(other, reference) for other in readers if is_layer(other)]
+            found = [
+                name
+                for other in filter(is_layer, readers)
+                for name in layer_results(other, reference)[::-1]
+            ]
         else:
             alike = (other for other in readers if node.op in (other.op, f"QLinear{other.op}"))
             found = [result for other in alike for result in other.writes[at : at + 1]]

@@ -13,7 +13,7 @@ import numpy as np
 
 from qpasses import progress
 from qpasses.comparison.causes import Cause, cause_of
-from qpasses.comparison.layers import CONVERSIONS, ends_layer, has_weight, is_layer
+from qpasses.comparison.layers import CONVERSIONS, ends_layer, has_weight, is_layer, is_quantized
 from qpasses.comparison.likeness import ROUNDING, difference, noise, noise_once_rescaled
 from qpasses.comparison.matcher import ALIKE, CLEARLY_LESS, Match, Matcher
 from qpasses.comparison.values import Shelf
@@ -106,7 +106,8 @@ class Walk:
         chief = max(piece, key=self._prominence)
         if chief not in self._layers:
             cause = cause_of(piece, self._candidate, wanted, error, added)
-            self._layers[chief] = Layer(chief, added, cause, sum(map(is_layer, piece)))
+            quantized = sum(is_quantized(node, self._program) for node in piece)
+            self._layers[chief] = Layer(chief, added, cause, quantized or sum(map(is_layer, piece)))
         layer = self._layers[chief]
         layer.noise = max(layer.noise, added)
         layer.errors[value] = self._shelf.keep(error)
@@ -114,6 +115,7 @@ class Walk:
     def _prominence(self, node: Node) -> tuple[bool, ...]:
         """Rank a piece's nodes by how likely a reader is to call the whole by that one."""
         return (
+            is_quantized(node, self._program),
             has_weight(node, self._program),
             is_layer(node),
             node.op.startswith("QLinear"),

@@ -87,7 +87,8 @@ def _aligned(row: summary.Row) -> str:
 
 
 def _counted(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{name} {times:,}" for name, times in counts.items())
+    separator = "; " if any("," in name for name in counts) else ", "
+    return separator.join(f"{name} {times:,}" for name, times in counts.items())
 
 
 def _wrapped(text: str, max_lines: int | None = None) -> list[str]:

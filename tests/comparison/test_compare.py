@@ -12,7 +12,7 @@ import qpasses
 from qpasses import comparer
 from qpasses.comparison import harm, values
 from qpasses.comparison.walk import Layer
-from qpasses.errors import UsageError
+from qpasses.errors import MismatchError, UsageError
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
 from tests.support.command import run_command
@@ -216,6 +216,23 @@ def test_smoothing_is_no_fault(compare, spread):
     assert blamed(compare(network(np.ones(WIDTH)), net)) == ["fc3"]
 
 
+def test_a_rotation_is_no_fault(compare):
+    net, factors = Network(), np.exp(np.linspace(-0.3, 0.3, WIDTH))
+    rotation, _ = np.linalg.qr(np.random.default_rng(3).normal(size=(WIDTH, WIDTH)))
+    net.weights[2] = rotation.T @ (net.weights[2] / factors[:, None])
+
+    def rotated(x):
+        turned = net.node(
+            "MatMul", net.node("Mul", x, factors, name="smooth"), rotation, name="turn"
+        )
+        return float_layer(net, turned, 2, net.int8_weight(2))
+
+    net.steps["fc2"] = rotated
+    (layer,) = compare(Network(), net)["layers"]
+    assert layer["node"] == "fc2"
+    assert layer["local_snr_db"] > 40
+
+
 def test_a_layer_on_codes_does_not_inherit_their_clipping(compare):
     reference, net = Network(), Network()
 
@@ -335,6 +352,42 @@ def test_a_quiet_culprit_is_found_among_more_layers_than_runs():
     assert len(runs) == 42
     assert max(layers, key=lambda layer: weighed[layer].noise) is culprit
     assert weighed[culprit] == harm.Harm(0.5)
+
+
+def test_a_language_model_is_ranked_and_held_by_kl(compare):
+    def language_model(net):
+        table = np.random.default_rng(4).normal(size=(50, WIDTH))
+        embedded = net.node("Gather", table, "ids", name="embed")
+        model = net.model()
+        graph = model.graph
+        graph.node.insert(1, helper.make_node("Identity", [embedded], ["x"]))
+        graph.node.append(helper.make_node("MatMul", ["y", "head"], ["logits"]))
+        graph.initializer.append(numpy_helper.from_array(table.T.astype("f") / 8, "head"))
+        graph.input[0].CopyFrom(helper.make_tensor_value_info("ids", TensorProto.INT64, [1, "n"]))
+        graph.output[0].CopyFrom(helper.make_tensor_value_info("logits", 1, [1, "n", 50]))
+        return model
+
+    net = Network()
+    net.weights[0], net.weights[3] = net.weights[0] * 1.01, net.weights[3] * 1.5
+    models, inputs = map(language_model, (Network(), net)), [np.arange(50)]
+    with pytest.raises(MismatchError, match=r"'logits' has a KL of .* node 'fc3'") as missed:
+        compare(*models, inputs=inputs, max_kl=1e-3)
+    report = missed.value.report
+    assert report["layers"][0]["kl"] == pytest.approx(report["outputs"][0]["kl"], rel=0.2)
+
+
+def test_a_bias_that_moved_to_a_later_node_is_no_fault(compare):
+    net, reference = Network(), Network()
+    for one in (net, reference):
+        one.biases[1] = one.biases[1] / 3
+    net.weights[1] = net.weights[1] + np.random.default_rng(5).normal(size=(WIDTH, WIDTH)) / 25
+
+    def step(x):
+        product = net.node("MatMul", x, net.weights[1], name="fc1")
+        return net.node("Sum", product, net.biases[1], name="fused")
+
+    net.steps["fc1"] = step
+    assert blamed(compare(reference, net)) == ["fc1"]
 
 
 def test_a_kl_budget_needs_logits(compare):
