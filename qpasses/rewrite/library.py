@@ -95,8 +95,7 @@ class Library:
                 return False
             return step.when is None or bool(step.when(options))
 
-        target = self.target(options.target)
-        return replace(target, stages=[list(filter(runs, stage)) for stage in target.stages])
+        return self.target(options.target).keeping(runs)
 
     def _register(self, step: Step) -> bool:
         """Add a step and its options; say whether it is new."""
