@@ -53,7 +53,12 @@ def run(
     given = GivenSamples(options.inputs, pair.reference)
     samples = given or samples_for(first, options, runtime)
     budget = Budget(options.min_snr, options.max_kl)
-    distances, worst = _measure(pair, samples, budget, runtime)
+    try:
+        distances, worst = _measure(pair, samples, budget, runtime)
+    except UnverifiedError as error:
+        if given:
+            raise
+        raise UnverifiedError(f"{error}; the inputs were generated, so try --inputs") from error
     report |= {"samples": len(samples), "outputs": distances.to_report(), "layers": []}
     report["worst_sample"] = worst.position
     report["remarks"] = [*pair.remarks(), *([] if given else [_GENERATED])]

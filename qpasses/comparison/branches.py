@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from onnx import helper
+from collections.abc import Iterator
+
+from onnx import GraphProto, helper
 
 from qpasses.comparison.values import Shelf, Values
-from qpasses.execution.program import Node, Program
+from qpasses.execution.program import Node, Program, bodies_of
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
 
@@ -30,16 +32,21 @@ def _inlined(program: Program, node: Node, branch: str) -> Program | None:
     body = node.bodies[branch]
     pairs = zip(body.output, node.proto.output, strict=True)
     renamed = [(inner.name, outer) for inner, outer in pairs if outer and inner.name != outer]
-    own = {name for inner in body.node for name in inner.output if name}
-    own.update(tensor.name for tensor in body.initializer)
-    others = (other for other in program.graph.node if other.output != node.proto.output)
-    taken = {*(name for other in others for name in other.output), *program.constants}
-    if not own.isdisjoint({*taken, *(outer for _, outer in renamed)}):
-        return None
     copy = program.copy()
     graph = copy.graph
     graph.node.remove(node.proto)
+    if not {*_defined(body)}.isdisjoint([*_defined(graph), *(outer for _, outer in renamed)]):
+        return None
     graph.node.extend(body.node)
     graph.node.extend(helper.make_node("Identity", [inner], [outer]) for inner, outer in renamed)
     graph.initializer.extend(body.initializer)
     return Program.of(copy.model, copy.folder)
+
+
+def _defined(graph: GraphProto) -> Iterator[str]:
+    """Name the values of a graph and of its subgraphs."""
+    yield from (entry.name for entry in (*graph.input, *graph.initializer))
+    for node in graph.node:
+        yield from filter(None, node.output)
+        for body in bodies_of(node).values():
+            yield from _defined(body)

@@ -15,6 +15,7 @@ from qpasses.comparison.walk import Layer
 from qpasses.errors import MismatchError, UsageError
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
+from qpasses.testing import parse_model
 from tests.support.command import run_command
 
 WIDTH, DEPTH = 32, 4
@@ -317,6 +318,20 @@ def test_layers_in_the_branch_that_is_taken(compare):
     net = Network()
     net.weights[2] = net.weights[2] * 1.1
     assert blamed(compare(branching(Network()), branching(net))) == ["fc2"]
+
+
+def test_a_branch_whose_names_another_uses_is_one_layer(compare):
+    def model(gain):
+        branches = f"""<then_branch = a () => (float[n, 32] t) {{ t = Elu<alpha = {gain}>(x) }},
+                       else_branch = b () => (float[n, 32] t) {{ t = Neg(x) }}>"""
+        return parse_model(
+            f"""g (float[n, 32] x) => (float[n, 32] y, float[n, 32] z) <bool on = {{1}}> {{
+              [first] y = If(on) {branches}
+              [second] z = If(on) {branches}
+            }}"""
+        )
+
+    assert sorted(blamed(compare(model(1.0), model(1.5)))) == ["first", "second"]
 
 
 def test_the_sample_that_shows_the_fault_is_used_even_from_disk(compare, monkeypatch):
