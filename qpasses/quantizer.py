@@ -125,8 +125,7 @@ class _Run:
 
     def finish(self) -> StoredModel:
         prepared = self._prepared()
-        rules = [rule for rule in self._planner.rules if rule.name not in self._options.disable]
-        rewriter = Rewriter(prepared, rules, self._options, self._job.runtime)
+        rewriter = Rewriter(prepared, self._planner.rules, self._options, self._job.runtime)
         problem = self._problem(prepared)
         few = sampling.for_probing(self._samples, self._numbers, self._program)
         probed = probe(rewriter, problem.sites, few, self._judged, self._logits)
@@ -134,7 +133,8 @@ class _Run:
             Selector(problem, harms_of(problem, probed, self._budget)),
             lambda plan: self._held_out.score(rewriter.following(recipes_of(plan)), self._judged),
         )
-        plan, result, score = self._first_within_budget(search.plans(), prepared)
+        plans = search.compulsory(self._budget) if problem.is_compulsory else search.plans()
+        plan, result, score = self._first_within_budget(plans, prepared)
         self._report |= account(plan, search, probed, self._budget) | {
             "outputs": score.distances.to_report(),
             "budget": self._budget.to_report(),
@@ -172,11 +172,9 @@ class _Run:
         """The target's rules move the error a little, so the result itself is judged again."""
         until_now = deepcopy(self._report)
         for plan in plans:
+            only, recipes = [rule.name for rule in self._planner.rules], recipes_of(plan)
             lossy = self._lowered(
-                prepared,
-                target=_PLAIN_TARGET,
-                only=[rule.name for rule in self._planner.rules],
-                for_rules={PLAN.name: recipes_of(plan)},
+                prepared, target=_PLAIN_TARGET, only=only, for_rules={PLAN.name: recipes}
             )
             score = self._held_out.score(result := self._lowered(lossy))
             if not self._budget.misses(score.distances):

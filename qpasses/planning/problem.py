@@ -98,6 +98,8 @@ class Problem:
     """Of the nodes that belong to no site."""
     is_timed: bool = True
     """The costs are times on the target, and not sizes."""
+    is_compulsory: bool = False
+    """The target cannot run the model as it stands, so the one site must take its one choice."""
 
     def cost(self, plan: Plan) -> float:
         linked = {site for site, choice in plan.items() if choice.is_linked}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
 
+from qpasses.errors import MismatchError
 from qpasses.metrics import Budget, Distances
 from qpasses.planning.problem import Choice, Plan, Problem, Site
 from qpasses.planning.selection import Selector
@@ -50,6 +51,16 @@ class Search:
             ceiling = self.selector.harm(plan) * _AIM**3
             if not ceiling:
                 return
+
+    def compulsory(self, budget: Budget) -> Iterator[Plan]:
+        """Yield the only plan that the target can run, or raise MismatchError if it misses."""
+        plan = {site: site.choices[0] for site in self.selector.problem.sites}
+        self.tried.append((plan, score := self.score(plan)))
+        if misses := budget.misses(score.distances):
+            raise MismatchError(
+                f"this target needs every layer quantized, and then {misses[0]}; loosen the budget"
+            )
+        yield plan
 
     def _best_below(self, ceiling: float) -> Plan:
         gain, limit, trials = self.selector.problem.gain, min(_AIM, ceiling), 0

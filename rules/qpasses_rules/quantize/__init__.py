@@ -3,11 +3,24 @@
 forms, machine, costs           what a layer can become, what a target runs, and how quickly
 grids, conditioning, weights    the arithmetic: ranges, smoothing and rotation, rounding
 layers, recipes                 a float layer in the graph, and its quantized form in numpy
-matmuls, units                  the rules
-matmul_sites, unit_sites        the choices that each layer has, which `planner` gathers
+matmuls, units                  the rules for matmuls and tables, and for convolutions
+matmul_sites, unit_sites        the choices that each of those layers has
+products, filters, ...          rarer layers, each with its rule and its choices
+planner                         gathers the choices for one target
 """
 
+from qpasses_rules.quantize.accuracy_levels import raise_accuracy_level
+from qpasses_rules.quantize.filters import quantize_filters
 from qpasses_rules.quantize.matmuls import quantize_matmul, quantize_table
+from qpasses_rules.quantize.products import quantize_product
 from qpasses_rules.quantize.units import cancel_equalization, quantize_unit
 
-__all__ = ["cancel_equalization", "quantize_matmul", "quantize_table", "quantize_unit"]
+__all__ = [
+    "cancel_equalization",
+    "quantize_filters",
+    "quantize_matmul",
+    "quantize_product",
+    "quantize_table",
+    "quantize_unit",
+    "raise_accuracy_level",
+]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf, prod
-from typing import TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from onnx_ir import DataType, Node, Value
@@ -20,14 +21,27 @@ from qpasses.rewrite import Array, Builder, Const, Dequantized
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 CARRIERS = ("Add", "AveragePool", "Concat", "MaxPool")
 """They have no weight, and are quantized only to save a trip through float."""
+RARE_CARRIERS = ("GlobalAveragePool", "Mul")
+"""These lose more than they gain, and so are for targets that have no float between layers."""
 CLAMPS = ("Clip", "Relu")
 
-_Recipe = TypeVar("_Recipe")
+UNPLANNED = "the plan leaves it as it is"
+
+
+class Recipe(Protocol):
+    @classmethod
+    def parse(cls, plain: Mapping[str, Any]) -> Self:
+        """Make a recipe of plain data, as a rule's cases give it."""
+
+
+_Recipe = TypeVar("_Recipe", bound=Recipe)
 
 
 def planned(b: Builder, kind: type[_Recipe]) -> _Recipe | None:
     """Give the recipe of this kind that the plan has for the root."""
     recipe = PLAN(b.options).get(name_of_result(b.root))
+    if isinstance(recipe, Mapping):
+        return kind.parse(recipe)
     return recipe if isinstance(recipe, kind) else None
 
 
@@ -105,7 +119,7 @@ class Unit:
         if operator(node) in CONVOLUTIONS:
             is_stored = all(float_constant(value) for value in node.inputs[1:] if value)
         else:
-            is_stored = operator(node) in CARRIERS and len(node.outputs) == 1
+            is_stored = operator(node) in (*CARRIERS, *RARE_CARRIERS) and len(node.outputs) == 1
         result = node.outputs[0]
         if not is_stored or result.dtype != DataType.FLOAT or (rank(result) or 0) < 3:
             return None

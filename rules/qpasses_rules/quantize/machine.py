@@ -30,9 +30,9 @@ class Machine:
     rates: Rates
     forms: tuple[Form, ...]
     """For matmuls."""
-    has_convolutions: bool = True
-    equalizes: bool = True
-    """The channels of an image may have factors, which cost a Mul wherever it is read in float."""
+    has_int8_activations: bool = True
+    has_float: bool = True
+    """Without it every layer must be quantized, and no channel can have a factor."""
     has_contrib: bool = False
     """It runs onnxruntime's fused integer operators. Other targets get Q/DQ."""
     is_symmetric: bool = False

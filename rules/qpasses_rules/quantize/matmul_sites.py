@@ -51,12 +51,12 @@ class Readers:
         return operator(source) == "LayerNormalization" and all(map(Const.of, source.inputs[1:]))
 
 
-def find(nodes: Iterable[Node]) -> tuple[list[Readers], list[list[Lookup]]]:
+def find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[list[Lookup]]]:
     """List the groups of matmuls, and by table the lookups that share no weight with one."""
     layers: dict[Value, list[Linear]] = defaultdict(list)
     tables: dict[Value, list[Lookup]] = defaultdict(list)
     for node in nodes:
-        if (layer := Linear.of(node)) and layer.stored.size >= _LEAST_WEIGHTS:
+        if (layer := Linear.of(node)) and layer.stored.size >= _LEAST_WEIGHTS * machine.has_float:
             layers[layer.x].append(layer)
         elif (lookup := Lookup.of(node)) and lookup.table.size >= _LEAST_TABLE:
             tables[lookup.table.value].append(lookup)
@@ -93,7 +93,7 @@ def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None
         return sum(products) + (costs.intake(count, depth, form, readers.is_folded) if form else 0)
 
     forms = [form for form in machine.forms if _fits(form, readers, seen)]
-    forms = [form for form in forms if cost(form) < cost(None)]
+    forms = [form for form in forms if cost(form) < cost(None) or not machine.has_float]
     choices = {}
     for intake, error in _tried(forms, seen, weight, machine) if seen else _untried(forms):
         total = cost(intake.form) + (0 if intake.rows is None else _TROUBLE * cost(None))

@@ -9,7 +9,7 @@ from qpasses.ops import MICROSOFT
 from qpasses.planning.problem import PLAN
 from qpasses.rewrite import LOSSY, Array, Builder, Option, any_of, known, rule
 from qpasses_rules.quantize.forms import Activation
-from qpasses_rules.quantize.layers import Linear, Lookup, planned
+from qpasses_rules.quantize.layers import UNPLANNED, Linear, Lookup, planned
 from qpasses_rules.quantize.recipes import (
     LEAST_PEAK,
     TOKEN_GRID,
@@ -19,8 +19,8 @@ from qpasses_rules.quantize.recipes import (
 )
 from qpasses_rules.quantize.weights import Codes
 
-_INTEGER_MATMUL = f"{MICROSOFT}.MatMulIntegerToFloat"
-_INT8_ACCURACY = 4
+INTEGER_MATMUL = f"{MICROSOFT}.MatMulIntegerToFloat"
+INT8_ACCURACY = 4
 
 WEIGHTS = Option(
     "weights",
@@ -37,8 +37,8 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
     The activation may first be centred, smoothed and rotated, all of which the weight undoes.
     A bias puts back the mean that the shift and the rounding of the weight took away.
     """
-    recipe = known(planned(b, MatMulRecipe), "the plan leaves it as it is")
-    layer = known(Linear.of(b.root), "the weight is not a float32 matrix")
+    layer = known(Linear.of(b.root), UNPLANNED)
+    recipe = known(planned(b, MatMulRecipe), UNPLANNED)
     intake, (codes, bias) = recipe.intake, recipe.rounded(layer.weight)
     beta = np.float32(attribute(b.root, "beta", 1))
 
@@ -58,14 +58,14 @@ def _product(b: Builder, x: Value, intake: Intake, codes: Codes, bias: Array | N
     form, weight, scales = intake.form, codes.codes, codes.scales[0]
     if grid := intake.grid:
         parameters = grid.scale, scales, grid.zero_point, None, bias
-        return b.op(_INTEGER_MATMUL, grid.quantize(b, x), weight, *parameters)
+        return b.op(INTEGER_MATMUL, grid.quantize(b, x), weight, *parameters)
     if form.activation == Activation.DYNAMIC:
         return b.op(f"{MICROSOFT}.DynamicQuantizeMatMul", x, weight, scales, None, bias)
     if form.activation == Activation.PER_TOKEN:
         peaks = b.Max(b.ReduceMax(b.Abs(x), axes=[-1]), LEAST_PEAK)
         tokens = TOKEN_GRID.quantize(b, b.Mul(x, b.Reciprocal(peaks)))
         parameters = TOKEN_GRID.scale, scales, TOKEN_GRID.zero_point, None, None
-        y = b.Mul(b.op(_INTEGER_MATMUL, tokens, weight, *parameters), peaks)
+        y = b.Mul(b.op(INTEGER_MATMUL, tokens, weight, *parameters), peaks)
     else:
         y = b.op(
             f"{MICROSOFT}.MatMulNBits",
@@ -74,7 +74,7 @@ def _product(b: Builder, x: Value, intake: Intake, codes: Codes, bias: Array | N
             N=weight.shape[1],
             bits=form.bits,
             block_size=form.block,
-            accuracy_level=_INT8_ACCURACY if form.activation == Activation.PER_BLOCK else None,
+            accuracy_level=INT8_ACCURACY if form.activation == Activation.PER_BLOCK else None,
         )
     return y if bias is None else b.Add(y, bias)
 
@@ -95,8 +95,8 @@ def quantize_table(b: Builder, indices: Value) -> Value:
 
     A table that is also the weight of the model's head is read from the head's own codes.
     """
-    recipe = known(planned(b, LookupRecipe), "the plan leaves it as it is")
-    lookup = known(Lookup.of(b.root), "the table is not a float32 matrix")
+    lookup = known(Lookup.of(b.root), UNPLANNED)
+    recipe = known(planned(b, LookupRecipe), UNPLANNED)
     intake, (codes, _) = recipe.head.intake, recipe.head.rounded(lambda: lookup.table.array.T)
 
     def result(indices: Array) -> Array:

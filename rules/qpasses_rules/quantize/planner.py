@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from onnx_ir import Model, Node
@@ -10,11 +10,15 @@ from onnx_ir import Model, Node
 from qpasses import progress
 from qpasses.graph.structure import walk
 from qpasses.options import Options
-from qpasses.planning.problem import Observations, Planner, Problem, Tap
-from qpasses_rules.quantize import matmul_sites, unit_sites
+from qpasses.planning.problem import Choice, Observations, Planner, Problem, Site, Tap, recipes_of
+from qpasses.rewrite import Rule
+from qpasses_rules.quantize import matmul_sites, products
+from qpasses_rules.quantize.accuracy_levels import level_sites, raise_accuracy_level
 from qpasses_rules.quantize.costs import Costs
+from qpasses_rules.quantize.filters import filter_sites, quantize_filters
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.matmuls import WEIGHTS, quantize_matmul, quantize_table
+from qpasses_rules.quantize.unit_sites import Network
 from qpasses_rules.quantize.units import quantize_unit
 
 _BYTE_WORTH, _BYTE_WORTH_WHEN_SIZE_COMES_FIRST = 0.003, 1e4
@@ -27,37 +31,58 @@ class MachinePlanner(Planner):
     machine: Machine
     preparation: str = "generic"
     opset: int = 13
-
-    def __post_init__(self) -> None:
-        self.rules = quantize_matmul, quantize_table, quantize_unit
+    rules: Sequence[Rule] = (
+        quantize_matmul,
+        quantize_table,
+        quantize_unit,
+        quantize_filters,
+        products.quantize_product,
+        raise_accuracy_level,
+    )
 
     def taps(self, model: Model, options: Options) -> list[Tap]:
-        nodes = _free_nodes(model, options)
-        taps = [readers.tap for readers in matmul_sites.find(nodes)[0]]
-        if self.machine.has_convolutions:
-            taps += unit_sites.Network(nodes).taps.values()
-        return taps
+        nodes, machine = _free_nodes(model, options), self.machine
+        taps = [readers.tap for readers in matmul_sites.find(nodes, machine)[0]]
+        if machine.has_int8_activations:
+            taps += Network(nodes, machine).taps.values()
+            taps += (tap for pair in products.find(nodes).values() for tap in pair)
+        return list(dict.fromkeys(taps))
 
     def problem(self, model: Model, options: Options, seen: Observations) -> Problem:
         machine, nodes, weights = self.machine, _free_nodes(model, options), WEIGHTS(options)
         is_timed = machine.is_timed and weights != "int4"
         if weights == "int8" or (is_timed and not seen.is_decoder):
             machine = replace(machine, forms=tuple(f for f in machine.forms if f.bits == 8))
-        costs = Costs(
-            machine.rates, seen, _BYTE_WORTH if is_timed else _BYTE_WORTH_WHEN_SIZE_COMES_FIRST
-        )
-        groups, tables = matmul_sites.find(nodes)
-        found = [
-            matmul_sites.matmul_site(readers, machine, costs)
-            for readers in progress.counted(groups, "fitting forms")
-        ]
-        found += [matmul_sites.table_site(lookups, machine, costs) for lookups in tables]
-        network = unit_sites.Network(nodes if machine.has_convolutions else [])
-        units, links = network.sites(machine, costs)
-        sites = [*filter(None, found), *units]
+        byte = _BYTE_WORTH if is_timed else _BYTE_WORTH_WHEN_SIZE_COMES_FIRST
+        costs = Costs(machine.rates, seen, byte)
+        units, links = Network(nodes if machine.has_int8_activations else [], machine).sites(costs)
+        sites = [*filter(None, _unlinked_sites(nodes, machine, costs)), *units]
         others = costs.of_others(model.graph, {name for site in sites for name in site.nodes})
-        return Problem(sites, links, others, is_timed)
+        if machine.has_float:
+            return Problem(sites, links, others, is_timed)
+        return Problem([_as_one(sites)] if sites else [], (), others, is_compulsory=True)
 
 
 def _free_nodes(model: Model, options: Options) -> list[Node]:
     return [node for node in walk(model.graph) if node.name not in options.keep]
+
+
+def _unlinked_sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> Iterator[Site | None]:
+    groups, tables = matmul_sites.find(nodes, machine)
+    for readers in progress.counted(groups, "fitting forms"):
+        yield matmul_sites.matmul_site(readers, machine, costs)
+    for lookups in tables:
+        yield matmul_sites.table_site(lookups, machine, costs)
+    for node, taps in products.find(nodes).items():
+        yield products.product_site(node, taps, machine, costs)
+    if machine.has_contrib:
+        yield from level_sites(nodes, costs)
+    if not machine.has_int8_activations:
+        yield from filter_sites(nodes, costs)
+
+
+def _as_one(sites: Sequence[Site]) -> Site:
+    plan = {site: site.choices[0] for site in sites}
+    choice = Choice("static int8", sum(first.cost for first in plan.values()), 1, recipes_of(plan))
+    nodes = [node for site in sites for node in site.nodes]
+    return Site(nodes, sum(site.cost for site in sites), [choice], choice)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -92,6 +93,14 @@ class MatMulRecipe:
     has_contrib: bool = True
     _rounded: tuple[Codes, Array | None] | None = None
 
+    @classmethod
+    def parse(cls, plain: Mapping[str, Any]) -> MatMulRecipe:
+        form = Form(Activation[plain["activation"]], **plain.get("weight", {}))
+        factors = np.array(plain["factors"], np.float32) if "factors" in plain else None
+        conditioner = Conditioner(None, factors, plain.get("rotation", 0))
+        grid = Grid.spanning(*plain["range"]) if "range" in plain else None
+        return cls(Intake(form, conditioner, grid), plain.get("has_contrib", True))
+
     def rounded(self, read_weight: Callable[[], Array]) -> tuple[Codes, Array | None]:
         """Give the codes and the bias. They are kept, since several plans share a recipe."""
         if self._rounded is None:
@@ -107,6 +116,10 @@ class LookupRecipe:
 
     head: MatMulRecipe
     is_shared: bool = False
+
+    @classmethod
+    def parse(cls, plain: Mapping[str, Any]) -> LookupRecipe:
+        return cls(MatMulRecipe.parse(plain), plain.get("is_shared", False))
 
 
 def _peaks(x: Array) -> Array:

@@ -17,7 +17,7 @@ from qpasses.rewrite import Array
 from qpasses_rules.quantize.conditioning import floored
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid
-from qpasses_rules.quantize.layers import Unit
+from qpasses_rules.quantize.layers import RARE_CARRIERS, Unit
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.units import Coding, UnitRecipe
 
@@ -31,8 +31,8 @@ _FLOAT_RESULT_ERROR = 0.7
 class Network:
     """The units among some nodes: the convolutions, and the carriers that they feed."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self._nodes, free = nodes, set(nodes)
+    def __init__(self, nodes: Sequence[Node], machine: Machine) -> None:
+        self._nodes, self._machine, free = nodes, machine, set(nodes)
         self._writers: dict[Value, Unit] = {}
         for unit in filter(None, map(Unit.starting_at, nodes)):
             if unit.last in free and self._takes(unit):
@@ -51,6 +51,8 @@ class Network:
         if unit.is_convolution:
             is_plain = unit.node.op_type == "Conv" or unit.groups == 1
             return is_plain and bool(np.isfinite(unit.filters()).all())
+        if unit.node.op_type in RARE_CARRIERS and self._machine.has_float:
+            return False
         is_alike = len(layouts) == 1 or unit.node.op_type == "Concat"
         is_fed = any(value in self._writers for value in unit.inputs)
         return is_alike and is_fed and unit.result in self._before_a_layer
@@ -65,15 +67,15 @@ class Network:
                 found.update(node.inputs)
         return found
 
-    def sites(self, machine: Machine, costs: Costs) -> tuple[list[Site], list[Link]]:
+    def sites(self, costs: Costs) -> tuple[list[Site], list[Link]]:
         observed = costs.seen.statistics
         seen = {value: observed[tap] for value, tap in self.taps.items() if tap in observed}
-        codings = self._codings(seen, machine)
+        codings = self._codings(seen)
         sites = {
             unit.node: site
             for unit in self._writers.values()
             if all(value in seen for value in (*unit.inputs, unit.result))
-            if (site := self._site(unit, seen, codings, machine, costs))
+            if (site := self._site(unit, seen, codings, costs))
         }
         return list(sites.values()), list(self._links(sites, seen, costs))
 
@@ -82,11 +84,10 @@ class Network:
         unit: Unit,
         seen: Mapping[Value, Statistics],
         codings: Mapping[Value, Coding],
-        machine: Machine,
         costs: Costs,
     ) -> Site | None:
         inputs, name = tuple(codings[value] for value in unit.inputs), unit.result.name or ""
-        result, runtime = codings[unit.result], costs.seen.runtime
+        result, runtime, machine = codings[unit.result], costs.seen.runtime, self._machine
         names, written = [unit.node.name or ""], _elements(seen[unit.result])
         read = sum(_elements(seen[value]) for value in unit.inputs)
         if not unit.is_convolution:
@@ -124,17 +125,17 @@ class Network:
                 if first := writer or reader:
                     yield Link(first, reader if writer else None, cost / len(readers) ** 0.5)
 
-    def _codings(self, seen: Mapping[Value, Statistics], machine: Machine) -> dict[Value, Coding]:
+    def _codings(self, seen: Mapping[Value, Statistics]) -> dict[Value, Coding]:
         """Tensors that sums and pools join must share their factors."""
         joined: nx.Graph[Value] = nx.Graph()
         joined.add_nodes_from(seen)
         carriers = [unit for unit in self._writers.values() if not unit.is_convolution]
         joined.add_edges_from((x, unit.result) for unit in carriers for x in unit.inputs)
         order = {value: number for number, value in enumerate(self.taps)}
-        codings = {}
+        codings, machine = {}, self._machine
         for component in nx.connected_components(joined):
             region = sorted(component, key=order.__getitem__)
-            factors = self._factors(region, seen) if machine.equalizes else None
+            factors = self._factors(region, seen) if machine.has_float else None
             codings |= {v: _coding(v, seen[v], factors, machine) for v in region if v in seen}
         for unit in carriers:
             if unit.last.op_type == "MaxPool" and {unit.result, *unit.inputs} <= seen.keys():

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx_ir import DataType, Value, serde
+from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import input_at
 from qpasses.graph.quantization import QuantParams
@@ -28,7 +27,16 @@ from qpasses.rewrite import (
 from qpasses.runtime.client import Runtime
 from qpasses_rules.qdq.pairs import same_params
 from qpasses_rules.quantize.grids import Grid
-from qpasses_rules.quantize.layers import CARRIERS, CLAMPS, CONVOLUTIONS, Unit, planned
+from qpasses_rules.quantize.layers import (
+    CARRIERS,
+    CLAMPS,
+    CONVOLUTIONS,
+    RARE_CARRIERS,
+    UNPLANNED,
+    Unit,
+    planned,
+)
+from qpasses_rules.quantize.statements import as_function
 from qpasses_rules.quantize.weights import per_column
 
 _BYTES = (DataType.INT8, DataType.UINT8)
@@ -68,21 +76,28 @@ class UnitRecipe:
     inputs: tuple[Coding, ...]
     result: Coding | None
     """None leaves the result in float."""
-    runtime: Runtime
+    runtime: Runtime = field(default_factory=Runtime)
     """Runs the float operator, for the statement of what the unit computes."""
     padding: int = 0
     """Input channels of zeros to add, for a kernel that takes them in groups."""
 
+    @classmethod
+    def parse(cls, plain: Mapping[str, Any]) -> UnitRecipe:
+        inputs = tuple(Coding(Grid.spanning(*span)) for span in plain["inputs"])
+        factors = np.array(plain["factors"], np.float32) if "factors" in plain else None
+        result = Coding(Grid.spanning(*plain["result"]), factors) if "result" in plain else None
+        return cls(inputs, result, padding=plain.get("padding", 0))
 
-@rule(any_of(*CONVOLUTIONS, *CARRIERS, *CLAMPS), numerics=LOSSY, when=PLAN)
+
+@rule(any_of(*CONVOLUTIONS, *CARRIERS, *RARE_CARRIERS, *CLAMPS), numerics=LOSSY, when=PLAN)
 def quantize_unit(b: Builder) -> Value:
     """Put a convolution, or a sum or pool between two, between quantizers, as `quantize` planned.
 
     The weight gets a scale for each output channel, and the bias makes up for its rounding.
     Channels are equalized: the weights on either side of a tensor take up a factor for each.
     """
-    recipe = known(planned(b, UnitRecipe), "the plan leaves it as it is")
-    unit = known(Unit.ending_at(b.root), "it is no float32 operator on images")
+    recipe = known(planned(b, UnitRecipe), UNPLANNED)
+    unit = known(Unit.ending_at(b.root), UNPLANNED)
     operands, weights = [], list[Array]()
     for coding, x in zip(recipe.inputs, unit.inputs, strict=True):
         codes = coding.read(b, x)
@@ -93,11 +108,11 @@ def quantize_unit(b: Builder) -> Value:
         operands.append(coding.grid.dequantize(b, codes))
     if unit.is_convolution:
         operands += _parameters(b, unit, recipe, weights)
-    in_float = _standalone(unit, b.opset, len(operands), recipe.runtime)
+    in_float, bounds = as_function(unit.node, recipe.runtime), unit.bounds
 
     def result(*images: Array) -> Array:
         pairs = zip(recipe.inputs, images, strict=True)
-        y = in_float(*(coding.rounded(image) for coding, image in pairs), *weights)
+        y = in_float(*(coding.rounded(image) for coding, image in pairs), *weights).clip(*bounds)
         return recipe.result.restored(y) if recipe.result else y
 
     b.state(result, *unit.inputs)
@@ -135,24 +150,6 @@ def _parameters(b: Builder, unit: Unit, recipe: UnitRecipe, real: list[Array]) -
     axis = CONVOLUTIONS.index(unit.node.op_type)
     weight = b.DequantizeLinear(codes, scales, np.zeros(len(scales), np.int8), axis=axis)
     return [weight, b.DequantizeLinear(sums, steps, np.zeros_like(sums), axis=0)]
-
-
-def _standalone(unit: Unit, opset: int, count: int, runtime: Runtime) -> Callable[..., Array]:
-    """Give the unit's float operator and clamp as a function of arrays."""
-    names, node = [f"operand{k}" for k in range(count)], serde.serialize_node(unit.node)
-    node.input[:], node.output[:] = names, ["result"]
-    declared = [onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in names]
-    graph = onnx.helper.make_graph([node], "unit", declared, [onnx.ValueInfoProto(name="result")])
-    model = onnx.helper.make_model_gen_version(
-        graph, opset_imports=[onnx.helper.make_opsetid("", opset)]
-    ).SerializeToString()
-    low, high = unit.bounds
-
-    def function(*arrays: Array) -> Array:
-        (results,) = runtime.run(model, [dict(zip(names, arrays, strict=True))])
-        return np.asarray(results["result"].clip(low, high), np.float32)
-
-    return function
 
 
 def _requantized(op: Any, product: Any) -> Any:

@@ -43,7 +43,10 @@ class Codes:
 
 
 def per_column(
-    weight: Array, loads: tuple[Array, Array] | None = None, least: Array | float = 0, carry: Carry | None = None
+    weight: Array,
+    loads: tuple[Array, Array] | None = None,
+    least: Array | float = 0,
+    carry: Carry | None = None,
 ) -> Codes:
     """Round to int8 with a scale for each column, of at least `least`.
 

@@ -6,5 +6,5 @@ from qpasses_rules.quantize.planner import MachinePlanner
 from qpasses_rules.targets.onnxruntime.costs import RATES
 
 WEBGPU_PLANNER = MachinePlanner(
-    ["webgpu"], Machine(RATES, forms.WEIGHT_ONLY, has_convolutions=False, is_timed=False)
+    ["webgpu"], Machine(RATES, forms.WEIGHT_ONLY, has_int8_activations=False, is_timed=False)
 )

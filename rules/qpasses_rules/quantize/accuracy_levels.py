@@ -1,0 +1,86 @@
+"""Let a MatMulNBits that the model already has multiply in integers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnx_ir import DataType, Node, Value
+
+from qpasses.graph.operators import attribute, named_input, operand, operator
+from qpasses.ops import MICROSOFT
+from qpasses.planning.problem import PLAN, Choice, Site
+from qpasses.planning.trials import name_of_result
+from qpasses.rewrite import LOSSY, Array, Builder, any_of, require, rule
+from qpasses.runtime.client import Runtime
+from qpasses_rules.quantize.costs import Costs
+from qpasses_rules.quantize.forms import Activation, Form
+from qpasses_rules.quantize.layers import UNPLANNED, planned
+from qpasses_rules.quantize.matmuls import INT8_ACCURACY
+from qpasses_rules.quantize.recipes import Intake
+from qpasses_rules.quantize.statements import as_function
+
+_BLOCK_MATMUL = f"{MICROSOFT}.MatMulNBits"
+_LAYERS_IN_A_SITE = 8
+"""Each does so little harm that weighing them one by one would be a waste of time."""
+
+
+@dataclass(frozen=True)
+class LevelRecipe:
+    runtime: Runtime = field(default_factory=Runtime)
+
+    @classmethod
+    def parse(cls, _: Mapping[str, Any]) -> LevelRecipe:
+        return cls()
+
+
+@rule(any_of(_BLOCK_MATMUL), numerics=LOSSY, when=PLAN)
+def raise_accuracy_level(b: Builder, x: Value) -> Value:
+    """Have MatMulNBits round each block of its activation to int8, as `quantize` has planned."""
+    recipe = planned(b, LevelRecipe)
+    require(recipe and _multiplies_in_float(b.root), UNPLANNED)
+    assert recipe is not None
+    intake, in_float = Intake(_form(b.root)), as_function(b.root, recipe.runtime)
+    is_given = [value is not None for value in b.root.inputs[1:]]
+
+    def result(x: Array, *others: Array) -> Array:
+        rest = iter(others)
+        return in_float(intake.rounded(x), *(next(rest) if given else None for given in is_given))
+
+    b.state(result, *filter(None, b.root.inputs))
+    return b.like_root(*b.root.inputs, accuracy_level=INT8_ACCURACY)
+
+
+def _multiplies_in_float(node: Node) -> bool:
+    """Tell whether it does, and has an integer kernel that it could use."""
+    if operator(node) != _BLOCK_MATMUL or attribute(node, "accuracy_level") == INT8_ACCURACY:
+        return False
+    zero_points = named_input(node, "zero_points")
+    is_plain = not named_input(node, "g_idx") and attribute(node, "bits") in (4, 8)
+    is_packed = zero_points is None or zero_points.dtype == DataType.UINT8
+    return is_plain and is_packed and operand(node).dtype == DataType.FLOAT
+
+
+def _form(node: Node) -> Form:
+    return Form(
+        Activation.PER_BLOCK, bits=attribute(node, "bits"), block=attribute(node, "block_size")
+    )
+
+
+def level_sites(nodes: Iterable[Node], costs: Costs) -> list[Site]:
+    layers, recipe = list(filter(_multiplies_in_float, nodes)), LevelRecipe(costs.seen.runtime)
+    sites = []
+    for start in range(0, len(layers), _LAYERS_IN_A_SITE):
+        some = layers[start : start + _LAYERS_IN_A_SITE]
+        cost = sum(_cost(node, costs) for node in some)
+        choice = Choice("int8 blocks", cost, 1, {name_of_result(node): recipe for node in some})
+        slowdown = costs.rates.float_product / costs.rates.block_product
+        sites.append(Site([node.name or "" for node in some], cost * slowdown, [choice], choice))
+    return sites
+
+
+def _cost(node: Node, costs: Costs) -> float:
+    depth, columns = attribute(node, "K"), attribute(node, "N")
+    rows = costs.seen.sizes.get(node.outputs[0], columns) / columns
+    return costs.product(rows, depth, columns, _form(node))

@@ -1,0 +1,8 @@
+"""Static int8 throughout, which is all that the integer target can lower."""
+
+from qpasses_rules.quantize import forms
+from qpasses_rules.quantize.machine import Machine
+from qpasses_rules.quantize.planner import MachinePlanner
+from qpasses_rules.targets.onnxruntime.costs import RATES
+
+INTEGER_PLANNER = MachinePlanner(["integer"], Machine(RATES, forms.STATIC[:1], has_float=False))

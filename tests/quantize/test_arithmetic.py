@@ -1,0 +1,66 @@
+"""Ranges, conditioning and rounding, in numpy."""
+
+import numpy as np
+import pytest
+
+from qpasses.planning.problem import Statistics
+from qpasses_rules.quantize.conditioning import Conditioner
+from qpasses_rules.quantize.forms import Conditioning
+from qpasses_rules.quantize.grids import Grid
+from qpasses_rules.quantize.weights import carry_for, in_blocks, per_column
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def seen(rows):
+    return Statistics(rows, rows[:4], rows.min(0), rows.max(0), len(rows))
+
+
+@pytest.mark.parametrize("kind", Conditioning)
+def test_the_weight_undoes_the_conditioning(kind):
+    x, weight = normal(0, 200, 96) * np.exp(normal(1, 96)) + 3, normal(2, 96, 8)
+    conditioner = Conditioner.fit(kind, seen(x), weight)
+    shifted = 0 if conditioner.shift is None else conditioner.shift @ weight
+    product = conditioner.activation(x) @ conditioner.weight(weight) + shifted
+    np.testing.assert_allclose(product, x @ weight, atol=1e-3)
+    np.testing.assert_allclose(
+        conditioner.original_columns(conditioner.weight(weight).T), weight.T, atol=1e-5
+    )
+
+
+def test_a_channel_that_was_silent_gets_no_huge_factor():
+    x = normal(0, 200, 32)
+    x[:, 5] = 0
+    factors = Conditioner.fit(Conditioning.SMOOTHED, seen(x), normal(1, 32, 8)).factors
+    assert factors[5] > 0.3
+
+
+def test_no_pair_of_products_overflows_16_bits():
+    weight, largest = np.sign(normal(0, 64, 16)), np.full(64, 255, np.float32)
+
+    def worst_pair(rounded):
+        codes = rounded.codes.astype(int)
+        return np.abs(255 * (codes[::2] + codes[1::2])).max()
+
+    assert worst_pair(per_column(weight)) > 2**15
+    assert 2**15 - 512 < worst_pair(per_column(weight, (largest, largest))) < 2**15
+
+
+@pytest.mark.parametrize("depth", [80, 800])
+def test_compensation_lowers_the_error_on_rows_that_it_did_not_see(depth):
+    mixing, weight = normal(0, 12, depth), normal(1, depth, 16)
+    fitted, unseen = (normal(k, 400, 12) @ mixing + normal(k + 1, 400, depth) / 2 for k in (2, 4))
+
+    def error(carry):
+        return np.square(unseen @ (in_blocks(weight, 4, 32, carry).real() - weight)).mean()
+
+    assert error(carry_for(fitted)) < error(None) / 2
+
+
+def test_a_range_gives_up_its_tail_only_where_that_pays():
+    gaussian, flat = normal(0, 2000, 256), np.linspace(-1, 1, 10**5).reshape(2000, -1)
+    gaussian[0, 0] = 7
+    assert 4 < 128 * Grid.clipping(gaussian, -7, 7, False).scale < 6.5
+    assert 128 * Grid.clipping(flat, -1, 1, False).scale > 1

@@ -1,0 +1,163 @@
+"""`quantize` end to end. Every budget is checked again here, on samples that it never saw."""
+
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from support import float_networks as networks
+from support.command import run_command
+from support.float_networks import WIDTH, gaussian, with_weights
+
+import qpasses
+from qpasses.errors import MismatchError, UsageError
+
+INTEGER_MATMUL = "MatMulIntegerToFloat"
+
+
+def outputs(model, samples):
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return np.concatenate([session.run(None, sample)[0].ravel() for sample in samples])
+
+
+def snr(model, result, samples):
+    wanted, got = outputs(model, samples), outputs(result.to_proto(), samples)
+    return 10 * np.log10(np.square(wanted).sum() / np.square(wanted - got).sum())
+
+
+def forms(result):
+    return {layer["node"]: layer["form"] for layer in result.report["layers"]}
+
+
+@pytest.fixture(scope="module")
+def block():
+    return qpasses.quantize(networks.outlier_block(), inputs=networks.tokens(12), min_snr=30)
+
+
+def test_outlier_channels_are_smoothed_away(block):
+    assert block.report["after"]["ops"][INTEGER_MATMUL] == 2
+    assert forms(block)["up"] != "static int8"
+    assert snr(networks.outlier_block(), block, networks.tokens(4, seed=1)) > 29.5
+
+
+def test_the_report_ranks_layers_and_marks_its_plan(block):
+    report = block.report
+    alone = [layer["snr_db"] for layer in report["layers"]]
+    assert alone == sorted(alone)
+    assert alone[0] > report["outputs"][0]["snr_db"] > report["budget"]["min_snr"]
+    assert sum(plan["chosen"] for plan in report["frontier"]) == 1
+    assert report["validation"]["status"] == "close"
+
+
+def test_a_row_does_not_depend_on_its_batch(block):
+    (alone,) = networks.tokens(1, seed=2)
+    batch = {"x": np.concatenate([alone["x"], np.eye(48, WIDTH, dtype=np.float32)[None]])}
+    together = outputs(block.to_proto(), [batch])
+    np.testing.assert_array_equal(outputs(block.to_proto(), [alone]), together[: 48 * WIDTH])
+
+
+def test_the_command_writes_the_same_bytes(block, tmp_path, capsys):
+    onnx.save(networks.outlier_block(), tmp_path / "float.onnx")
+    (samples := tmp_path / "samples").mkdir()
+    for number, sample in enumerate(networks.tokens(12)):
+        np.savez(samples / f"{number:02}.npz", **sample)
+    out, report = tmp_path / "out.onnx", tmp_path / "report.json"
+    flags = "--inputs", samples, "--min-snr", 30, "--report", report
+    assert run_command(capsys, "quantize", tmp_path / "float.onnx", out, *flags).code == 0
+    assert onnx.load(out) == block.to_proto()
+    assert json.loads(report.read_text())["after"]["bytes"] == out.stat().st_size
+
+
+def test_a_kept_layer_stays_in_float():
+    result = qpasses.quantize(networks.outlier_block(), inputs=networks.tokens(8), keep=["down"])
+    assert [*forms(result)] == ["up"]
+
+
+def test_a_budget_that_nothing_meets_gives_the_float_model():
+    result = qpasses.quantize(networks.outlier_block(), inputs=networks.tokens(8), min_snr=80)
+    assert result.report["forms"] == {"float": 2}
+    assert "no plan that pays is within the budget" in result.report["remarks"][0]
+
+
+def test_a_layer_too_small_to_gain_is_left():
+    model = with_weights("g (float[1, 4] x) => (float[1, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    result = qpasses.quantize(model, inputs=gaussian(8, x=(1, 4)))
+    assert result.report["after"]["ops"] == {"MatMul": 1}
+    assert result.report["remarks"][0].startswith("Nothing was quantized")
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "message"),
+    [
+        (3, {}, "pass at least 4 with --inputs"),
+        (8, {"max_kl": 0.1}, "needs a language model's logits"),
+        (8, {"min_snr": float("nan")}, "takes a finite number"),
+        (8, {"target": "arithmetic"}, "no forms for the target 'arithmetic'"),
+    ],
+)
+def test_a_request_that_cannot_be_met_says_why(count, options, message):
+    with pytest.raises(UsageError, match=message):
+        qpasses.quantize(networks.outlier_block(), inputs=networks.tokens(count), **options)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt", "integer", "webgpu"])
+def test_a_convolutional_network_on_each_kind_of_target(target):
+    model = networks.residual_network()
+    result = qpasses.quantize(model, inputs=networks.images(8), min_snr=25, target=target)
+    assert {"first", "second", "head"} <= forms(result).keys()
+    assert snr(model, result, networks.images(4, seed=1)) > 24.5
+    assert result.report["after"]["bytes"] < 0.4 * result.report["before"]["bytes"]
+    if target == "onnxruntime":  # Codes pass from layer to layer, with no factor between them.
+        assert result.report["rules"]["cancel_equalization"] >= 4
+
+
+def test_a_target_without_float_fails_a_budget_that_int8_misses():
+    with pytest.raises(MismatchError, match="needs every layer quantized"):
+        qpasses.quantize(
+            networks.residual_network(), inputs=networks.images(4), min_snr=60, target="integer"
+        )
+
+
+@pytest.mark.parametrize(("weights", "bytes_per_weight"), [("int8", 1.2), ("int4", 0.75)])
+def test_a_head_shares_its_table(weights, bytes_per_weight):
+    model = networks.tied_language_model()
+    result = qpasses.quantize(model, inputs=networks.prompts(8), weights=weights)
+    assert forms(result)["embed"] == forms(result)["head"]
+    assert result.report["budget"] == {"max_kl": 0.05}
+    assert 0 < result.report["outputs"][0]["kl"] < 0.05
+    assert result.report["after"]["bytes"] < bytes_per_weight * result.report["before"]["bytes"] / 4
+
+
+def test_layers_in_subgraphs_are_calibrated_where_samples_reach_them():
+    shape = f"float[48, {WIDTH}]"
+    model = with_weights(
+        f"""g ({shape} x, bool flag) => ({shape} y) <int64 trips = {{2}}, bool go = {{1}}> {{
+          looped = Loop(trips, go, x) <body = body (int64 k, bool on, {shape} h) => (bool still, {shape} next) {{
+            still = Identity(on)
+            [repeated] next = MatMul(h, a)
+          }}>
+          y = If(flag) <
+            then_branch = yes () => ({shape} t) {{ [taken] t = MatMul(looped, b) }},
+            else_branch = no () => ({shape} e) {{ r = Relu(looped) [unseen] e = MatMul(r, c) }}>
+        }}""",
+        **dict.fromkeys("abc", (WIDTH, WIDTH)),
+    )
+    samples = [sample | {"flag": np.array(True)} for sample in gaussian(12, x=(48, WIDTH))]
+    result = qpasses.quantize(model, inputs=samples[:8])
+    assert forms(result).keys() == {"repeated", "taken"}
+    assert snr(model, result, samples[8:]) > 25
+
+
+def test_a_partly_quantized_model_gets_its_accuracy_level_and_the_rest():
+    model = with_weights(
+        f"""g (float[batch, length, {WIDTH}] x) => (float[batch, length, {WIDTH}] y)
+        <uint8[256,4,16] packed = {{...}}, float[256,4] scales = {{...}}> {{
+          [blocks] h = com.microsoft.MatMulNBits<K = {WIDTH}, N = 256, block_size = 32>(x, packed, scales)
+          [plain] y = MatMul(h, w)
+        }}""",
+        w=(256, WIDTH),
+    )
+    result = qpasses.quantize(model, inputs=networks.tokens(8))
+    assert forms(result).keys() == {"blocks", "plain"}
+    assert snr(model, result, networks.tokens(4, seed=1)) > 25
