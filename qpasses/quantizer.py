@@ -140,7 +140,7 @@ class _Run:
             "budget": self._budget.to_report(),
             "samples": self._counts,
         }
-        self._report.setdefault("remarks", []).extend(remarks(plan, search.selector))
+        self._report.setdefault("remarks", []).extend(remarks(plan, search.selector, probed))
         if misses := self._budget.misses(score.distances):
             raise MismatchError(f"even with no layer quantized, {misses[0]}; loosen the budget")
         return result

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import log10
 from typing import Any
 
 from qpasses.metrics import Budget, Distances
 from qpasses.planning.problem import Plan, Site
-from qpasses.planning.search import LEAST_GAIN, Search, relative_error
+from qpasses.planning.search import LEAST_GAIN, Search, is_unreached, relative_error
 from qpasses.planning.selection import Selector
 
 _FLOAT = "float"
@@ -31,16 +31,19 @@ def account(
     return {"layers": layers, "forms": dict(+forms), "frontier": _frontier(plan, search, budget)}
 
 
-def remarks(plan: Plan, selector: Selector) -> list[str]:
-    """Say why nothing was quantized, if so."""
+def remarks(plan: Plan, selector: Selector, probed: Mapping[Site, Distances]) -> Iterator[str]:
+    """Say why layers stay in float, where the budget alone is not the reason."""
     problem = selector.problem
+    if idle := [node for site in probed if is_unreached(site, probed) for node in site.nodes]:
+        yield f"No sample reaches {len(idle)} of the layers, such as {idle[0]!r}; they stay float."
     if plan:
-        return []
+        return
     if not problem.sites:
-        return ["Nothing was quantized: no layer has float32 weights that could be."]
-    if max(map(problem.gain, selector.curve()), default=1) < LEAST_GAIN:
-        return ["Nothing was quantized: no layer would be quicker than it is in float."]
-    return ["Nothing was quantized: no plan that pays is within the budget."]
+        yield "Nothing was quantized: no float32 layer is large enough to gain."
+    elif problem.gain(selector.cheapest) < LEAST_GAIN:
+        yield "Nothing was quantized: the model would be no quicker than it is in float."
+    else:
+        yield "Nothing was quantized: no plan that pays is within the budget."
 
 
 def _alone(probed: Distances, ratio: float) -> dict[str, float]:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qpasses import progress
 from qpasses.graph.constants import Array
 from qpasses.graph.names import Names
-from qpasses.graph.sizes import rank
+from qpasses.graph.sizes import rank, static_size
 from qpasses.graph.structure import defined_in, graphs, subgraphs, walk
 from qpasses.inference.engine import Inference
 from qpasses.model.normalize import to_ir
@@ -20,7 +20,7 @@ from qpasses.model.stored import StoredModel, read
 from qpasses.options import Options
 from qpasses.planning.problem import Statistics, Tap
 from qpasses.planning.trials import Loaded
-from qpasses.rewrite.builder import Builder
+from qpasses.rewrite.builder import Builder, Operand
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
 
@@ -162,11 +162,16 @@ class _Tapped:
 
 def _summary(b: Builder, x: ir.Value, channels: int, places: ir.Value) -> ir.Value:
     rows = b.Reshape(x, [-1, channels])
-    count = b.Cast(b.Gather(b.Shape(rows), 0), to=ir.DataType.DOUBLE)
-    # A row of zeros at the end gives an empty tensor something to pick.
-    padded = b.Pad(rows, [0, 0, 1, 0])
-    peak = b.ArgMax(b.ReduceSumSquare(padded, axes=[1], keepdims=0))
-    picks = b.Concat(b.Cast(b.Mul(places, count), to=ir.DataType.INT64), peak, axis=0)
+    count = b.Gather(b.Shape(rows), [0])
+    picks = b.Cast(b.Mul(places, b.Cast(count, to=ir.DataType.DOUBLE)), to=ir.DataType.INT64)
+    peak: Operand = [0]
+    if channels > 1:
+        spans = b.Sub(*(f(rows, axes=[1], keepdims=0) for f in (b.ReduceMax, b.ReduceMin)))
+        peak = b.ArgMax(b.Pad(spans, [0, 1]))
+    # An empty tensor has no row to pick, and gives zeros instead.
+    wanted = [(static_size(places, 0) or 0) + 1]
+    present = b.Mul(b.Min(count, [1]), wanted)
+    picked = b.Gather(rows, b.Slice(b.Concat(picks, peak, axis=0), [0], present))
+    picked = b.Pad(picked, b.Concat([0, 0], b.Sub(wanted, present), [0], axis=0))
     low, high = b.ReduceMin(rows, axes=[0]), b.ReduceMax(rows, axes=[0])
-    counts = b.Expand(b.Cast(count, to=_FLOAT), [1, channels])
-    return b.Concat(b.Gather(padded, picks), low, high, counts, axis=0)
+    return b.Concat(picked, low, high, b.Expand(b.Cast(count, to=_FLOAT), [1, channels]), axis=0)

@@ -35,7 +35,7 @@ class Statistics:
     rows: Array
     """A selection that is spread evenly over the samples."""
     peaks: Array
-    """The longest row of each run, or of those the longest."""
+    """The row of each run that spans the most, or of those the longest."""
     low: Array
     high: Array
     """The extremes of each channel over every row."""
@@ -76,6 +76,8 @@ class Site:
     choices: Sequence[Choice]
     probe: Choice | None
     """The choice whose harm is measured; that of the others follows. None if it adds no error."""
+    is_observed: bool = True
+    """Calibration saw it run. If not, and its probe changes nothing, it cannot be judged."""
 
 
 class Link(NamedTuple):

@@ -26,9 +26,15 @@ def harms_of(
     harms = {}
     for site in problem.sites:
         measured = min(budget.spent(probed[site]), _MOST_HARM) if site.probe else 0.0
+        if is_unreached(site, probed):
+            measured = _MOST_HARM
         for choice in site.choices:
             harms[choice] = measured * relative_error(site, choice)
     return harms
+
+
+def is_unreached(site: Site, probed: Mapping[Site, Distances]) -> bool:
+    return not site.is_observed and not any(output.noise for output in probed[site])
 
 
 def relative_error(site: Site, choice: Choice) -> float:

@@ -47,8 +47,13 @@ class Selector:
         return list({tuple(plan.values()): plan for plan in map(self._at, prices) if plan}.values())
 
     @cached_property
+    def cheapest(self) -> Plan:
+        """The plan for which harm is no object."""
+        return self._at(0)
+
+    @cached_property
     def _least_price(self) -> float:
-        return _SPARE_COST * self.problem.cost(self._at(1e-9))
+        return _SPARE_COST * self.problem.cost(self.cheapest)
 
     def _at(self, price: float) -> Plan:
         apart: dict[Site, tuple[float, Choice | None]] = {}

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-from support.float_networks import gaussian, with_weights
 
 from qpasses.inference.engine import Inference
 from qpasses.metrics import Distances
@@ -17,6 +16,7 @@ from qpasses.planning.search import Search
 from qpasses.planning.selection import Selector
 from qpasses.planning.trials import Score
 from qpasses.runtime.client import Runtime
+from tests.support.float_networks import gaussian, with_weights
 
 
 def chain(seed, conversion, length=8):

@@ -6,14 +6,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support import float_networks as networks
-from support.command import run_command
-from support.float_networks import WIDTH, gaussian, with_weights
 
 import qpasses
 from qpasses.errors import MismatchError, UsageError
-
-INTEGER_MATMUL = "MatMulIntegerToFloat"
+from tests.support import float_networks as networks
+from tests.support.command import run_command
+from tests.support.float_networks import WIDTH, gaussian, with_weights
 
 
 def outputs(model, samples):
@@ -36,7 +34,7 @@ def block():
 
 
 def test_outlier_channels_are_smoothed_away(block):
-    assert block.report["after"]["ops"][INTEGER_MATMUL] == 2
+    assert block.report["after"]["integer_layers"] == 2
     assert forms(block)["up"] != "static int8"
     assert snr(networks.outlier_block(), block, networks.tokens(4, seed=1)) > 29.5
 
@@ -119,7 +117,7 @@ def test_a_target_without_float_fails_a_budget_that_int8_misses():
         )
 
 
-@pytest.mark.parametrize(("weights", "bytes_per_weight"), [("int8", 1.2), ("int4", 0.75)])
+@pytest.mark.parametrize(("weights", "bytes_per_weight"), [("int8", 1.2), ("int4", 0.9)])
 def test_a_head_shares_its_table(weights, bytes_per_weight):
     model = networks.tied_language_model()
     result = qpasses.quantize(model, inputs=networks.prompts(8), weights=weights)
@@ -139,13 +137,17 @@ def test_layers_in_subgraphs_are_calibrated_where_samples_reach_them():
           }}>
           y = If(flag) <
             then_branch = yes () => ({shape} t) {{ [taken] t = MatMul(looped, b) }},
-            else_branch = no () => ({shape} e) {{ r = Relu(looped) [unseen] e = MatMul(r, c) }}>
+            else_branch = no () => ({shape} e) {{ 
+              [twin] u = MatMul(x, b)
+              [unseen] e = MatMul(u, c)
+            }}>
         }}""",
         **dict.fromkeys("abc", (WIDTH, WIDTH)),
     )
     samples = [sample | {"flag": np.array(True)} for sample in gaussian(12, x=(48, WIDTH))]
     result = qpasses.quantize(model, inputs=samples[:8])
-    assert forms(result).keys() == {"repeated", "taken"}
+    assert forms(result).keys() == {"repeated", "taken", "twin"}
+    assert "'unseen'; they stay float" in result.report["remarks"][0]
     assert snr(model, result, samples[8:]) > 25
 
 

@@ -12,7 +12,6 @@ def with_weights(text, opset=17, **shapes):
     """Parse a graph, and give it Gaussian weights that keep its activations near 1."""
     rng, model = np.random.default_rng(0), parse_model(text, opset)
     for name, shape in shapes.items():
-
         weight = shape
         if isinstance(shape, tuple):
             weight = rng.normal(0, (np.prod(shape[1:]) if shape[2:] else shape[0]) ** -0.5, shape)

@@ -50,7 +50,7 @@ def float_constant(value: Value | None) -> Const | None:
     return constant if constant and constant.dtype == DataType.FLOAT and constant.size else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Linear:
     """A MatMul or Gemm of an activation and a stored matrix."""
 

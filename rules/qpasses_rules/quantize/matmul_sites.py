@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -37,6 +37,8 @@ class Readers:
 
     layers: Sequence[Linear]
     lookups: Sequence[tuple[Lookup, Linear]]
+    twins: Sequence[tuple[Linear, Linear]] = ()
+    """Layers that no sample reached, each with the layer here that has its weight."""
 
     @property
     def tap(self) -> Tap:
@@ -72,6 +74,26 @@ def find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[l
     return groups, list(tables.values())
 
 
+def with_twins(groups: Sequence[Readers], seen: Container[Tap]) -> list[Readers]:
+    """Let a branch that did not run follow one that did, as in a decoder that merges two graphs."""
+
+    def weights(readers: Readers) -> tuple[tuple[Value, bool], ...]:
+        return tuple((layer.stored.value, layer.is_transposed) for layer in readers.layers)
+
+    leaders = {weights(readers): k for k, readers in enumerate(groups) if readers.tap in seen}
+    joined = dict(enumerate(groups))
+    for number, readers in enumerate(groups):
+        first = leaders.get(weights(readers))
+        if readers.tap not in seen and first is not None and rank(readers.tap.value):
+            leader = joined[first]
+            pairs = [*zip(joined.pop(number).layers, leader.layers, strict=True)]
+            tied = [(lookup, dict(pairs)[head]) for lookup, head in readers.lookups]
+            joined[first] = Readers(
+                leader.layers, [*leader.lookups, *tied], [*leader.twins, *pairs]
+            )
+    return list(joined.values())
+
+
 def _is_tied(lookup: Lookup, layer: Linear) -> bool:
     if lookup.table.shape != layer.shape[::-1]:
         return False
@@ -101,8 +123,9 @@ def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None
     if not choices:
         return None
     probe = choices[min(choices, key=_unlikeness)]
-    nodes = [layer.node for layer in readers.layers] + [pair[0].node for pair in readers.lookups]
-    return Site([node.name or "" for node in nodes], cost(None), [*choices.values()], probe)
+    members = [*readers.layers, *(pair[0] for pair in (*readers.lookups, *readers.twins))]
+    names = [member.node.name or "" for member in members]
+    return Site(names, cost(None), [*choices.values()], probe, is_observed=seen is not None)
 
 
 def table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Site | None:
@@ -166,6 +189,7 @@ def _recipes(readers: Readers, intake: Intake, machine: Machine) -> dict[str, ob
         largest = np.full(readers.tap.channels, 255, np.float32)
         intake = replace(intake, loads=(largest, largest))
     heads = {layer.node: MatMulRecipe(intake, machine.has_contrib) for layer in readers.layers}
+    heads |= {twin.node: heads[layer.node] for twin, layer in readers.twins}
     lookups = {
         lookup.node: LookupRecipe(heads[head.node], True) for lookup, head in readers.lookups
     }

@@ -69,6 +69,7 @@ def _free_nodes(model: Model, options: Options) -> list[Node]:
 
 def _unlinked_sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> Iterator[Site | None]:
     groups, tables = matmul_sites.find(nodes, machine)
+    groups = matmul_sites.with_twins(groups, costs.seen.statistics)
     for readers in progress.counted(groups, "fitting forms"):
         yield matmul_sites.matmul_site(readers, machine, costs)
     for lookups in tables:

@@ -18,7 +18,7 @@ RATES = Rates(
 """Measured on an AMD EPYC with AVX-512 VNNI."""
 
 ONNXRUNTIME_PLANNER = MachinePlanner(
-    ["onnxruntime"],
+    ["onnxruntime", "onnxruntime-arm"],
     Machine(
         RATES,
         (*forms.STATIC, forms.DYNAMIC, *forms.PER_TOKEN, *forms.INTEGER_BLOCKS),
