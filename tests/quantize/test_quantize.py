@@ -131,13 +131,14 @@ def test_layers_in_subgraphs_are_calibrated_where_samples_reach_them():
     shape = f"float[48, {WIDTH}]"
     model = with_weights(
         f"""g ({shape} x, bool flag) => ({shape} y) <int64 trips = {{2}}, bool go = {{1}}> {{
-          looped = Loop(trips, go, x) <body = body (int64 k, bool on, {shape} h) => (bool still, {shape} next) {{
+          looped = Loop(trips, go, x) <
+          body = body (int64 k, bool on, {shape} h) => (bool still, {shape} next) {{
             still = Identity(on)
             [repeated] next = MatMul(h, a)
           }}>
           y = If(flag) <
             then_branch = yes () => ({shape} t) {{ [taken] t = MatMul(looped, b) }},
-            else_branch = no () => ({shape} e) {{ 
+            else_branch = no () => ({shape} e) {{
               [twin] u = MatMul(x, b)
               [unseen] e = MatMul(u, c)
             }}>
@@ -155,7 +156,8 @@ def test_a_partly_quantized_model_gets_its_accuracy_level_and_the_rest():
     model = with_weights(
         f"""g (float[batch, length, {WIDTH}] x) => (float[batch, length, {WIDTH}] y)
         <uint8[256,4,16] packed = {{...}}, float[256,4] scales = {{...}}> {{
-          [blocks] h = com.microsoft.MatMulNBits<K = {WIDTH}, N = 256, block_size = 32>(x, packed, scales)
+          [blocks] h = com.microsoft.MatMulNBits<K = {WIDTH}, N = 256, block_size = 32>(
+            x, packed, scales)
           [plain] y = MatMul(h, w)
         }}""",
         w=(256, WIDTH),
