@@ -6,6 +6,7 @@ Each imports what it needs when it is called, so that `import qpasses` does not 
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -90,11 +91,14 @@ def started() -> Iterator[Runtime]:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Imports make no garbage, yet the collector would look for it a fifth of their time."""
-    was_on = gc.isenabled()
+    """Spare the imports the collector, which would take a sixth of their time and find nothing."""
+    was_on, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
+        if len(sys.modules) > modules and not gc.get_freeze_count():
+            gc.freeze()  # With the next line, this moves what they made to the oldest generation.
+            gc.unfreeze()
         if was_on:
             gc.enable()

@@ -60,3 +60,12 @@ def test_the_module_answers_for_its_version_without_importing_onnx():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout == f"qpasses {qpasses.__version__}\n"
     assert "onnx" not in done.stderr
+
+
+def test_a_first_call_leaves_the_collector_as_it_was():
+    script = """import gc, qpasses
+try:
+    qpasses.inspect("absent.onnx")
+except qpasses.InvalidModelError:
+    print(gc.isenabled(), gc.get_freeze_count())"""
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"True", b"0"]
