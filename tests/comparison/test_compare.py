@@ -308,7 +308,8 @@ def test_layers_in_the_branch_that_is_taken(compare):
         body = helper.make_graph(graph.node, "then", [], graph.output, graph.initializer)
         other = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "else", [], graph.output)
         nodes = [
-            helper.make_node("Constant", [], ["on"], value=numpy_helper.from_array(np.array(True))),
+            helper.make_node("Size", ["x"], ["size"]),
+            helper.make_node("Cast", ["size"], ["on"], to=TensorProto.BOOL),
             helper.make_node("If", ["on"], ["z"], then_branch=body, else_branch=other),
         ]
         result = onnx.ValueInfoProto(name="z", type=graph.output[0].type)
