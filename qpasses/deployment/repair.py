@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeAlias
@@ -83,16 +83,14 @@ class _Repairer:
                 return
             cutter = Cutter(model, fault.sample, self.probe.onnxruntime)
             finding = localize(cutter, model, fault, self.probe)
-            cure = self._cure(finding) if finding and rounds < _MAX_ROUNDS else None
-            if finding is None or cure is None:
+            cures = self._cures(finding, model) if finding and rounds < _MAX_ROUNDS else iter(())
+            if (cure := next(cures, None)) is None:
                 raise self._error(cutter.program, fault, finding)
-            step, node = cure
-            values = _alike(cutter.program, node)
-            entry = {"node": node.proto.name or node.writes[0], "op": node.op, "rule": step.name}
+            step, nodes = cure
             self.report["deployment"]["repairs"].append(
-                entry | {"fault": str(finding), "nodes": len(values)}
+                _entry(nodes[0]) | {"rule": step.name, "fault": str(finding), "nodes": len(nodes)}
             )
-            model = apply(self._lowering(step, values))
+            model = apply(self._lowering(step, nodes))
 
     def _samples(self, model: StoredModel) -> tuple[list[Sample], list[Sample]]:
         """Give some of the caller's samples, and generated ones, which have other sizes."""
@@ -120,19 +118,29 @@ class _Repairer:
             raise UnverifiedError(f"onnxruntime gives no values to compare with: {failure}")
         raise UnverifiedError("no generated input suits the model; pass --inputs")
 
-    def _cure(self, finding: Finding) -> tuple[Step, Node] | None:
-        """Find a lowering and a node, such that the region is right once the one is applied."""
+    def _cures(self, finding: Finding, whole: StoredModel) -> Iterator[tuple[Step, list[Node]]]:
+        """Find the lowerings that make the region right, each with the nodes to apply it to."""
         progress.doing(f"trying other forms of {finding.node}")
-        region, options = finding.region, replace(self.probe.options, keep=(), opset=None)
+        region = finding.region
         for step, node in self._forms(finding):
-            model = to_ir(region.model)
-            with contextlib.suppress(IllegalNodesError, RunFailure, UnverifiedError):
-                target = self._lowering(step, node.all_writes())
-                history, illegal = rewrite(model, target, options, self.probe.onnxruntime)
-                fired = history.applied[step.name] and not illegal
-                if fired and not finding.check(read(model), region.sample):
-                    return step, node
-        return None
+            changed = self._rewritten(region.model, self._lowering(step, [node]), step)
+            if changed is None or not _passes(finding, changed):
+                continue
+            # More is known of sizes in the whole, so there the lowering may decline.
+            for nodes in (_alike(copies.program_of(whole), node), [node]):
+                if self._rewritten(whole, self._lowering(step, nodes), step):
+                    yield step, nodes
+
+    def _rewritten(
+        self, stored: StoredModel, target: Target, step: Step | None = None
+    ) -> ir.Model | None:
+        """Rewrite a copy; give None if the result is illegal, or the step did not fire."""
+        model, options = to_ir(stored), replace(self.probe.options, keep=(), opset=None)
+        try:
+            history, illegal = rewrite(model, target, options, self.probe.onnxruntime)
+        except IllegalNodesError:
+            return None
+        return None if illegal or (step and not history.applied[step.name]) else model
 
     def _forms(self, finding: Finding) -> Iterator[tuple[Step, Node]]:
         """Pair lowerings with nodes: the runtime's own forms first, and weights last."""
@@ -145,8 +153,9 @@ class _Repairer:
                     if node.proto.name not in self.probe.options.keep and _may_match(step, node):
                         yield step, node
 
-    def _lowering(self, step: Step, values: Collection[str]) -> Target:
-        """Make a target that applies the step to these values' nodes, and legalizes the result."""
+    def _lowering(self, step: Step, nodes: Sequence[Node]) -> Target:
+        """Make a target that applies the step to these nodes, and legalizes the result."""
+        values = {node.writes[0] for node in nodes}
 
         def is_faulty(node: ir.Node) -> str | None:
             # What replaces a node takes over its names, but is of a later generation.
@@ -167,21 +176,27 @@ class _Repairer:
             advice = f"It is right with fixed sizes, so pin the ones you use, as with {flags}"
         self.report["deployment"]["status"] = "failed"
         if finding:
-            node = finding.node
-            entry = {"node": node.proto.name or node.writes[0], "op": node.op}
-            self.report["blockers"] = [entry | {"reason": finding.fault.reason, "refusal": refusal}]
+            entry = _entry(finding.node) | {"reason": finding.fault.reason, "refusal": refusal}
+            self.report["blockers"] = [entry]
         where = f"{finding}; {refusal}" if finding else f"the model {fault.reason}"
         return IllegalNodesError(f"target {self.target.name}: {where}. {advice}")
 
     def _is_right_pinned(self, finding: Finding | None) -> bool:
         if finding is None:
             return False
-        region, options = finding.region.pinned(), replace(self.probe.options, keep=(), opset=None)
-        model = to_ir(region.model)
-        with contextlib.suppress(IllegalNodesError, RunFailure, UnverifiedError):
-            _, illegal = rewrite(model, self.target, options, self.probe.onnxruntime)
-            return not illegal and not finding.check(read(model), region.sample)
+        pinned = self._rewritten(finding.region.pinned().model, self.target)
+        return pinned is not None and _passes(finding, pinned)
+
+
+def _passes(finding: Finding, form: ir.Model) -> bool:
+    try:
+        return finding.check(read(form), finding.region.sample) is None
+    except (RunFailure, UnverifiedError):
         return False
+
+
+def _entry(node: Node) -> Report:
+    return {"node": node.proto.name or node.writes[0], "op": node.op}
 
 
 def _free_inputs(program: Program) -> list[str]:
@@ -195,18 +210,19 @@ def _free_inputs(program: Program) -> list[str]:
 
 
 def _may_match(step: Step, node: Node) -> bool:
-    if not isinstance(step, Rule) or node.bodies:
+    if not isinstance(step, Rule):
         return True
     return any(matcher.operator[1] == node.op for matcher in Matcher.all_for(step))
 
 
-def _alike(program: Program, culprit: Node) -> Sequence[str]:
-    """Name the results of the nodes that stand among the same operators, as in each layer."""
+def _alike(program: Program, culprit: Node) -> list[Node]:
+    """List the culprit, then the nodes that stand among the same operators, as in each layer."""
 
     def context(node: Node) -> Hashable:
         sources = [source.op if (source := program.producers.get(x)) else "" for x in node.inputs]
         readers = {reader.op for name in node.writes for reader in program.readers.get(name, ())}
         return node.op, *sources, frozenset(readers)
 
-    wanted = context(program.producers[culprit.writes[0]])
-    return [name for node in program.nodes if context(node) == wanted for name in node.all_writes()]
+    own = program.producers[culprit.writes[0]]
+    wanted = context(own)
+    return [own, *(node for node in program.nodes if node is not own and context(node) == wanted)]

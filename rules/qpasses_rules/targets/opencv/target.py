@@ -152,6 +152,7 @@ OPENCV = runtime_target(
         ),
         objects_to("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
         objects_to("Tanh", is_tanh_of_a_cubic, "is in a GELU whose cube is written as products"),
+        objects_to(microsoft("GroupQueryAttention"), where.has_free_batch, "may meet padded rows"),
         objects_to("Resize", where.omits("mode"), "omits `mode`"),
         objects_to(microsoft("MatMulNBits"), where.has_input(3, 4, 5), "has zero points or a bias"),
         objects_to(

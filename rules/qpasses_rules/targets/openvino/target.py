@@ -105,6 +105,10 @@ def _squeezes_free_sizes(squeeze: Node) -> bool:
     return omits_axes(squeeze) and where.has_free_size(operand(squeeze))
 
 
+def _has_computed_table(gather: Node) -> bool:
+    return Const.of(operand(gather)) is None
+
+
 def _skips_a_zero_point(node: Node) -> bool:
     return input_at(node, 2) is None and input_at(node, 3) is not None
 
@@ -181,6 +185,8 @@ OPENVINO = runtime_target(
         ),
         objects_to(microsoft("Attention"), where.has_attribute("scale"), "has a scale of its own"),
         objects_to(microsoft("RotaryEmbedding"), where.omits("interleaved"), "omits `interleaved`"),
+        objects_to(microsoft("GatherBlockQuantized"), _has_computed_table, "has a computed table"),
+        objects_to(microsoft("GroupQueryAttention"), where.has_free_batch, "may cache padded rows"),
         objects_to(microsoft("FusedGemm"), _has_unusual_activation, "has an unusual activation"),
         objects_to(
             microsoft("FusedMatMul"),

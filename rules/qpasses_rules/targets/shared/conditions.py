@@ -10,7 +10,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute, input_at, operand, operator, producer, signature_of
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type, is_single
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import dims, static_size
 from qpasses.ops import MICROSOFT
 from qpasses.rewrite import Const, Dequantized, Objection
 
@@ -142,6 +142,10 @@ def stored(value: Value | None) -> Const | None:
 def has_free_size(value: Value | None) -> bool:
     shape = dims(value)
     return shape is None or not all(isinstance(size, int) for size in shape)
+
+
+def has_free_batch(node: Node) -> bool:
+    return static_size(operand(node), 0) is None
 
 
 def reads_a_mask(steps: float) -> Condition:

@@ -5,9 +5,8 @@ from functools import cache, reduce
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.contents import contents
-from qpasses.graph.operators import attribute, operand, producer
+from qpasses.graph.operators import attribute, integers, operand, producer
 from qpasses.graph.sizes import dims, rank, static_size
-from qpasses.graph.slices import windows
 from qpasses.rewrite import (
     EXACT,
     Builder,
@@ -83,18 +82,27 @@ def compute_sizes_in_int64(b: Builder, x: Value) -> Value:
 
 def joins_free_to_fixed(concat: Node) -> bool:
     """Tell whether the parts of a Concat agree on an axis only if a free size has one value."""
-    return any(_unproven_axes(concat, part) for part in concat.inputs)
+    joined = attribute(concat, "axis") % (rank(operand(concat)) or 1)
+    free = set().union(*map(_free_axes, concat.inputs)) - {joined}
+    return any(static_size(part, axis) for part in concat.inputs for axis in free)
 
 
 @lowering(any_of("Concat"), numerics=EXACT)
-def fix_concatenated_sizes(b: Builder) -> Value:
-    """Slice each part of a Concat to the size that another part fixes, and that it must have."""
-    require(joins_free_to_fixed(b.root), "no part fixes a size that is free in another")
-    parts = []
-    for part in b.root.inputs:
-        if sizes := _unproven_axes(b.root, part):
-            part = b.Slice(part, starts=[0] * len(sizes), ends=[*sizes.values()], axes=[*sizes])
-        parts.append(part)
+def fix_concatenated_sizes(b: Builder, x: Value) -> Value:
+    """Slice each part of a Concat to the sizes that the others have, and that it must have too.
+
+    That changes nothing, but tract loads a Concat only if it can prove those sizes equal.
+    """
+    parts = [part for part in b.root.inputs if part is not None]
+    shapes = [known(dims(part), "the rank is unknown") for part in parts]
+    joined = attribute(b.root, "axis") % len(shapes[0])
+    for axis, sizes in enumerate(zip(*shapes, strict=True)):
+        wanted = next((size for size in sizes if isinstance(size, int)), sizes[0])
+        for at, size in enumerate(sizes):
+            if axis != joined and size != wanted:
+                end = [wanted] if isinstance(wanted, int) else b.Gather(b.Shape(x), [axis])
+                parts[at] = b.Slice(parts[at], [0], end, [axis])
+    require(b.nodes, "the sizes are known to agree")
     return b.like_root(*parts)
 
 
@@ -111,15 +119,10 @@ def _data_inputs(node: Node) -> list[Value]:
     return [operand(node, position) for position in range(count)]
 
 
-def _unproven_axes(concat: Node, part: Value | None) -> dict[int, int]:
-    """Give, by axis, the sizes that are free in this part and fixed by another."""
-    shape = dims(part) or ()
-    cut = producer(part, "Slice")
-    sliced = {window.axis for window in (windows(cut) if cut else None) or () if window.is_constant}
-    return {
-        axis: size
-        for other in concat.inputs
-        for axis, own in enumerate(shape)
-        if axis != attribute(concat, "axis") % len(shape) and not isinstance(own, int)
-        if axis not in sliced and (size := static_size(other, axis))
-    }
+def _free_axes(part: Value | None) -> set[int]:
+    """Give the axes whose size is free, and has not been sliced to fit."""
+    axes = {axis for axis, size in enumerate(dims(part) or ()) if not isinstance(size, int)}
+    while cut := producer(part, "Slice"):
+        axes -= {axis % (rank(part) or 1) for axis in integers(cut, "axes") or ()}
+        part = operand(cut)
+    return axes

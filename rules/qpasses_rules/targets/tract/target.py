@@ -4,7 +4,7 @@ from onnx_ir import DataType, Node
 
 from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
-from qpasses.graph.sizes import dims, rank
+from qpasses.graph.sizes import dims, rank, static_size
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, objects_to, types
 from qpasses_rules.targets.shared.defaults import state_rotary_layout
@@ -80,6 +80,11 @@ def _has_unusual_packing(matmul: Node) -> bool:
     return unpacked or attribute(matmul, "bits", 4) == 8
 
 
+def _may_extend_a_cache(attention: Node) -> bool:
+    """It takes a prompt on an empty cache, or one token, and has to know which as it loads."""
+    return static_size(operand(attention), 1) is None and input_at(attention, 3) is not None
+
+
 def _omits_heads(rotary: Node) -> bool:
     return rank(operand(rotary)) == 3 and not attribute(rotary, "num_heads")
 
@@ -126,6 +131,7 @@ TRACT = runtime_target(
         objects_to("Slice", slices.strides_a_free_size, "has a stride along a free size"),
         objects_to("Cast", sizes.widens_sizes, "ends arithmetic on sizes in int32"),
         objects_to("Concat", sizes.joins_free_to_fixed, "joins a free size to a fixed one"),
+        objects_to(microsoft("GroupQueryAttention"), _may_extend_a_cache, "has a free length"),
         objects_to("Flatten", _multiplies_free_sizes, "multiplies two free sizes"),
         objects_to("Mul", sizes.scales_positions, "multiplies positions by a free size"),
         objects_to("MatMulInteger", where.has_vector_operand(0, 1), "has a 1-D operand"),
