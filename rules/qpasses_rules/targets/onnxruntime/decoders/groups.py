@@ -77,11 +77,11 @@ def _grouped_product(
     b: Builder, rows: Value, shared: RepeatedHeads, matrices: Value, factor: float = 1.0
 ) -> Value:
     """Multiply the rows of each group of heads with the one matrix that the group shares."""
-    count = static_size(shared.value, 1)
+    count, groups = (static_size(heads, 1) or 0 for heads in (shared.value, shared.heads))
     require(rank(rows) == 4 and static_size(rows, 1) == count, "the heads may broadcast")
-    grouped = b.Reshape(rows, [0, static_size(shared.heads, 1) or 0, -1, 0])
+    grouped = b.Reshape(rows, [0, groups, -1, 0])
     product = b.MatMul(grouped if factor == 1 else b.Mul(grouped, factor), matrices)
-    return b.Reshape(product, [0, count or 0, -1, 0])
+    return b.Reshape(product, [0, count, -1, 0])
 
 
 def _scores(op: Pattern, queries: Pattern, keys: Pattern) -> Pattern:

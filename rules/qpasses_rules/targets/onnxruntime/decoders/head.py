@@ -63,7 +63,8 @@ class TransposedTable(SubPattern):
 
     def holds(self) -> bool:
         is_fixed = all(map(Const.of, filter(None, self.real.node.inputs[1:])))
-        return is_fixed and permutation(self.nodes[self.is_transposed_first]) == [1, 0]
+        (transpose,) = set(self.nodes) - {self.real.node}
+        return is_fixed and permutation(transpose) == [1, 0]
 
     @property
     def is_transposed_first(self) -> bool:
@@ -71,9 +72,8 @@ class TransposedTable(SubPattern):
 
     @property
     def has_column_scales(self) -> bool:
-        params = self.real.params
-        is_per_column = not params.block_size and params.axis % 2 == self.is_transposed_first
-        return params.per_tensor or is_per_column
+        params, word_axis = self.real.params, 1 if self.is_transposed_first else 0
+        return params.per_tensor or (not params.block_size and params.axis % 2 == word_axis)
 
 
 @rule(lambda op, x, weight: op.MatMul(x, weight), numerics=ROUNDING)
