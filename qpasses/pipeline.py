@@ -77,7 +77,7 @@ class Pipeline:
         finally:
             if not is_first:
                 previous.discard()
-        self._record(verdict, is_lossy=bool(history.statements))
+        self._record(verdict, is_lossy=any(phase.is_lossy for phase in history.phases))
 
     def _new_staging(self) -> Staging:
         job = self._job

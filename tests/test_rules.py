@@ -8,7 +8,7 @@ import pytest
 
 import qpasses_rules
 from qpasses.rewrite.library import Library
-from qpasses.testing import check_case, check_variants, load_cases
+from qpasses.testing import check_attributes, check_case, check_variants, load_cases
 
 LIBRARY = Library.installed()
 CASES = load_cases(Path(__file__).with_name("cases"))
@@ -33,6 +33,14 @@ def test_case(case):
 @pytest.mark.parametrize("case", [case for case in CASES if case.after is not None], ids=str)
 def test_variants(case):
     check_variants(case, LIBRARY.step(case.rule))
+
+
+FIRST_TO_FIRE = {case.rule: case for case in reversed(CASES) if case.after is not None}
+
+
+@pytest.mark.parametrize("name", FIRST_TO_FIRE)
+def test_no_attribute_is_overlooked(name):
+    check_attributes(FIRST_TO_FIRE[name], LIBRARY.step(name))
 
 
 @pytest.mark.parametrize("name", LIBRARY.steps)

@@ -2,6 +2,9 @@
 
     python -m tools.bench_mutations [NAME ...] [--each N] [--seed N] [--rename] [--no-peers]
 
+Each mutant is given to `verify`, and is also made by a wrong rule within `optimize`. The rules
+declare each numerics class in turn, and the target's own rules run after them.
+
 A mutant counts if it runs, and changes an output, on the model's real inputs. Those get padding
 for the mask that is ignored. A check is counted on the models that it passes against themselves.
 """
@@ -15,14 +18,16 @@ import itertools
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
+from qpasses import MismatchError, optimizer
 from qpasses.model.stored import StoredModel, read
+from qpasses.numerics import Numerics
 from qpasses.options import Options
 from qpasses.runtime.client import RunFailure, Runtime
 from qpasses.validation.baseline import observe
@@ -30,6 +35,7 @@ from qpasses.validation.validator import Validator
 from tools import corpus
 from tools.mutants import KINDS, Mutant, mutants, renamed
 from tools.tables import table
+from tools.wrong_rules import wrong_rule
 
 Check: TypeAlias = Callable[[StoredModel], bool]
 """Whether a candidate passes."""
@@ -61,11 +67,31 @@ def our_check(stored: StoredModel, runtime: Runtime, rename: bool = False) -> Ch
 
     def passes(candidate: StoredModel) -> bool:
         verdict = validator.judge(renamed(candidate) if rename else candidate, None)
-        if region := verdict.details.get("failure", {}).get("region"):
-            shutil.rmtree(region)
+        _remove_region(verdict.details)
         return verdict.status != "failed"
 
     return passes
+
+
+def our_rewrite(stored: StoredModel, runtime: Runtime, target: str, seed: int = 0) -> Check:
+    classes = itertools.islice(itertools.cycle(Numerics), seed, None)
+
+    def passes(mutant: StoredModel) -> bool:
+        options = Options(target=target, rules=[wrong_rule(stored, mutant, next(classes))])
+        try:
+            optimizer.run(stored, None, options, runtime)
+        except MismatchError as error:
+            assert error.report is not None
+            _remove_region(error.report["validation"])
+            return False
+        return True
+
+    return passes
+
+
+def _remove_region(validation: Mapping[str, Any]) -> None:
+    if region := validation.get("failure", {}).get("region"):
+        shutil.rmtree(region)
 
 
 def _onnxsim_check(original: onnx.ModelProto, inputs: dict[str, Any]) -> Check:
@@ -111,7 +137,10 @@ def _measure(model: corpus.Model, arguments: argparse.Namespace) -> Counter[tupl
     """Counts by kind of bug and by column."""
     stored, inputs, counts = read(model.path), model.inputs(), Counter[tuple[str, str]]()
     with Runtime() as runtime:
-        checks = {"qpasses": our_check(stored, runtime, arguments.rename)}
+        checks = {
+            "verify": our_check(stored, runtime, arguments.rename),
+            "optimize": our_rewrite(stored, runtime, arguments.target, arguments.seed),
+        }
         if arguments.peers:
             whole = _whole(stored)
             checks |= {"onnxsim": _onnxsim_check(whole, inputs), "onnxslim": _onnxslim_check(whole)}
@@ -131,13 +160,14 @@ def main() -> None:
     corpus.add_arguments(parser)
     parser.add_argument("--each", type=int, default=1, help="mutants of each kind in each model")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--target", default="onnxruntime", help="for optimize")
     parser.add_argument("--rename", action="store_true", help="shuffle the mutants' inner names")
     parser.add_argument("--no-peers", dest="peers", action="store_false")
     arguments = parser.parse_args()
     counts = Counter[tuple[str, str]]()
     for model in corpus.models(arguments.names, arguments.corpus):
         counts += _measure(model, arguments)
-    tools = ["qpasses", *(["onnxsim", "onnxslim"] if arguments.peers else [])]
+    tools = ["verify", "optimize", *(["onnxsim", "onnxslim"] if arguments.peers else [])]
     for (_, column), count in list(counts.items()):
         counts["all", column] += count
     rows = [

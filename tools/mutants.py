@@ -10,27 +10,14 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 
-from qpasses.execution.operators import TABLES
 from qpasses.execution.program import Node, Program
 from qpasses.graph.constants import Array
 from qpasses.model.stored import StoredModel
-from qpasses.validation.pieces.noise import scales_of
+from qpasses.validation.whole import scales_of
 
 Edit: TypeAlias = Callable[[np.random.Generator], None]
 Sites: TypeAlias = Iterator[tuple[Node, Edit]]
 """Each place where a bug fits, with the edit that plants it there."""
-
-_WEIGHT_AT = {
-    "Conv": 1, "ConvInteger": 1, "DynamicQuantizeMatMul": 1, "Gemm": 1, "MatMul": 1,
-    "MatMulInteger": 1, "MatMulIntegerToFloat": 1, "MatMulNBits": 1, "QAttention": 1, "QGemm": 3,
-    "QLinearConv": 3, "QLinearMatMul": 3,
-}  # fmt: skip
-_BIAS_AT = {"Conv": 2, "Gemm": 2, "MatMulIntegerToFloat": 6, "QGemm": 6, "QLinearConv": 8}
-_ZERO_POINTS_AT = {
-    "ConvInteger": (3,), "DequantizeLinear": (2,), "DynamicQuantizeMatMul": (3,),
-    "MatMulInteger": (3,), "MatMulIntegerToFloat": (5,), "QLinearAdd": (2, 5, 7),
-    "QLinearConv": (2, 5, 7), "QuantizeLinear": (2,),
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -67,7 +54,7 @@ def renamed(stored: StoredModel, seed: int = 0) -> StoredModel:
 
 def _column_swapped(program: Program) -> Sites:
     for node in program.nodes:
-        weight = _stored(node.input(_WEIGHT_AT[node.op]), program) if node.op in _WEIGHT_AT else ""
+        weight = _stored(node.input(node.definition.find(node.definition.weight)), program)
         if weight and len(dims := program.constants[weight].dims) > 1:
             axis = 0 if "Conv" in node.op or node.op == "MatMulNBits" else -1
             if dims[axis] > 1:
@@ -82,7 +69,7 @@ def _table_zeroed(program: Program) -> Sites:
         return table
 
     for node in program.nodes:
-        for position in TABLES.get(node.op, {}).values():
+        for position in node.definition.table_positions.values():
             table = _stored(node.input(position), program)
             if table and len(program.constants[table].dims) > 1:
                 yield node, _changing(program, table, zero_a_twentieth)
@@ -96,7 +83,9 @@ def _scale_off(program: Program) -> Sites:
 
 def _zero_point_off(program: Program) -> Sites:
     for node in program.nodes:
-        for name in map(node.input, _ZERO_POINTS_AT.get(node.op, ())):
+        described = node.definition
+        positions = [one.zero_point for one in described.quantized_inputs]
+        for name in map(node.input, [*positions, *described.result_parameters[1:]]):
             if name in program.constants:
                 yield node, _changing(program, name, lambda zero, _: zero ^ 1, only_for=node)
 
@@ -141,8 +130,8 @@ def _dropped(*operators: str) -> Callable[[Program], Sites]:
 
 def _bias_dropped(program: Program) -> Sites:
     for node in program.nodes:
-        if node.op in _BIAS_AT and node.input(_BIAS_AT[node.op]):
-            yield node, _ignoring_rng(node.proto.input.__setitem__, _BIAS_AT[node.op], "")
+        if node.input(position := node.definition.find(node.definition.bias)):
+            yield node, _ignoring_rng(node.proto.input.__setitem__, position, "")
         elif node.op == "Add":
             data = [name for name in node.inputs if name not in program.static]
             bias = [_stored(name, program) for name in node.inputs if name in program.static]

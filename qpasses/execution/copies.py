@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from qpasses.execution.operators import quantizes
 from qpasses.execution.program import Node, Program, bodies_of
 from qpasses.graph.operators import RANDOM
 from qpasses.model.stored import StoredModel
@@ -18,13 +17,16 @@ from qpasses.ops import QuantizedInput, Trait, operators
 from qpasses.runtime.client import Runtime
 
 _KERNELS = frozenset(one.name.rpartition(".")[2] for one in operators(Trait.INTEGER))
+_MUST_BE_SEEN = Trait.RANDOM | Trait.INTEGER | Trait.WRITES_CODES
 
 
 def program_of(stored: StoredModel) -> Program:
     """A copy that may be edited."""
     model = deepcopy(stored.proto)
     inner = (Node.of(node) for function in model.functions for node in function.node)
-    if any(node.op in {*RANDOM, *_KERNELS} or quantizes(node) or node.bodies for node in inner):
+    if any(
+        node.definition.has(_MUST_BE_SEEN) or node.op == "Round" or node.bodies for node in inner
+    ):
         model = _inlined(model)
     return Program.of(model, stored.folder)
 

@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 
 from qpasses.execution import tensors
-from qpasses.execution.operators import takes_scales
 from qpasses.execution.program import Node, Program
 from qpasses.runtime.client import Runtime, Session
 from qpasses.runtime.messages import Cause, RunFailure, Sample
@@ -25,7 +24,7 @@ Stuck: TypeAlias = Callable[[Node, Values, RunFailure], Values]
 LOOP_SECONDS = 10.0
 """How long one run of a model with a Loop may take, plus a second for each million weights."""
 _FEW_WEIGHTS = 1 << 18
-THREAD_DEPENDENT = "DynamicQuantizeLSTM"
+_THREAD_DEPENDENT = "DynamicQuantizeLSTM"
 """This kernel quantizes each thread's share of the batch apart, so a piece gets one thread."""
 _SLOW_UNPACKED = "MatMulNBits"
 
@@ -106,7 +105,7 @@ class Executor:
         operators = {node.op_type for node in model.graph.node}
         if pack := _SLOW_UNPACKED in operators:
             _keep_floats_unpacked(model.graph)
-        serial = THREAD_DEPENDENT in operators
+        serial = _THREAD_DEPENDENT in operators
         data = model.SerializeToString()
         return self.runtime.run(data, samples, folder, pack=pack, serial=serial, **limits)
 
@@ -147,7 +146,9 @@ class Executor:
                 feeds = feeds | self.run([program.producers[name]], feeds, [name], stuck)
             return self.run([node], feeds, wanted, stuck)
         # Quantized kernels find out only as they run that they lack a form; others blame inputs.
-        lacks_kernel = failure.cause != Cause.INPUTS or takes_scales(node) or "Integer" in node.op
+        lacks_kernel = failure.cause != Cause.INPUTS or bool(
+            node.definition.quantized or node.definition.result
+        )
         if lacks_kernel and node.definition.reference and not self.is_foreign:
             return self._run_described(node, feeds, wanted, stuck)
         if lacks_kernel and not node.bodies and not self.is_foreign:

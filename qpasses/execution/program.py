@@ -162,9 +162,15 @@ class Program:
         return dict(found)
 
     @cached_property
+    def sparse(self) -> dict[str, onnx.SparseTensorProto]:
+        """The sparse constants, its own and those that it captures."""
+        own = {tensor.values.name: tensor for tensor in self.graph.sparse_initializer}
+        return (self.outer.sparse if self.outer else {}) | own
+
+    @cached_property
     def static(self) -> set[str]:
         """The values that no input has a say in."""
-        names = set(self.constants)
+        names = {*self.constants, *self.sparse}
         for node in self.nodes:
             if node.op not in RANDOM and not node.bodies and names.issuperset(node.reads):
                 names.update(node.writes)
@@ -193,6 +199,15 @@ class Program:
             attributes = (one for node in part.nodes for one in node.proto.attribute)
             stated.update(one.i for one in attributes if one.name in _TYPE_ATTRIBUTES)
         return stated.intersection(tensors.HALVES)
+
+    @property
+    def rounds_by_run(self) -> bool:
+        """Whether a piece may round otherwise on its own than within the whole.
+
+        onnxruntime rounds to half precision only where a run ends, and its quantized LSTM gives
+        each thread's share of the batch a scale of its own.
+        """
+        return bool(self.halves) or "DynamicQuantizeLSTM" in self.operators
 
     @cached_property
     def weights(self) -> int:
@@ -249,9 +264,7 @@ class Program:
             elif name in self.constants:
                 graph.initializer.append(self.constants[name])
                 graph.initializer[-1].name = name
-        graph.sparse_initializer.extend(
-            one for one in self.graph.sparse_initializer if one.values.name in read
-        )
+        graph.sparse_initializer.extend(self.sparse[name] for name in read if name in self.sparse)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
         return model
 

@@ -117,3 +117,7 @@ def finite_values(dtype: np.dtype[Any]) -> Array:
     with np.errstate(invalid="ignore"):
         values = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float64)
     return np.unique(values[np.isfinite(values)])
+
+
+def numpy_type(element: int) -> np.dtype[Any]:
+    return ir.DataType(element).numpy()

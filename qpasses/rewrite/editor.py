@@ -10,14 +10,14 @@ import onnx_ir as ir
 from qpasses.graph import fast_edits
 from qpasses.graph.constants import is_constant
 from qpasses.graph.names import Names
-from qpasses.graph.operators import identity_takes
+from qpasses.graph.operators import definition, identity_takes
 from qpasses.graph.structure import graphs, subgraphs, use_count, walk
-from qpasses.history import History
 from qpasses.inference.engine import Inference
 from qpasses.options import Options
 from qpasses.rewrite import provenance
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.observer import Change, Observer
+from qpasses.rewrite.recording import Recording
 from qpasses.rewrite.refusal import NeedsOpset, Refusal, require
 from qpasses.rewrite.steps import Replacement, Step
 from qpasses.rewrite.target import Target
@@ -25,8 +25,7 @@ from qpasses.runtime.client import Runtime
 
 
 class Editor:
-    step: Step
-    """The step that is running, to which edits are credited."""
+    _step: Step
 
     def __init__(
         self,
@@ -37,7 +36,8 @@ class Editor:
         observers: Sequence[Observer] = (),
     ) -> None:
         self.model, self.target, self.options, self.runtime = model, target, options, runtime
-        self.history = History()
+        self.recording = Recording(model, takes_snapshots=options.verify)
+        self.history = self.recording.history
         self.inference = Inference()
         self.names = Names(_names_in(model.graph))
         self.edits = 0
@@ -51,6 +51,16 @@ class Editor:
         self.lowering_refusals: dict[ir.Node, str] = {}
         self._kept = frozenset(options.keep)
         self._observers = observers
+
+    @property
+    def step(self) -> Step:
+        """The step that is running, to which edits are credited."""
+        return self._step
+
+    @step.setter
+    def step(self, step: Step) -> None:
+        self._step = step
+        self.recording.step_begins(step)
 
     def nodes(self) -> list[ir.Node]:
         """Every node, subgraphs included, producers first. Erased ones get `graph` None."""
@@ -106,28 +116,34 @@ class Editor:
         if self._harm(change):
             return
         self._announce(change)
+        self._record(old, new.name)
         readers = self._redirect(old, new)
         erased = self._release([old])
         self._credit(readers if erased else [], erased)
-        self.count_edit()
+        self._count()
 
     def erase_if_dead(self, value: ir.Value) -> None:
         """Remove the value if nothing reads it, and whatever only it needed."""
         if self._is_dead(value):
             self._announce(Change(self.step, value.producer(), removed=value))
             self._release([value])
-            self.count_edit()
+            self._count()
 
     def count_edit(self) -> None:
         """Credit the running step with a change. For a pass that edits the IR directly."""
+        if self.step.name not in self.recording.phase.unmarked:
+            self.recording.phase.unmarked.append(self.step.name)
+        self._count()
+
+    def _count(self) -> None:
         self.edits += 1
-        self.history.applied[self.step.name] += 1
-        self.history.numerics[self.step.name] = self.step.numerics
+        self.recording.count(self.step)
 
     def _harm(self, change: Change) -> str | None:
         return next(filter(None, (veto(change) for veto in self.target.vetoes)), None)
 
     def _announce(self, change: Change) -> None:
+        self.recording.edit_begins(self.step)
         for observer in self._observers:
             observer.rewriting(change)
 
@@ -201,15 +217,16 @@ class Editor:
                 touched += readers  # With no new node to carry the record, the readers do.
             built.pop(new, None)
         erased = self._release([*results, *root.outputs, *built])
+        _keep_layer_name([node for node in erased if node is not root], b.nodes)
         self._credit(touched, [*matched, *erased], provenance.provenance(root).generation + 1)
         self.unsorted |= bool(b.other_replacements)
-        self.count_edit()
+        self._count()
 
     def _keep_notes(self, b: Builder) -> None:
         for section, entry in b.notes:
             self.history.notes.setdefault(section, []).append(entry)
         if b.statement:
-            self.history.statements[b.root.outputs[0].name or ""] = b.statement
+            self.recording.phase.statements[b.root.outputs[0].name or ""] = b.statement
 
     def _credit(self, touched: list[ir.Node], replaced: list[ir.Node], generation: int = 0) -> None:
         rules = dict.fromkeys([*provenance.rules_behind(replaced), self.step.name])
@@ -218,16 +235,25 @@ class Editor:
 
     def _substitute(self, old: ir.Value, new: ir.Value, inherit_name: bool) -> list[ir.Node]:
         readers = self._redirect(old, new)
-        if inherit_name or old.is_graph_output():
+        takes_name = inherit_name or old.is_graph_output()
+        self._record(old, old.name if takes_name else new.name)
+        if takes_name:
             name, old.name = old.name, self.names.fresh("replaced")
-            if statement := self.history.statements.pop(new.name or "", None):
-                self.history.statements[name or ""] = statement
+            if not inherit_name:
+                self.recording.replace(new.name, name, ())
+            statements = self.recording.phase.statements
+            if statement := statements.pop(new.name or "", None):
+                statements[name or ""] = statement
             new.name = name
             new.type = new.type or old.type
         if old.is_graph_output():
             fast_edits.replace_output(old, new)
             return [*readers, *filter(None, [new.producer()])]
         return readers
+
+    def _record(self, old: ir.Value, new: str | None) -> None:
+        behind = provenance.rules_behind(filter(None, [old.producer()]))
+        self.recording.replace(old.name, new, [*behind, self.step.name])
 
     def _redirect(self, old: ir.Value, new: ir.Value) -> list[ir.Node]:
         readers = []
@@ -264,6 +290,13 @@ def _pair_up(b: Builder, replacement: Replacement) -> dict[ir.Value, ir.Value]:
     for old in root.outputs if results or not b.other_replacements else ():
         require(old in results or not use_count(old), "an extra output is in use")
     return results | b.other_replacements
+
+
+def _keep_layer_name(erased: Sequence[ir.Node], built: Sequence[ir.Node]) -> None:
+    """Name a layer after the one that it replaces, which is how `--keep` and reports know it."""
+    old, new = ([node for node in nodes if definition(node).weight] for nodes in (erased, built))
+    if len(old) == len(new) == 1:
+        new[0].name = old[0].name
 
 
 def _needs_own_node(old: ir.Value, new: ir.Value, b: Builder) -> bool:

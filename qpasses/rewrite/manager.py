@@ -20,7 +20,6 @@ from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.observer import Observer
 from qpasses.rewrite.opsets.upgrade import raise_for_lowerings, raise_opset
 from qpasses.rewrite.pattern import Matcher
-from qpasses.rewrite.provenance import provenance
 from qpasses.rewrite.steps import Pass, Rule, Step
 from qpasses.rewrite.target import Target
 from qpasses.runtime.client import Runtime
@@ -68,14 +67,7 @@ def rewrite(
             for node in editor.nodes()
             if (objection := target.objection_to(node))
         ]
-    editor.history.touched = {
-        value.name: rules
-        for node in editor.nodes()
-        if (rules := provenance(node).rules)
-        for value in node.outputs
-        if value.name
-    }
-    return Outcome(editor.history, blockers)
+    return Outcome(editor.recording.finish(), blockers)
 
 
 class _Manager:

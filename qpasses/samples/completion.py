@@ -27,15 +27,22 @@ def completed(partial: Sample, program: Program) -> dict[str, Any]:
     missing = [name for name in declared if name not in sample and name not in program.defaults]
     # Caches go first, and masks next, since the rest follow from those.
     for name in sorted(missing, key=lambda one: (not CACHE.search(one), "mask" not in one)):
-        if (value := _derived(declared[name], sample, program)) is None:
-            raise ValueError(f"input {name!r} is missing; it is {declared[name]}")
-        sample[name] = np.asarray(value).astype(declared[name].dtype.numpy())
+        if (value := _derived(declared[name], sample, program)) is not None:
+            sample[name] = np.asarray(value).astype(declared[name].dtype.numpy())
+    for name in (name for name in missing if name not in sample):
+        raise ValueError(f"input {name!r} is missing; it is {declared[name]}")
     return sample
 
 
 def is_cache(one: Declared) -> bool:
     """Tell whether the input holds the keys or values of earlier tokens."""
     return bool(CACHE.search(one.name.lower())) and len(one.shape or ()) >= 3
+
+
+def is_position(name: str, value: Any) -> bool:
+    return (
+        bool(_POSITIONS.search(name)) and isinstance(value, np.ndarray) and value.dtype.kind == "i"
+    )
 
 
 def _derived(one: Declared, sample: Sample, program: Program) -> Any:
@@ -63,7 +70,11 @@ def _derived(one: Declared, sample: Sample, program: Program) -> Any:
         return positions if len(one.shape) == 2 else positions[0] if len(one.shape) == 1 else None
     if _SEGMENTS.search(name) and len(one.shape) == 2:
         return np.zeros((len(lead), length))
-    if usage.role in (Role.LENGTH, Role.LAST_POSITION) and lead.ndim == 2 and len(one.shape) <= 1:
+    if (
+        usage.role in (Role.LENGTH, Role.LAST_POSITION)
+        and len(one.shape) <= 1
+        and (lead.ndim == 2 or _has_cache(declared))
+    ):
         return np.full(_shape(one, [len(lead)]), past + length - (usage.role == Role.LAST_POSITION))
     return None
 

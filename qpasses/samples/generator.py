@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from qpasses.execution.program import Program
 from qpasses.graph.constants import Array
 from qpasses.ops import Role
 from qpasses.runtime.messages import Sample
+from qpasses.samples.completion import completed, head_size, is_cache, is_position
 from qpasses.samples.declared import declared_inputs, spell
 from qpasses.samples.roles import Usage, usage_of
 from qpasses.samples.sizes import Dimensions, Shapes
@@ -27,6 +29,8 @@ MAX_ELEMENTS = 1 << 25
 _SMALL_WEIGHTS = 100_000
 """A model with fewer elements in its constants and inputs is cheap enough for more samples."""
 _AMPLE = 100_000
+_LONG = 67
+"""Past the widths of vector registers and the block sizes of most kernels."""
 _MAX_SETTING = 4
 """A factor with no more elements than this, beside a larger input, is a rate or a temperature."""
 _MAX_TRACED, _MAX_TRACED_ELEMENTS = 24, 1 << 20
@@ -41,6 +45,9 @@ class Generator:
             name: usage_of(name, program, one.dtype.is_floating_point())
             for name, one in self._inputs.items()
         }
+        for name, one in self._inputs.items():
+            if is_cache(one) and (size := head_size(name, program)):
+                self.usages[name].sizes[-1] = size
         self._dimensions = Dimensions(self._inputs, self.usages)
 
     def attempts(self) -> Iterator[list[Sample]]:
@@ -68,10 +75,60 @@ class Generator:
         is_ample = _AMPLE <= _elements(shapes) <= MAX_ELEMENTS
         return [self._sample(shapes, 0, tame=False)] if is_ample else samples
 
-    def long(self, length: int) -> Sample | None:
-        """A sample whose sequences have this length."""
-        shapes, _ = next(self._dimensions.attempts(length))
-        return self._sample(shapes, 0, tame=False) if _elements(shapes) <= MAX_ELEMENTS else None
+    def edges(self, plain: Sequence[Sample]) -> Iterator[Sample]:
+        """Give samples like the first of these, at the edges of what deployments see."""
+        seen = [self._shapes(sample) for sample in plain]
+        for number, shapes in enumerate(self._dimensions.edges(seen[0]), len(plain)):
+            # A large image is not run at a third size, nor at one that no deployment has.
+            if shapes not in seen and (_elements(seen[0]) < _AMPLE or self._has_cache):
+                seen.append(shapes)
+                yield self._like(plain[0], shapes, number)
+        masks = [name for name, usage in self.usages.items() if usage.role == Role.MASK]
+        if masks := [name for name in masks if np.ndim(plain[0][name]) == 2]:
+            padded_left = {name: np.ascontiguousarray(plain[0][name][:, ::-1]) for name in masks}
+            yield self._with_positions({**plain[0], **padded_left})
+        if self._is_small(seen[0]):
+            yield from self.long(plain[0], _LONG)
+
+    def long(self, like: Sample, length: int) -> Iterator[Sample]:
+        """Give samples in which one open size is this long."""
+        for shapes in self._dimensions.long(self._shapes(like), length):
+            if shapes != self._shapes(like) and _elements(shapes) <= _MAX_TRACED_ELEMENTS * 16:
+                yield self._like(like, shapes, 0)
+
+    @property
+    def _has_cache(self) -> bool:
+        return any(map(is_cache, self._inputs.values()))
+
+    def _shapes(self, sample: Sample) -> Shapes:
+        first = {
+            name: sample[name][0] if one.is_sequence else sample[name]
+            for name, one in self._inputs.items()
+        }
+        return {name: getattr(value, "shape", ()) for name, value in first.items()}
+
+    def _like(self, plain: Sample, shapes: Shapes, number: int) -> Sample:
+        """Draw a sample that keeps the switches of another, and so takes its branches."""
+        switches = {
+            name: plain[name]
+            for name, one in self._inputs.items()
+            if shapes[name] in ((), (1,)) and shapes[name] == np.shape(plain[name])
+            if not one.dtype.is_floating_point() and self.usages[name].role == Role.DATA
+        }
+        return {**self._sample(shapes, number - number % 4, tame=False), **switches}
+
+    def _with_positions(self, sample: Sample, offset: int = 0) -> Sample:
+        """Give the sample the positions and total lengths that its mask and its cache imply."""
+        positions = {name for name, value in sample.items() if is_position(name, value)}
+        counts = (Role.LENGTH, Role.LAST_POSITION) if self._has_cache else ()
+        implied = positions.union(name for name in self.usages if self.usages[name].role in counts)
+        with contextlib.suppress(ValueError):
+            derived = completed(
+                {n: v for n, v in sample.items() if n not in implied}, self._program
+            )
+            if all(derived[name].shape == sample[name].shape for name in implied):
+                return derived | {name: derived[name] + offset for name in positions}
+        return sample
 
     def _stated_sizes(self) -> list[int]:
         """Those in Reshape targets. Tracing may have fixed there a length that is declared open."""
@@ -91,8 +148,7 @@ class Generator:
 
     def _count(self, first: Shapes, second: Shapes) -> int:
         """Two samples, or for a small model enough that each 8-bit input takes every code."""
-        weights = sum(math.prod(one.dims) for one in self._program.constants.values())
-        if weights + _elements(second) > _SMALL_WEIGHTS or not self._inputs:
+        if not self._is_small(second) or not self._inputs:
             return 2
         narrow = [
             math.prod(first[name])
@@ -103,18 +159,25 @@ class Generator:
         needed = math.ceil(256 / max(min(narrow, default=256), 1))
         return max(4, needed if first == second else 2 * needed)
 
+    def _is_small(self, shapes: Shapes) -> bool:
+        return self._program.weights + _elements(shapes) <= _SMALL_WEIGHTS
+
     def _sample(self, shapes: Shapes, number: int, tame: bool) -> Sample:
         sample: dict[str, Any] = {}
         for name, one in self._inputs.items():
             usage, length = self._usage(name, shapes), self._length(name, shapes)
             draw = Draw(name, one.dtype, shapes[name], usage, number, length, tame)
-            if one.is_sequence:
+            if one.key_type is not None:
+                keys = usage.choices or (["key"] if one.key_type == ir.DataType.STRING else [0])
+                values = replace(draw, shape=(len(keys),), usage=Usage()).array().tolist()
+                sample[name] = dict(zip(keys, values, strict=True))
+            elif one.is_sequence:
                 sample[name] = [replace(draw, name=f"{name} {at}").array() for at in range(3)]
             else:
                 sample[name] = draw.array()
         if number % 2 and not tame:
             sample |= self._overrides(number)
-        return sample
+        return self._with_positions(sample, offset=number % 2)
 
     def _usage(self, name: str, shapes: Shapes) -> Usage:
         usage, size = self.usages[name], math.prod(shapes[name])

@@ -6,7 +6,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
@@ -34,6 +34,10 @@ class Usage:
     grid: Grid | None = None
     sizes: dict[int, int] = field(default_factory=dict)
     """By axis: the size that a weight demands."""
+    choices: list[Any] = field(default_factory=list)
+    """The categories that an encoder knows, or the numbers that the value is compared with."""
+    grows_along: int | None = None
+    """The axis on which a Concat adds to it, as to a cache."""
 
 
 class _Use(NamedTuple):
@@ -47,8 +51,12 @@ _KEEPS_SHAPE = frozenset({
     "QuantizeLinear", "Relu",
 })  # fmt: skip
 _MOVEMENT = frozenset({"Cast", "CastLike", *(one.name for one in operators(Trait.MOVES_DATA))})
-_KEEPS_NUMBERS = _MOVEMENT | {"Clip", "Max", "MaxPool", "Min", "Relu"}
+_KEEPS_NUMBERS = _MOVEMENT | {"Clip", "Max", "MaxPool", "Min", "Relu", "ArrayFeatureExtractor"}
 _SCALING = frozenset({"Mul", "Sub"})
+_CATEGORIES = (
+    "cats_int64s", "cats_strings", "int64_vocabulary", "keys_int64s", "keys_strings",
+    "string_vocabulary",
+)  # fmt: skip
 _COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 
@@ -58,9 +66,12 @@ def usage_of(name: str, program: Program, is_float: bool) -> Usage:
         usage.role = max(usage.role, _role(use, is_float))
         if rows := _rows(use):
             usage.rows = min(rows, usage.rows or rows)
+        usage.choices += (one for one in _choices(use) if one not in usage.choices)
         usage.grid = usage.grid or _grid(use)
     for use in _uses(name, program, _KEEPS_SHAPE):
         usage.sizes = _sizes(use) | usage.sizes
+        if use.node.op == "Concat" and use.position < len(use.node.inputs) - 1:
+            usage.grows_along = use.node.attribute("axis")
     if usage.role < Role.MASK:
         usage.role = _named_role(name, is_float) or usage.role
     return usage
@@ -137,6 +148,23 @@ def _rows(use: _Use) -> int | None:
     shape = static_shape(node.input(table), program) or ()
     axis: int = node.attribute("axis", node.attribute("gather_axis", 0))
     return shape[axis] if -len(shape) <= axis < len(shape) else None
+
+
+def _choices(use: _Use) -> list[Any]:
+    node = use.node
+    if node.op == "Equal":
+        other = use.program.array(node.inputs[1 - use.position])
+        return (
+            [other.item()]
+            if other is not None and other.size == 1 and other.dtype.kind in "iO"
+            else []
+        )
+    listed = (node.attribute(name, ()) for name in _CATEGORIES if node.proto.domain == "ai.onnx.ml")
+    return [
+        one.decode(errors="replace") if isinstance(one, bytes) else one
+        for some in listed
+        for one in some
+    ]
 
 
 def _grid(use: _Use) -> Grid | None:

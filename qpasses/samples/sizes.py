@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from qpasses.ops import Role
+from qpasses.samples.completion import CACHE
 from qpasses.samples.declared import Declared, Shape
 from qpasses.samples.roles import Usage
 
@@ -23,7 +23,6 @@ _GROWTH = (8, 16, 32, 64, 128, 224, 256, 384, 512, 1024, 2048, 3000, 4096, 16384
 _MAX_GROWN_ELEMENTS = 1 << 20
 _MAX_TOKENS = 512
 _UNKNOWN_RANKS = (2, 1, 3, 4, 0)
-_PAST = re.compile("past|cache")
 
 
 class Dimensions:
@@ -44,6 +43,30 @@ class Dimensions:
                 ):
                     seen.append(pair)
                     yield pair
+
+    def edges(self, like: Shapes) -> Iterator[Shapes]:
+        """Give what deployments add to plain shapes: batches and lengths of 1 and 0."""
+        layout = self._layout_of(like)
+        for sizes in layout.edges(layout.sizes_in(like)):
+            yield layout.fill(sizes)
+        # Runtimes do not enforce names: the two towers of a model may take different batches.
+        shapes = layout.shapes.items()
+        yield {
+            name: tuple(
+                size + at * isinstance(symbol, str)
+                for size, symbol in zip(like[name], symbols, strict=True)
+            )
+            for at, (name, symbols) in enumerate(shapes)
+        }
+
+    def long(self, like: Shapes, length: int) -> Iterator[Shapes]:
+        """Give the shapes of a plain sample with one open size after another this long."""
+        layout = self._layout_of(like)
+        return map(layout.fill, layout.stretched(layout.sizes_in(like), length))
+
+    def _layout_of(self, shapes: Shapes) -> _Layout:
+        unranked = (name for name, one in self._declared.items() if one.shape is None)
+        return self._layout(next((len(shapes[name]) for name in unranked), 0))
 
     def _layout(self, rank: int) -> _Layout:
         shapes = {
@@ -79,12 +102,29 @@ class _Layout:
         masks = {name for name, usage in usages.items() if usage.role == Role.MASK}
         has_tokens = any(usage.role == Role.INDEX for usage in usages.values())
         self._longest = _MAX_TOKENS if has_tokens else _GROWTH[-1]
-        self._shapes = shapes
+        caches = {name for name in shapes if CACHE.search(name.lower())}
+        if any(len(shapes[name]) > 2 for name in caches):
+            # A decoder's mask covers the cache too, even if its length has the name of the tokens'.
+            own = {name for name in masks if len(shapes[name]) == 2 and "encoder" not in name}
+            tokens = {
+                shapes[name][1:] for name, usage in usages.items() if usage.role == Role.INDEX
+            }
+            shapes = shapes | {
+                name: (shapes[name][0], "total length")
+                for name in own
+                if isinstance(shapes[name][1], str) and shapes[name][1:] in tokens
+            }
+        self.shapes = shapes
+        self._growing = [
+            shape[axis]
+            for name, shape in shapes.items()
+            if (axis := usages[name].grows_along) is not None and -len(shape) <= axis < len(shape)
+        ]
         leading = {shape[0] for shape in shapes.values() if len(shape) > 1}
         symbols = [one for one in _symbols(shapes) if not _parts(one, _symbols(shapes))]
         self._batch = [one for one in symbols if one in leading or "batch" in one.lower()][:1]
-        cached = _symbols({name: shapes[name] for name in shapes if _PAST.search(name.lower())})
-        fresh = _symbols({name: shapes[name] for name in shapes if not _PAST.search(name.lower())})
+        cached = _symbols({name: shapes[name] for name in shapes if name in caches})
+        fresh = _symbols({name: shapes[name] for name in shapes if name not in caches})
         self._past = [one for one in cached if one not in fresh and one in symbols]
         data = _symbols({name: shapes[name] for name in shapes.keys() - masks})
         # A decoder's mask covers the past and the new tokens, whatever it calls that size.
@@ -103,6 +143,27 @@ class _Layout:
         sizes = self._with_batch(self._all(1) | dict.fromkeys(self._new, length), 1)
         yield sizes, sizes
 
+    def sizes_in(self, shapes: Shapes) -> _Sizes:
+        pairs = (zip(self.shapes[name], shape, strict=True) for name, shape in shapes.items())
+        found = {symbol: size for some in pairs for symbol, size in some}
+        return {symbol: found[symbol] for symbol in (*self._batch, *self._open)}
+
+    def edges(self, plain: _Sizes) -> Iterator[_Sizes]:
+        one_token = dict.fromkeys(self._new, 1)
+        yield self._with_batch(plain, 1)
+        yield plain | one_token
+        if empty := [one for one in self._open if one in self._past or one in self._growing]:
+            own = [one for one in empty if "encoder" not in one]
+            yield plain | dict.fromkeys(own if self._past else empty[:1], 0)
+        yield self._with_batch(plain | one_token, 1)
+
+    def stretched(self, plain: _Sizes, length: int) -> Iterator[_Sizes]:
+        """Lengthen the tokens, then the cache or a second axis."""
+        for symbol in (
+            list(dict.fromkeys([*self._new, *self._past, *self._open]))[:2] or self._batch
+        ):
+            yield self._with_batch(plain, 1) | {symbol: length}
+
     def fill(self, sizes: _Sizes) -> Shapes:
         total = sum(sizes[one] for one in (*self._past[:1], *self._new)) + (not self._new)
         sizes = sizes | dict.fromkeys(self._totals, total)
@@ -112,7 +173,7 @@ class _Layout:
                 return size if isinstance(size, int) else sizes[size]
             return sum(map(resolve, _parts(size, list(sizes))))
 
-        return {name: tuple(map(resolve, shape)) for name, shape in self._shapes.items()}
+        return {name: tuple(map(resolve, shape)) for name, shape in self.shapes.items()}
 
     def _open_sizes(self) -> Iterator[tuple[_Sizes, _Sizes]]:
         first, second = (self._distinct(self._batches()[0], skip) for skip in (0, 1))
@@ -140,7 +201,7 @@ class _Layout:
         return sizes | dict.fromkeys(self._batch, batch)
 
     def _unused(self) -> list[int]:
-        open_shapes = (one for one in self._shapes.values() if str in map(type, one))
+        open_shapes = (one for one in self.shapes.values() if str in map(type, one))
         fixed = {size for shape in open_shapes for size in shape}
         spare = range(41, 43 + 2 * len(self._open) + len(fixed) * 2, 2)
         return [size for size in (*_SMALLEST, *spare) if size not in fixed]

@@ -44,6 +44,9 @@ class Draw:
 
     def _numbers(self, rng: np.random.Generator) -> Array:
         role = self.usage.role
+        if self._is_categorical:
+            choices = np.array(self.usage.choices, object)
+            return choices[(np.arange(self._size) + self.sample) % len(choices)]
         if self.dtype == ir.DataType.STRING:
             return rng.choice(_WORDS, self._size)
         if role == Role.MASK and len(self.shape) > 1:
@@ -60,6 +63,27 @@ class Draw:
         if role == Role.COUNT:
             return np.ones(self._size) if self.tame else rng.integers(2, 4, self._size)
         return self._integers(rng) if self.dtype.is_integer() else self._floats(rng)
+
+    @property
+    def _is_categorical(self) -> bool:
+        """A tensor that is compared with one number, such as a padding token, holds others too."""
+        usage, is_text = self.usage, self.dtype == ir.DataType.STRING
+        if (
+            not usage.choices
+            or is_text != isinstance(usage.choices[0], str)
+            or usage.role != Role.DATA
+        ):
+            return False
+        is_selector = (
+            self._size == 1
+            and self.dtype.is_integer()
+            and self.sample < len(usage.choices) + self.tame
+        )
+        return (
+            is_text
+            or is_selector
+            or (len(usage.choices) > 1 and self.dtype.is_integer() and not self.tame)
+        )
 
     def _mask(self) -> Array:
         """Ones, then padding."""

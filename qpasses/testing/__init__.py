@@ -2,10 +2,11 @@
 
 from qpasses.testing.cases import Case, load_cases, parse_model
 from qpasses.testing.examples import examples_json
-from qpasses.testing.runner import check_case, check_variants, run_case
+from qpasses.testing.runner import check_attributes, check_case, check_variants, run_case
 
 __all__ = [
     "Case",
+    "check_attributes",
     "check_case",
     "check_variants",
     "examples_json",

@@ -19,7 +19,8 @@ from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.observer import Observer
 from qpasses.runtime.client import Runtime
 from qpasses.testing.cases import Case
-from qpasses.testing.variants import variants
+from qpasses.testing.variants import attribute_variants, variants
+from qpasses.validation.baseline import Baseline
 from qpasses.validation.validator import Validator
 from qpasses.validation.verdict import Verdict
 
@@ -75,6 +76,18 @@ def check_variants(case: Case, step: Step) -> None:
     """Raise AssertionError if the step breaks a model derived from the case."""
     for setting, variant in variants(case.model()):
         original = read(variant)
+        run = run_case(case, step, original)
+        if run.history.applied:
+            verdict = _judge(case, original, run)
+            assert verdict.status != "failed", f"{setting}: {verdict.summary}\n{run.text}"
+
+
+def check_attributes(case: Case, step: Step) -> None:
+    """Raise AssertionError if the step overlooks an attribute that the case leaves out."""
+    for setting, variant in attribute_variants(case.model()):
+        original = read(variant)
+        if Baseline(original, Options(), _runtime()).run().failure:
+            continue
         run = run_case(case, step, original)
         if run.history.applied:
             verdict = _judge(case, original, run)

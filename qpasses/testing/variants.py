@@ -8,6 +8,14 @@ from copy import deepcopy
 import onnx
 from onnx import helper
 
+from qpasses.graph.operators import signature
+from qpasses.ops import lookup
+
+_OTHER_VALUES = {
+    "approximate": "tanh", "auto_pad": "SAME_LOWER", "dilations": [2, 2], "end": -1,
+    "mode": "reflect", "pads": [1, 0, 0, 1], "strides": [2, 1],
+}  # fmt: skip
+
 
 def variants(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.ModelProto]]:
     """The rule may fire on these or decline, but must keep their values."""
@@ -54,3 +62,28 @@ def _in_a_branch(model: onnx.ModelProto) -> onnx.ModelProto:
     )
     graph.input.append(helper.make_tensor_value_info("which_branch", onnx.TensorProto.BOOL, []))
     return variant
+
+
+def attribute_variants(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.ModelProto]]:
+    """Set each attribute that a node leaves out to something else. Some of these do not run."""
+    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    seen = set()
+    for position, node in enumerate(model.graph.node):
+        known = signature(node.domain, node.op_type, opset) or lookup(node.domain, node.op_type)
+        stated = {attribute.name for attribute in node.attribute}
+        for name, default in known.defaults.items():
+            other = _OTHER_VALUES.get(name, _other_number(default))
+            if name not in stated and other is not None and (node.op_type, name) not in seen:
+                seen.add((node.op_type, name))
+                variant = deepcopy(model)
+                variant.graph.node[position].attribute.append(helper.make_attribute(name, other))
+                for output in variant.graph.output:
+                    if output.type.HasField("tensor_type"):
+                        output.type.tensor_type.ClearField("shape")
+                yield f"with {name} = {other} on its {node.op_type}", variant
+
+
+def _other_number(default: object) -> float | None:
+    if isinstance(default, float):
+        return default * 2 + 0.25
+    return int(default <= 0) if isinstance(default, int) else None

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeAlias
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
 
 from qpasses.errors import UnverifiedError
 from qpasses.execution import copies, tensors
-from qpasses.execution.executor import Values, by_name, fed_to, session, try_whole
+from qpasses.execution.executor import Values, by_name, fed_to, run_whole, session
 from qpasses.execution.program import Program
 from qpasses.graph.operators import RANDOM
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
-from qpasses.runtime.client import Runtime, Session
+from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Cause, RunFailure, Sample
 from qpasses.samples.declared import declared_inputs
 from qpasses.samples.generator import Generator
 from qpasses.samples.given import GivenSamples, check_named_sizes
+from qpasses.validation.whole import Noise
 
 _TRIES_FOR_NUMBERS = 4
 """Runs that may end in NaN or in nothing before the search settles for the first of them."""
 _MAX_ABORTS = 2
+_LARGE_BYTES = 1 << 28
+"""A larger model is never loaded twice at once."""
+_LARGER_SIZES = 6
 
 
 @dataclass(frozen=True)
@@ -34,35 +39,38 @@ class Run:
     """The exact copy of the original."""
     samples: list[Sample]
     outputs: Values | RunFailure
+    noise: Noise | None = None
+    """For the one sample on which the two models are also run as deployed."""
 
     @property
     def failure(self) -> RunFailure | None:
         return self.outputs if isinstance(self.outputs, RunFailure) else None
 
+
+class _Outcome(NamedTuple):
+    sample: Sample
+    outputs: dict[str, Any] | RunFailure
+
     @property
-    def shows_nothing(self) -> bool:
-        """Whether some output is all NaN, or empty, in every sample."""
+    def rank(self) -> int:
+        """0 if it failed; 1 if an output is empty or all NaN; 2 if it has some NaN; else 3."""
         if isinstance(self.outputs, RunFailure):
-            return True
-        return any(all(map(tensors.shows_nothing, one)) for one in self.outputs.values())
-
-    @property
-    def has_nan(self) -> bool:
-        outputs = () if isinstance(self.outputs, RunFailure) else self.outputs.values()
-        floats = (one for values in outputs for one in values if tensors.is_float(one))
-        return any(np.isnan(one).any() for one in floats)
+            return 0
+        if any(map(tensors.shows_nothing, self.outputs.values())):
+            return 1
+        return 3 - any(
+            np.isnan(one).any() for one in self.outputs.values() if tensors.is_float(one)
+        )
 
 
-_Attempt: TypeAlias = Callable[[list[Sample]], Run]
+_Attempt: TypeAlias = Callable[[Sample], _Outcome]
 
 
 class Baseline:
     """Making one checks the caller's samples, and is quick; `run` does the work."""
 
     def __init__(self, stored: StoredModel, options: Options, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._shuns_nan = bool(options.for_rules.get("float8"))
-        """A float8 scale is taken from the whole tensor, so one NaN spoils all of it."""
+        self.runtime, self.is_large = runtime, stored.size > _LARGE_BYTES
         program = copies.program_of(stored)
         self.given = list(GivenSamples(options.inputs, program))
         self.seeds = copies.pin_seeds(program)
@@ -71,56 +79,132 @@ class Baseline:
         self.generator = Generator(program)
 
     def run(self) -> Run:
-        program = copies.exact_copy(self.written, self._runtime)
-        with session(program, self._runtime) as loaded:
-            attempt = partial(_attempt, program, loaded)
-            if not program.operators.isdisjoint(RANDOM):
-                # Random nodes go on drawing from run to run, and the candidate's start afresh.
-                attempt = partial(self._attempt_afresh, program)
-            return self._run_given(attempt) if self.given else self._search(attempt)
+        """Run the given samples; without any, the first generated ones that suit the model."""
+        with self._attempts() as (program, attempt):
+            return self._joined(program, self._given(attempt) or self._search(attempt))
 
-    def _attempt_afresh(self, program: Program, samples: list[Sample]) -> Run:
-        return Run(program, samples, try_whole(program, samples, self._runtime))
+    def run_for_validation(self) -> Run:
+        """Run the generated samples, those at the edges of what deployments see, and the given."""
+        with self._attempts() as (program, attempt):
+            given = self._given(attempt)
+            try:
+                found = self._search(attempt)
+            except UnverifiedError:
+                if not given:
+                    raise
+                found = []
+            if found and found[0].rank:
+                edges = map(attempt, self.generator.edges([one.sample for one in found]))
+                found += (outcome for outcome in edges if outcome.rank > 1)
+            elif given:
+                found = []
+            run = self._joined(program, found + given)
+        if isinstance(run.outputs, RunFailure):
+            return run
+        # A user's own sample says most about what they will see.
+        at = (
+            len(found)
+            if given
+            else min(range(2 if found[1:] else 1), key=lambda k: _cost(found[k]))
+        )
+        exact = {name: [values[at]] for name, values in run.outputs.items()}
+        noise = Noise(self.written, [run.samples[at]], exact, self.runtime)
+        return replace(run, noise=noise)
 
-    def _run_given(self, attempt: _Attempt) -> Run:
-        run = attempt(self.given)
-        if run.failure and run.failure.cause == Cause.INPUTS:
-            for sample in self.given:
+    def ever_larger(self, run: Run) -> Iterator[Run]:
+        """Give the plain samples of a run with the given ones; then the same at larger sizes."""
+        with self._attempts() as (program, attempt):
+            given, size = self._given(attempt), 0
+            if run.failure or len(run.samples) == len(given):
+                yield run
+                return
+            runs = ([*map(attempt, samples[:2])] for samples in self.generator.attempts())
+            for found in itertools.islice(
+                (one for one in runs if min(o.rank for o in one) > 1), _LARGER_SIZES
+            ):
+                if (cost := _cost(found[0])) > size:
+                    size = cost
+                    yield self._joined(program, found + given)
+            if given or not size:
+                yield self._joined(program, given) if given else run
+
+    def exact(self, stored: StoredModel) -> Program:
+        """Give the exact copy of a model that was made from the original."""
+        program = copies.program_of(stored)
+        copies.pin_seeds(program, self.seeds)
+        return copies.exact_copy(program, self.runtime, self.written)
+
+    def noise(self, run: Run) -> Noise:
+        assert not isinstance(run.outputs, RunFailure)
+        return Noise(self.written, run.samples, run.outputs, self.runtime)
+
+    def noise_of(self, program: Program, samples: Sequence[Sample]) -> Noise:
+        """Give the noise of another model, about its own exact outputs."""
+        return Noise(program, samples, run_whole(program, samples, self.runtime), self.runtime)
+
+    @contextmanager
+    def _attempts(self) -> Iterator[tuple[Program, _Attempt]]:
+        program = copies.exact_copy(self.written, self.runtime)
+        with session(program, self.runtime) as loaded:
+
+            def attempt(sample: Sample) -> _Outcome:
+                try:
+                    return _Outcome(sample, loaded.run([sample])[0])
+                except RunFailure as failure:
+                    return _Outcome(sample, failure)
+
+            yield program, attempt
+
+    def _joined(self, program: Program, outcomes: Sequence[_Outcome]) -> Run:
+        samples = [outcome.sample for outcome in outcomes]
+        results = [outcome.outputs for outcome in outcomes]
+        if failure := next((one for one in results if isinstance(one, RunFailure)), None):
+            return Run(program, samples, failure)
+        if not program.operators.isdisjoint(RANDOM):
+            # Random nodes go on drawing from run to run, and the candidate's start afresh.
+            return Run(program, samples, run_whole(program, samples, self.runtime))
+        return Run(program, samples, by_name([one for one in results if isinstance(one, dict)]))
+
+    def _given(self, attempt: _Attempt) -> list[_Outcome]:
+        outcomes = [attempt(sample) for sample in self.given]
+        for sample, failure in outcomes:
+            if isinstance(failure, RunFailure) and failure.cause == Cause.INPUTS:
                 check_named_sizes(sample, declared_inputs(self.written))
-            raise UnverifiedError(f"the original fails on the inputs given: {run.failure}")
-        if run.shows_nothing and not run.failure and not (other := self._search(attempt)).failure:
-            return attempt(self.given + other.samples)
-        return run
+                raise UnverifiedError(f"the original fails on the inputs given: {failure}")
+        return outcomes
 
-    def _search(self, attempt: _Attempt) -> Run:
-        """The first generated samples that give numbers; failing that, the first that run."""
-        blank: list[Run] = []
-        failed: list[Run] = []
+    def _search(self, attempt: _Attempt) -> list[_Outcome]:
+        """Find for each sample the first size and range that give numbers; failing that, that run.
+
+        Each is sought on its own: samples take different branches, which need their own sizes.
+        """
+        best: dict[int, _Outcome] = {}
+        tries_left = dict.fromkeys(range(256), _TRIES_FOR_NUMBERS)
         aborts = 0
-        for run in map(attempt, self.generator.attempts()):
-            if not run.shows_nothing and not (self._shuns_nan and run.has_nan):
-                return run
-            if run.failure is None:
-                blank.append(run)
-            else:
-                failed = failed or [run]
-                aborts += run.failure.cause == Cause.ABORT
-                if run.failure.cause not in (Cause.INPUTS, Cause.ABORT):
-                    break
-            if len(blank) == _TRIES_FOR_NUMBERS or aborts == _MAX_ABORTS:
+        for samples in self.generator.attempts():
+            for at, sample in enumerate(samples):
+                if at not in best or (best[at].rank < 3 and tries_left.get(at)):
+                    outcome = attempt(sample)
+                    best[at] = max(best.get(at, outcome), outcome, key=lambda one: one.rank)
+                    tries_left[at] = tries_left.get(at, 1) - (outcome.rank > 0)
+                    if isinstance(failure := outcome.outputs, RunFailure):
+                        aborts += failure.cause == Cause.ABORT
+                        if (
+                            failure.cause not in (Cause.INPUTS, Cause.ABORT)
+                            or aborts == _MAX_ABORTS
+                        ):
+                            return [_Outcome(one, failure) for one in samples]
+            if all(outcome.rank == 3 or not tries_left[at] for at, outcome in best.items()):
                 break
-        return (blank or failed)[0]
+        return [outcome for outcome in best.values() if outcome.rank] or list(best.values())
 
 
-def _attempt(program: Program, loaded: Session, samples: list[Sample]) -> Run:
-    try:
-        return Run(program, samples, by_name(loaded.run(samples)))
-    except RunFailure as failure:
-        return Run(program, samples, failure)
+def _cost(outcome: _Outcome) -> int:
+    return sum(map(tensors.size_of, outcome.sample.values()))
 
 
 def samples_for(stored: StoredModel, options: Options, runtime: Runtime) -> list[Sample]:
-    """The caller's samples, checked; or generated ones that the model runs on, if any can."""
+    """Give the caller's samples, checked; or generated ones that the model runs on, if any can."""
     baseline = Baseline(stored, options, runtime)
     return baseline.given or baseline.run().samples
 

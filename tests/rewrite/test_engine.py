@@ -152,7 +152,7 @@ def test_history_says_which_rules_made_which_node():
       a = Mul(x, k)  b = Neg(a)  y = Relu(b)  z = Sin(x) }"""
     target = Target("trial", "", [[cancel_negations, product_as_negation]])
     history, _ = rewrite(to_ir(read(parse_model(text))), target, Options(), Runtime())
-    assert history.touched == {"y": ("product_as_negation", "cancel_negations")}
+    assert history.phases[0].touched == {"y": ("product_as_negation", "cancel_negations")}
 
 
 def test_clean_up_undoes_a_lowering_at_most_once_while_the_node_stays_illegal():

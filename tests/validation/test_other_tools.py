@@ -8,7 +8,7 @@ import qpasses
 from qpasses.model.stored import read
 from qpasses.testing import parse_model
 from tests.support.networks import changed, encoder, perceptron
-from tools.bench_mutations import effective_mutants, our_check
+from tools.bench_mutations import effective_mutants, our_check, our_rewrite
 from tools.mutants import KINDS, renamed
 
 
@@ -35,6 +35,15 @@ def test_every_planted_bug_is_caught(runtime, rename):
     assert passes(stored)
     assert [(one.kind, one.node) for one in planted if passes(one.model)] == []
     assert {one.kind for one in planted} == set(KINDS) - {"Transpose dropped"}
+
+
+def test_every_planted_bug_is_caught_when_a_rule_makes_it(runtime):
+    stored, rng = read(encoder()), np.random.default_rng(1)
+    real = {"ids": rng.integers(0, 2000, (1, 96)), "attention_mask": np.ones((1, 96), np.int64)}
+    passes = our_rewrite(stored, runtime, "onnxruntime")
+    planted = list(effective_mutants(stored, real, runtime, each=1, seed=0))
+    assert planted and passes(stored)
+    assert [(one.kind, one.node) for one in planted if passes(one.model)] == []
 
 
 def test_a_dropped_transpose_is_caught(judge):

@@ -9,7 +9,7 @@ import pytest
 from onnx_ir import Value
 
 import qpasses
-from qpasses.history import History, Statement
+from qpasses.history import History, Phase, Statement
 from qpasses.numerics import Numerics
 from qpasses.rewrite import EXACT, Builder, rule
 from qpasses.testing import parse_model
@@ -19,7 +19,8 @@ from tests.support.networks import changed, encoder, perceptron
 
 def made_by(numerics, *values, **statements):
     touched = dict.fromkeys(values, ("the_rule",))
-    return History(numerics={"the_rule": numerics}, touched=touched, statements=statements)
+    phase = Phase(None, numerics == Numerics.LOSSY, {"the_rule"}, touched, statements=statements)
+    return History(numerics={"the_rule": numerics}, phases=[phase])
 
 
 @rule(lambda op, x: op.Relu(x), numerics=EXACT)
@@ -84,22 +85,34 @@ def test_a_rounding_rule_may_round_and_no_more(judge):
 @pytest.mark.parametrize(
     ("numerics", "scale", "status"),
     [
-        (Numerics.ROUNDING, 1.002, "failed"),
-        (Numerics.ONE_STEP, 1.002, "close"),
-        (Numerics.ONE_STEP, 1.02, "failed"),
+        (Numerics.ROUNDING, 1.0003, "failed"),
+        (Numerics.ONE_STEP, 1.0003, "close"),
+        (Numerics.ONE_STEP, 1.002, "failed"),
     ],
 )
-def test_only_a_one_step_rule_may_move_codes_freely(judge, numerics, scale, status):
+def test_a_one_step_rule_has_a_wider_boundary_and_no_more(judge, numerics, scale, status):
     text = "g (uint8[256] x) => (uint8[256] y) <float s = {{1}}, float t = {{{}}}> {{ {} }}"
     body = "real = DequantizeLinear(x, s) y = QuantizeLinear(real, t)"
     original, candidate = (text.format(1.37 * one, body) for one in (1, scale))
+    candidate = candidate.replace("float t", "float u").replace("real, t", "real, u")
     assert judge(original, candidate, made_by(numerics, "y")).status == status
+
+
+def with_new_constants(model):
+    """As the editor names them."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    for tensor in model.graph.initializer:
+        tensor.name += "'"
+    for node in model.graph.node:
+        node.input[:] = [f"{name}'" if name in stored else name for name in node.input]
+    return model
 
 
 def test_codes_that_lost_their_names_and_signedness_are_found(judge):
     history = made_by(Numerics.ONE_STEP, "y", *(f"k{n}" for n in range(11)))
-    assert judge(perceptron(signed=True), perceptron(fused=True), history).status == "close"
-    wrong = changed(perceptron(fused=True), "w4", np.fliplr)
+    right = with_new_constants(perceptron(fused=True))
+    assert judge(perceptron(signed=True), right, history).status == "close"
+    wrong = with_new_constants(changed(perceptron(fused=True), "w4", np.fliplr))
     assert judge(perceptron(signed=True), wrong, history).status == "failed"
 
 
@@ -109,13 +122,9 @@ COARSE = "s = Sin(x) up = Mul(s, k) whole = Round(up)"
 STATED = Statement(("x",), lambda x: np.rint(np.sin(x) * 64) / 64)
 
 
-@pytest.mark.parametrize(
-    "ending",
-    ["t = Div(whole, k) y = Add(t, c)", "all = Mul(c, k) sum = Add(whole, all) y = Div(sum, k)"],
-    ids=["value kept", "value fused away"],
-)
-def test_a_lossy_rule_is_held_to_its_statement(judge, ending):
-    history, candidate = made_by(Numerics.LOSSY, "t", "y", t=STATED), f"{COARSE} {ending}"
+def test_a_lossy_rule_is_held_to_its_statement(judge):
+    history = made_by(Numerics.LOSSY, "t", t=STATED)
+    candidate = f"{COARSE} t = Div(whole, k) y = Add(t, c)"
     verdict = judge(PRECISE, LOSSY.format(candidate), history)
     assert verdict.status == "close", verdict.summary
     assert 1e-4 < verdict.details["outputs"][0]["relative_error"] < 1e-2

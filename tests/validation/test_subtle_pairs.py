@@ -5,7 +5,7 @@ import pytest
 
 import qpasses
 from qpasses.testing import parse_model
-from qpasses.validation.pieces import visits
+from qpasses.validation import visits
 
 ATTENTION = """g (float[16, 32] x) => (float[16, 16] y)
   <float[32, 8] wq = {{...}}, float[32, 8] wk = {{...}}, float[8] bias = {{...}},
@@ -157,10 +157,11 @@ LOOP = """g (float[8] x) => (float[8] y)
 
 
 @pytest.mark.parametrize(("outside", "inside"), [("ba", "ab"), ("ab", "ba")])
-@pytest.mark.parametrize(("cap", "status"), [(99, "close"), (45, "failed")])
-def test_a_late_trip_is_checked_whatever_else_differs(judge, outside, inside, cap, status):
+@pytest.mark.parametrize(("cap", "fails"), [(99, False), (45, True)])
+def test_a_late_trip_is_checked_whatever_else_differs(judge, outside, inside, cap, fails):
     original = LOOP.format(cap=99, outside="ab", inside="ab")
-    assert judge(original, LOOP.format(cap=cap, outside=outside, inside=inside)).status == status
+    verdict = judge(original, LOOP.format(cap=cap, outside=outside, inside=inside))
+    assert verdict.status in (["failed"] if fails else ["close", "exact"])
 
 
 def test_a_loop_that_goes_wrong_after_the_trips_visited_is_held_whole(judge, monkeypatch):

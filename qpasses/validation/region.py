@@ -11,36 +11,27 @@ import numpy as np
 import onnx
 
 from qpasses.execution import tensors
-from qpasses.execution.executor import Values, self_contained
+from qpasses.execution.executor import self_contained
 from qpasses.execution.program import Node, Program
-from qpasses.validation import bounds
-from qpasses.validation.pieces.alignment import Alignment
+from qpasses.validation.plan import Piece, Plan
+from qpasses.validation.trace import Trace
 
 
-def save_region(
-    alignment: Alignment, name: str, origin: str, actual: list[Any] | None, folder: Path
-) -> None:
+def save_region(plan: Plan, piece: Piece, trace: Trace, sample: int, folder: Path) -> None:
     """Write original.onnx, candidate.onnx and inputs.npz, which `verify` takes as they are."""
-    piece = alignment.piece([name])
-    region = alignment.reference.region(origin, alignment.origins(piece))
-    ours, theirs = alignment.fetch(
-        alignment.candidate.leaves(piece), [origin, *alignment.original.leaves(region)]
-    )
-    expected = theirs.pop(origin)
-    worst = int(
-        np.argmax(
-            [bounds.distance([a], [b]) for a, b in zip(expected, actual or expected, strict=True)]
-        )
-    )
-    feeds = _sample(theirs | ours, worst)
-    output = onnx.ValueInfoProto(name=origin, type=tensors.type_of([expected[worst]], shaped=True))
-    onnx.save(_model(alignment.original, region, feeds, origin, output), folder / "original.onnx")
-    onnx.save(_model(alignment.candidate, piece, feeds, name, output), folder / "candidate.onnx")
+    original, region, origin = trace.program, plan.region(piece), piece.match.name
+    matches = {name: plan.matches[name] for name in piece.inputs}
+    leaves = original.leaves(region) if region else [origin][: origin not in original.static]
+    theirs = trace.get([origin, *leaves, *(match.name for match in matches.values())])
+    feeds = {name: theirs[name][sample] for name in leaves}
+    feeds |= {
+        name: match.transformed(theirs[match.name])[sample] for name, match in matches.items()
+    }
+    result = onnx.ValueInfoProto(name=origin, type=tensors.type_of([theirs[origin][sample]], True))
+    onnx.save(_model(original, region, feeds, origin, result), folder / "original.onnx")
+    candidate = _model(plan.sides.candidate, piece.nodes, feeds, piece.value, result)
+    onnx.save(candidate, folder / "candidate.onnx")
     _save_arrays(feeds, folder / "inputs.npz")
-
-
-def _sample(values: Values, at: int) -> dict[str, Any]:
-    return {name: arrays[at] for name, arrays in values.items()}
 
 
 def _model(
@@ -52,7 +43,7 @@ def _model(
 ) -> onnx.ModelProto:
     """Both models get every input, so that they have one interface."""
     types = {name: tensors.type_of([value], shaped=True) for name, value in feeds.items()}
-    own = {name: types[name] for name in program.leaves(nodes)}
+    own = {name: types[name] for name in (*program.leaves(nodes), result) if name in types}
     model = self_contained(program.piece(nodes, own, [result]), program)
     graph = model.graph
     taken = {one.name for one in graph.initializer}.union(*(node.output for node in graph.node))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,90 +18,69 @@ from qpasses.samples.declared import Declared
 from qpasses.samples.generator import MAX_ELEMENTS
 from qpasses.samples.roles import usage_of
 from qpasses.samples.values import Draw
+from qpasses.validation.structure import MEASURES
 
-_MEASURES = ("Shape", "Size")
 
+class Trace:
+    """Runs the original as far as it is asked to.
 
-class Reference:
-    """Where a node cannot run, or gives only NaN, numbers are made up for its outputs."""
+    Where a node cannot run, or gives only NaN, numbers are made up for its outputs.
+    """
 
     def __init__(self, executor: Executor, feeds: Values) -> None:
         self.executor, self.program = executor, executor.program
         self.made_up: dict[Node, str] = {}
         """Why, for each such node met so far."""
-        self._feeds = feeds
+        self.feeds = feeds
         self._held: Values = dict(feeds)
         self._done: set[Node] = set()
 
     def __contains__(self, name: str) -> bool:
-        return name in self.program.producers or name in self._feeds
+        return name in self.program.producers or name in self.feeds
 
-    def get(self, names: Collection[str], keep: Collection[str] | None = None) -> Values:
-        """With `keep`, values that neither it nor a node still to run needs are let go."""
-        program, static = self.program, self.program.static
+    def restarted(self, samples: Sequence[int] | None = None) -> Trace:
+        """Give a trace that holds nothing yet, of these samples or of all."""
+        chosen = range(self.executor.count) if samples is None else samples
+        feeds = {name: [values[at] for at in chosen] for name, values in self.feeds.items()}
+        return Trace(replace(self.executor, count=len(chosen)), feeds)
+
+    def get(self, names: Collection[str], keep: Container[str] | None = None) -> Values:
+        """Give these values. With `keep`, let go of all that neither it nor a later node needs."""
+        program, static, names = self.program, self.program.static, dict.fromkeys(names)
+
+        def is_useful(name: str) -> bool:
+            is_kept = name in self._held if keep is None else name in keep
+            return is_kept or name in names or name in self.feeds or self._live(name)
+
         missing = [name for name in names if name not in self._held and name not in static]
         nodes = program.ancestry(missing, lambda name: name in self._held or name in static)
         feeds = {name: self._held[name] for name in program.leaves(nodes)}
         self._done.update(nodes)
-        useful = {*names, *self._feeds, *(self._held if keep is None else keep)}
-        self._held = {
-            name: value for name, value in self._held.items() if name in useful or self._live(name)
-        }
+        self._held = {name: value for name, value in self._held.items() if is_useful(name)}
         if nodes:
-            written = (name for node in nodes for name in node.writes)
-            wanted = [name for name in written if name in useful or self._live(name)]
+            wanted = [name for node in nodes for name in node.writes if is_useful(name)]
             self._held |= self._compute(nodes, feeds, wanted)
         constants = [name for name in names if name in static]
         found = self.executor.run([], {}, constants, self._stand_in) if constants else {}
         return found | {name: self._held[name] for name in names if name not in static}
 
-    def after(self, origins: Collection[str], reach: int) -> list[Node]:
-        """The nodes that follow the latest of these values: the fewest steps away, and the next."""
-        if not origins:
-            return []
-        latest = max(origins, key=self._position)
-        nearest = self._descendants(latest, lambda node, steps: steps)
-        soonest = self._descendants(latest, lambda node, steps: node.position)
-        pairs = itertools.islice(zip(nearest, soonest, strict=True), reach)
-        return list(dict.fromkeys(node for pair in pairs for node in pair))
-
-    def region(self, name: str, origins: Collection[str]) -> list[Node]:
-        """The nodes between these values and that one, with what they derive from constants."""
-        import networkx as nx
-
-        program = self.program
-        earliest = min(map(self._position, origins), default=math.inf)
+    def between(self, origins: Collection[str], name: str) -> list[Node]:
+        """Give the nodes on the way from these values to that one."""
+        earliest = min(map(self.position, origins), default=math.inf)
 
         def is_edge(value: str) -> bool:
-            source = program.producers.get(value)
-            measures = source is not None and source.op in _MEASURES
-            return measures or value in origins or self._position(value) < earliest
+            source = self.program.producers.get(value)
+            measures = source is not None and source.op in MEASURES
+            return measures or value in origins or self.position(value) < earliest
 
-        ancestors = program.ancestry([name], is_edge)
-        flow: nx.DiGraph[Node | str] = nx.DiGraph()
-        flow.add_edges_from(("", origin) for origin in (*origins, name))
-        for node in ancestors:
-            flow.add_edges_from((read, node) for read in node.reads)
-            flow.add_edges_from((node, written) for written in node.writes)
-        between = nx.descendants(flow, "")
-        return [node for node in ancestors if node in between or name in node.writes]
+        reached, region = set(origins), []
+        for node in self.program.ancestry([] if name in origins else [name], is_edge):
+            if name in node.writes or not reached.isdisjoint(node.reads):
+                reached.update(node.writes)
+                region.append(node)
+        return region
 
-    def _descendants(self, name: str, rank: Callable[[Node, int], int]) -> Iterator[Node]:
-        """Lowest rank first, leaving out what is computed from shapes alone."""
-        queue: list[tuple[int, int, int, Node]] = []
-        names, steps, seen = [name], 0, set[Node]()
-        while True:
-            for node in (reader for one in names for reader in self.program.readers.get(one, ())):
-                if node not in seen:
-                    seen.add(node)
-                    heapq.heappush(queue, (rank(node, steps), node.position, steps + 1, node))
-            if not queue:
-                return
-            _, _, steps, node = heapq.heappop(queue)
-            names = [] if node.op in _MEASURES else list(node.writes)
-            yield node
-
-    def _position(self, name: str) -> int:
+    def position(self, name: str) -> int:
         return self.program.producers[name].position if name in self.program.producers else -1
 
     def _live(self, name: str) -> bool:

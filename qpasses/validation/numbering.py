@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import cache
 
 import onnx
 
 from qpasses.execution import tensors
 from qpasses.execution.program import Node, Program, domain_of
+from qpasses.graph.operators import COMMUTATIVE
 
 
 class Numbering:
@@ -21,7 +22,23 @@ class Numbering:
 
     def constants(self, program: Program) -> dict[str, int]:
         used = program.constants.keys() & {*program.readers, *program.outputs}
-        return {name: self._constant(program.constants[name], program) for name in used}
+        sparse = {name: self.of(one.SerializeToString()) for name, one in program.sparse.items()}
+        return sparse | {name: self._constant(program.constants[name], program) for name in used}
+
+    def everything(self, program: Program, aliases: Mapping[str, str | int]) -> dict[str, int]:
+        """Number all of a program's values. An alias gets another's number, or the one given."""
+        numbers = self.constants(program)
+        for name in (*program.leaves(program.nodes), *program.outputs):
+            if name not in program.producers and name not in program.static:
+                numbers[name] = self.of(object())
+        for node in program.nodes:
+            numbers |= self.results(node, program, numbers)
+            for name in filter(aliases.__contains__, node.writes):
+                alias = aliases[name]
+                numbers[name] = (
+                    alias if isinstance(alias, int) else numbers.get(alias, numbers[name])
+                )
+        return numbers
 
     def results(self, node: Node, program: Program, known: dict[str, int]) -> dict[str, int]:
         """The numbers of the node's outputs; none if something it reads has no number."""
@@ -32,6 +49,8 @@ class Numbering:
         operands = [known.get(name) for name in node.inputs]
         while operands and operands[-1] is None:
             operands.pop()
+        if node.op in COMMUTATIVE and not node.proto.domain:
+            operands.sort(key=str)
         captured = tuple((name, known[name]) for name in node.reads) if node.bodies else ()
         # How many outputs there are can change what they hold, as with Split.
         key = self.of((operation(node, program), tuple(operands), captured, len(node.proto.output)))

@@ -1,0 +1,191 @@
+"""Hold one piece to its class."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qpasses.execution import tensors
+from qpasses.execution.executor import Executor, Values
+from qpasses.execution.program import Node
+from qpasses.graph.constants import Array
+from qpasses.history import Statement
+from qpasses.numerics import Numerics
+from qpasses.ops import Trait
+from qpasses.runtime.extras import HALF_PRECISION
+from qpasses.runtime.messages import RunFailure
+from qpasses.validation import sensitivity, tolerances
+from qpasses.validation.difference import Difference, compare, gap
+from qpasses.validation.plan import Piece, Plan
+from qpasses.validation.structure import is_step, mixes_after_rounding, quantizes, writes_codes
+from qpasses.validation.trace import Trace
+
+_MAX_SUMS = 16
+"""In a larger region the sums are not nudged one by one, which takes a session each."""
+
+
+@dataclass(frozen=True)
+class Judge:
+    plan: Plan
+    trace: Trace
+    """Gives the original's values on the samples that the piece ran on."""
+    executor: Executor
+
+    def difference(self, piece: Piece, expected: list[Any], actual: list[Any]) -> Difference:
+        """Compare a piece with its match, and look again at each sample that is beyond rounding."""
+        if fault := _type_fault(expected[0], actual[0]):
+            return Difference.incomparable(fault)
+        rounding = self._rounding(piece, expected[0])
+        # onnxruntime rounds to half precision only where a piece ends, so there no rule is exact.
+        if piece.numerics == Numerics.EXACT and rounding == tolerances.FLOAT32:
+            return compare(expected, actual)
+        return _second_look(expected, actual, rounding, partial(self._is_rounding, piece, rounding))
+
+    def stated_difference(self, piece: Piece, operands: Values, actual: list[Any]) -> Difference:
+        """Compare a lossy piece with its rule's own statement of what it computes."""
+        statement = piece.statement
+        assert statement is not None
+        rows = [[operands[name][at] for name in statement.operands] for at in range(len(actual))]
+        rounding = self._rounding(piece, actual[0])
+
+        def is_rounding(sample: int, wanted: Array, got: Array) -> bool:
+            moved = (
+                [value] * sensitivity.TRIALS
+                if sensitivity.is_whole(value)
+                else sensitivity.nudged(value, tolerances.ROUNDING_NUDGE, relative=True)
+                for value in rows[sample]
+            )
+            trials = [_evaluate(statement, row) for row in zip(*moved, strict=True)]
+            return sensitivity.is_within_response(
+                wanted, got, trials, rounding, _channels(piece.nodes)
+            )
+
+        return _second_look(
+            [_evaluate(statement, row) for row in rows], actual, rounding, is_rounding
+        )
+
+    def _rounding(self, piece: Piece, result: Any) -> float:
+        """Give the tolerance of the piece's coarsest type, among those that the original has."""
+        halves = self.trace.program.outermost.halves
+        stated = set()
+        if halves:
+            nodes = [*piece.nodes, *self.plan.region(piece)]
+            programs = self.executor.program, self.trace.program
+            read = [name for node in nodes for name in node.reads]
+            stated = {
+                one.constants[n].data_type for one in programs for n in read if n in one.constants
+            }
+            stated.update(node.attribute("to") for node in nodes if node.op == "Cast")
+            fed = self.trace.get([self.plan.matches[name].name for name in piece.inputs])
+            arrays = (
+                one for one in (result, *(v[0] for v in fed.values())) if tensors.is_float(one)
+            )
+            stated = stated.union(map(tensors.element_type, arrays)) & halves
+        if any(
+            node.op in HALF_PRECISION.get(self.executor.runtime.name, ()) for node in piece.nodes
+        ):
+            stated.add(tensors.HALVES[0])
+        ulps = (tolerances.HALF_ULPS * tensors.epsilon(tensors.numpy_type(one)) for one in stated)
+        return max(ulps, default=tolerances.FLOAT32)
+
+    def _is_rounding(
+        self, piece: Piece, rounding: float, sample: int, wanted: Array, got: Array
+    ) -> bool:
+        """Tell whether nudging the original's floats moves its result as far as the candidate's."""
+        region, program = self.plan.region(piece), self.trace.program
+        steps = [node for node in region if is_step(node)]
+        depth = max(sensitivity.in_series(region, steps).values(), default=math.inf)
+        is_random = any(node.definition.has(Trait.RANDOM) for node in region)
+        if depth > tolerances.MAX_STEPS_IN_SERIES or is_random:
+            return False
+        feeds = {name: one[sample] for name, one in self.trace.get(program.leaves(region)).items()}
+
+        def trials(widening: float) -> list[Array]:
+            windows = self._windows(piece, region, feeds, widening)
+            run = self.trace.executor
+            found = sensitivity.responses(run, region, feeds, piece.match.name, windows)
+            return [one for one in piece.match.transformed(found) if one.shape == wanted.shape]
+
+        spreads = mixes_after_rounding(region, program)
+        try:
+            if not (narrow := trials(1)):
+                return False
+            if steps and not spreads:
+                beyond = sensitivity.beyond_boundaries(wanted, got, narrow, rounding)
+                if 0 < beyond <= math.ceil(tolerances.TAIL_SHARE * wanted.size):
+                    both = [*narrow, *trials(tolerances.TAIL_FACTOR)]
+                    beyond = sensitivity.beyond_boundaries(wanted, got, both, rounding)
+                # After a step that only handles sizes or masks, a sum may cancel all the same.
+                if not beyond or any(map(quantizes, region)) or not tensors.is_float(wanted):
+                    return not beyond
+        except RunFailure:
+            return False
+        channels = _channels(region) if spreads else None
+        return sensitivity.is_within_response(wanted, got, narrow, rounding, channels)
+
+    def _windows(
+        self, piece: Piece, region: list[Node], inputs: Container[str], widening: float
+    ) -> dict[Node, float]:
+        """Say how near its boundaries the input of each step may lie and round either way."""
+        is_coarse = any(node.op == "QLinearSoftmax" for node in (*region, *piece.nodes))
+        windows = {}
+        for at, node in enumerate(region):
+            is_last = quantizes(node) and not mixes_after_rounding(region[at:], self.trace.program)
+            if not is_step(node):
+                if node.op in ("Add", "Sub") and len(region) <= _MAX_SUMS:
+                    windows[node] = tolerances.SUM_NUDGE
+            elif is_last and is_coarse:
+                windows[node] = tolerances.COARSE_NUDGE
+            elif is_last and piece.numerics >= Numerics.ONE_STEP:
+                windows[node] = widening * tolerances.ONE_STEP_NUDGE
+            elif node.input(0) not in inputs or (node.definition.quantized and writes_codes(node)):
+                windows[node] = widening * tolerances.ROUNDING_NUDGE
+            elif quantizes(node):
+                windows[node] = tolerances.SAME_INPUT_NUDGE
+        return windows
+
+
+def _second_look(
+    expected: list[Any],
+    actual: list[Any],
+    rounding: float,
+    is_rounding: Callable[[int, Array, Array], bool],
+) -> Difference:
+    difference = compare(expected, actual, rounding)
+    if difference.within or difference.fault or not math.isfinite(difference.largest):
+        return difference
+    for sample, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
+        if not compare([wanted], [got], rounding).within and not (
+            isinstance(wanted, np.ndarray)
+            and _is_not_erased(wanted, got)
+            and is_rounding(sample, wanted, got)
+        ):
+            return difference
+    return replace(difference, within=True, bound=difference.error)
+
+
+def _is_not_erased(wanted: Array, got: Array) -> bool:
+    """However touchy the original, zeros do not pass for a tensor of many numbers."""
+    return bool(got.any() or np.count_nonzero(gap(wanted, got)) <= max(wanted.size // 2, 4))
+
+
+def _channels(nodes: Sequence[Node]) -> int:
+    return 1 if any(node.definition.has(Trait.CONVOLUTION) for node in nodes) else -1
+
+
+def _evaluate(statement: Statement, operands: Sequence[Any]) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(statement.compute(*operands))
+
+
+def _type_fault(expected: Any, actual: Any) -> str:
+    if isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray):
+        theirs, ours = tensors.element_type(expected), tensors.element_type(actual)
+        if theirs != ours:
+            return f"has type {ours.name.lower()} instead of {theirs.name.lower()}"
+    return ""
