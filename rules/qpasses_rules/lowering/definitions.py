@@ -43,6 +43,9 @@ def _definition(node: ir.Node) -> ir.Function | None:
     else:
         return None
     proto = onnx.FunctionProto.FromString(body)
+    # ONNX adds a body whenever a later opset would change the meaning of the last one.
+    for imported in proto.opset_import:
+        imported.version = imported.version if imported.domain else opset
     defaults = (stated.default_value for stated in schema.attributes.values())
     proto.ClearField("attribute")
     proto.attribute_proto.extend(default for default in defaults if default.name)

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import operand, operator
+from qpasses.graph.operators import input_at, operand, operator
 from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.rewrite import (
     EXACT,
@@ -20,7 +20,7 @@ from qpasses_rules.qdq.regions import ties
 
 _MOVERS = (
     "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "MaxPool", "Reshape",
-    "Resize", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze",
+    "Pad", "Resize", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
 )  # fmt: skip
 
 
@@ -37,7 +37,7 @@ def float_bias(b: Builder, x: Const) -> Value:
 
 
 @lowering(any_of(*_MOVERS), numerics=EXACT)
-def move_dequantized(b: Builder) -> Value:
+def move_dequantized(b: Builder) -> list[Value]:
     """Put an operator that moves 8-bit codes between a DequantizeLinear and a QuantizeLinear.
 
     Quantizing a dequantized code gives it back. TensorRT takes codes nowhere else, and itself
@@ -57,7 +57,14 @@ def move_dequantized(b: Builder) -> Value:
         b.DequantizeLinear(value, scale, zero_point) if at in ties(b.root)[0].codes else value
         for at, value in enumerate(b.root.inputs)
     ]
-    return b.QuantizeLinear(b.like_root(*inputs), scale, zero_point)
+    if b.root.op_type == "Pad":
+        fill = input_at(b.root, 2) or b.constant(0, operand(b.root).dtype)
+        inputs[2:3] = [b.DequantizeLinear(fill, scale, zero_point)]
+    moved = b.multi(operator(b.root), len(b.root.outputs), *inputs, **b.root.attributes)
+    return [
+        b.QuantizeLinear(real, scale, zero_point) if real.dtype == DataType.FLOAT else real
+        for real in moved
+    ]
 
 
 def _quantizer_beside(node: Node) -> Node | None:

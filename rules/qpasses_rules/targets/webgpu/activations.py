@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from onnx_ir import Value
+from onnx_ir import DataType, Value
 
 from qpasses.graph.clamps import clamp_bounds
 from qpasses.graph.operators import definition, operand, operator, producer
@@ -60,7 +60,7 @@ def drop_activation_quantizer(b: Builder, x: _Codes) -> Value:
     params, real = QuantParams.of(b.root), x.quantized.source
     require(same_params(x.quantized.params, params), "the two have no one constant scale")
     require(not params.block_size, "the activation is quantized in blocks")
-    dtype = known(b.root.outputs[0].dtype, "the output type is unknown")
+    dtype = b.root.outputs[0].dtype or DataType.FLOAT
     low, high = (bound.astype(dtype.numpy()) for bound in _real_range(x, params))
     if low.min() < _MASKED:
         b.state(lambda values: values.astype(dtype.numpy()), real)
