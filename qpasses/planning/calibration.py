@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
 
 import numpy as np
@@ -27,6 +27,7 @@ from qpasses.runtime.messages import Sample
 _LEAST_ROWS, _MOST_ROWS, _MOST_PEAKS = 256, 2048, 64
 _PEAK, _LOW, _HIGH, _COUNT = _EXTRA_ROWS = range(-4, 0)
 """A tap gives its picked rows, and then these."""
+_EARLIER = 2 / 3
 _GOLDEN = (5**0.5 - 1) / 2
 _FLOAT = ir.DataType.FLOAT
 
@@ -57,6 +58,8 @@ def calibrate(
             sizes = sizes or {value: int(results[name]) for value, name in counters.items()}
             for tap, name in outputs.items():
                 tallies[tap].add(results[name], number)
+                if number + 1 == int(_EARLIER * len(samples)):
+                    tallies[tap].earlier = tallies[tap].extremes, tallies[tap].peaks
     return {tap: tally.statistics() for tap, tally in tallies.items() if tally.runs}, sizes
 
 
@@ -69,6 +72,7 @@ class _Tally:
     rows: list[Array] = field(default_factory=list)
     peaks: list[Array] = field(default_factory=list)
     extremes: Array | None = None
+    earlier: tuple[Array | None, Sequence[Array]] = None, ()
     stride: int = 1
     """Rows are kept from every so many samples."""
 
@@ -95,7 +99,12 @@ class _Tally:
         assert self.extremes is not None
         rows, self.rows = np.concatenate(self.rows), []
         low, high = self.extremes
-        return Statistics(rows, np.stack(self.peaks), low, high, self.count / self.runs)
+        whole = Statistics(rows, np.stack(self.peaks), low, high, self.count / self.runs)
+        (extremes, peaks), early = self.earlier, rows[: int(_EARLIER * len(rows))]
+        if extremes is None or not len(early):
+            return whole
+        low, high = extremes
+        return replace(whole, earlier=Statistics(early, np.stack(peaks), low, high, whole.count))
 
 
 class _Tapped:

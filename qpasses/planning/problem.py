@@ -5,8 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
 from qpasses.graph.constants import Array
@@ -41,6 +43,17 @@ class Statistics:
     """The extremes of each channel over every row."""
     count: float
     """The mean number of rows in a run."""
+    earlier: Statistics | None = None
+    """The same for the earlier samples alone, whose rows come first. A fit to these can be tried
+    on the others, to see how it fares on inputs that it has not seen."""
+
+    @cached_property
+    def mean(self) -> Array:
+        return np.asarray(self.rows.mean(0))
+
+    @cached_property
+    def deviation(self) -> Array:
+        return np.asarray(self.rows.std(0))
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,9 @@ def require_samples(count: int, numbers: int = _SMALL_OUTPUT) -> None:
     least = _FEWEST_WITH_SMALL_OUTPUTS if numbers < _SMALL_OUTPUT else _FEWEST
     if count < least:
         raise UsageError(
-            f"{count} samples are too few to calibrate on some and judge on the others; pass at "
-            f"least {least} with --inputs, one to a file, and better {_ADVISED}"
+            f"quantize needs real inputs, to calibrate on some and judge on the others, and has "
+            f"{count or 'none'}; pass at least {least} with --inputs, one to a file, and better "
+            f"{_ADVISED}"
         )
 
 

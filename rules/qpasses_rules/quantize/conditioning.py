@@ -36,11 +36,11 @@ class Conditioner:
         """`weight` has a row for each channel, and need only have some of the columns."""
         if kind == Conditioning.NONE:
             return cls()
-        mean = seen.rows.mean(0)
+        mean = seen.mean
         shift = mean if kind >= Conditioning.CENTERED else None
         center = 0 if shift is None else shift
         reach = floored(np.maximum(seen.high - center, center - seen.low))
-        spread = floored(seen.rows.std(0))
+        spread = floored(seen.deviation)
         strength = floored(np.sqrt(np.square(weight).mean(1)), 0.05)
         if kind == Conditioning.ROTATED:
             # After mixing, noise goes with the product of the two norms, and this minimizes that.

@@ -28,13 +28,15 @@ class Grid:
         return cls(scale, np.uint8(np.rint(-low / scale)))
 
     @classmethod
-    def clipping(cls, rows: Array, low: float, high: float, is_symmetric: bool) -> Grid:
-        """Give up the rarest extremes, where finer steps for the other values are worth more.
+    def covering(cls, rows: int, low: float, high: float, is_symmetric: bool) -> Grid:
+        """Leave room for later inputs, the more the fewer rows these extremes were seen in."""
+        headroom = 1.05 + 2 / rows**0.5
+        return cls.spanning(headroom * low, headroom * high, is_symmetric)
 
-        Later inputs will reach further than those of calibration, the more so the fewer these are.
-        """
-        values, headroom = rows.ravel(), 1.05 + 2 / np.sqrt(len(rows))
-        largest = max(-low, high)
+    @classmethod
+    def clipping(cls, rows: Array, low: float, high: float, is_symmetric: bool) -> Grid:
+        """Give up the rarest extremes, where finer steps for the other values are worth more."""
+        values, largest = rows.ravel(), max(-low, high)
         tail = values[np.abs(values) > largest * _SHRINKS[-1]]
         filled = np.count_nonzero(values)
 
@@ -44,7 +46,7 @@ class Grid:
             return float(filled * float(grid.scale) ** 2 / 12 + _CLIPPING_WEIGHT * clipped)
 
         bound = min(largest * _SHRINKS, key=error)
-        return cls.spanning(headroom * max(low, -bound), headroom * min(high, bound), is_symmetric)
+        return cls.covering(len(rows), max(low, -bound), min(high, bound), is_symmetric)
 
     def codes(self, real: Array) -> Array:
         """Give the codes, as floats."""

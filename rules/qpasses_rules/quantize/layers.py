@@ -45,6 +45,12 @@ def planned(b: Builder, kind: type[_Recipe]) -> _Recipe | None:
     return recipe if isinstance(recipe, kind) else None
 
 
+def name_after_root(b: Builder) -> None:
+    """Name the new nodes after the layer, which a viewer or a profile can then be searched for."""
+    for node in b.nodes:
+        node.name = b.fresh_name(f"{b.root.name}/{node.op_type}")
+
+
 def float_constant(value: Value | None) -> Const | None:
     constant = Const.of(value)
     return constant if constant and constant.dtype == DataType.FLOAT and constant.size else None

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -15,18 +14,17 @@ from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses.planning.problem import Choice, Site, Statistics, Tap
 from qpasses.planning.trials import name_of_result
-from qpasses.rewrite import Array, Const
-from qpasses_rules.quantize.conditioning import Conditioner, rotation_for
+from qpasses.rewrite import Const
+from qpasses_rules.quantize.conditioning import rotation_for
 from qpasses_rules.quantize.costs import Costs
+from qpasses_rules.quantize.fitting import Fit, fitted
 from qpasses_rules.quantize.forms import DYNAMIC, Activation, Conditioning, Form
 from qpasses_rules.quantize.layers import Linear, Lookup
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.recipes import Intake, LookupRecipe, MatMulRecipe
 
 _LEAST_WEIGHTS, _LEAST_TABLE, _LEAST_ROTATION = 1024, 1 << 16, 8
-_TRIED_ROWS, _TRIED_COLUMNS = 192, 96
-_COMPENSATED = 0.5
-"""About what compensation takes off the error of rounded weights. It is too slow to try here."""
+_TRIED_COLUMNS = 96
 _TROUBLE = 1e-3
 """Compensation is free at run time. This cost keeps `quantize` from it where it gains nothing."""
 
@@ -116,16 +114,20 @@ def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None
 
     forms = [form for form in machine.forms if _fits(form, readers, seen)]
     forms = [form for form in forms if cost(form) < cost(None) or not machine.has_float]
-    choices = {}
-    for intake, error in _tried(forms, seen, weight, machine) if seen else _untried(forms):
+
+    def choice(intake: Intake, error: float) -> Choice:
         total = cost(intake.form) + (0 if intake.rows is None else _TROUBLE * cost(None))
-        choices[intake] = Choice(str(intake.form), total, error, _recipes(readers, intake, machine))
-    if not choices:
+        return Choice(str(intake.form), total, error, _recipes(readers, intake, machine))
+
+    if not forms:
         return None
-    probe = choices[min(choices, key=_unlikeness)]
+    fits = list(fitted(forms, seen, weight, machine) if seen else map(Fit.blind, forms))
+    choices = [choice(fit.intake, fit.unseen_error) for fit in fits]
+    likeliest = min(fits, key=lambda fit: _unlikeness(fit.intake))
+    probe = choice(likeliest.intake, likeliest.error)  # It is run on samples that shaped it.
     members = [*readers.layers, *(pair[0] for pair in (*readers.lookups, *readers.twins))]
     names = [member.node.name or "" for member in members]
-    return Site(names, cost(None), [*choices.values()], probe, is_observed=seen is not None)
+    return Site(names, cost(None), choices, probe, is_observed=seen is not None)
 
 
 def table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Site | None:
@@ -135,7 +137,7 @@ def table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Sit
     forms = [Form(Activation.FLOAT)]
     forms += [Form(Activation.FLOAT, bits=4, block=32)] * any(f.bits < 8 for f in machine.forms)
     choices = []
-    for intake, error in _untried(forms):
+    for intake, error, _ in map(Fit.blind, forms):
         recipe = LookupRecipe(MatMulRecipe(intake))
         size = table.size * (intake.form.bits / 8 + 4 / (intake.form.block or table.shape[1]))
         recipes = {name_of_result(lookup.node): recipe for lookup in lookups}
@@ -151,37 +153,6 @@ def _fits(form: Form, readers: Readers, seen: Statistics | None) -> bool:
         is_ranked = rank(readers.tap.value) is not None
         return is_ranked and rotation_for(readers.tap.channels) >= _LEAST_ROTATION
     return form != DYNAMIC
-
-
-def _tried(
-    forms: Sequence[Form], seen: Statistics, weight: Array, machine: Machine
-) -> Iterator[tuple[Intake, float]]:
-    """Fit each form, and measure its error on some rows and columns."""
-    some = seen.rows[:: -(-len(seen.rows) // _TRIED_ROWS)]
-    wanted = some @ weight
-
-    @cache
-    def conditioned(kind: Conditioning) -> tuple[Conditioner, Array, Array]:
-        conditioner = Conditioner.fit(kind, seen, weight)
-        return conditioner, conditioner.activation(seen.rows), conditioner.activation(some)
-
-    for form in forms:
-        conditioner, rows, tried = conditioned(form.conditioning)
-        intake = Intake.fit(form, conditioner, seen, rows, machine)
-        exact = conditioner.weight(weight)
-        codes = intake.codes(exact)
-        got = intake.rounded(tried) @ codes.real() + intake.bias(weight, codes)
-        error = float(np.square(got - wanted, dtype=float).mean())
-        from_weight = ((tried - tried.mean(0)) @ (codes.real() - exact)).var(dtype=float)
-        yield intake, error
-        if len(seen.rows) >= _TRIED_ROWS:
-            yield replace(intake, rows=seen.rows), error - _COMPENSATED * min(from_weight, error)
-
-
-def _untried(forms: Sequence[Form]) -> Iterator[tuple[Intake, float]]:
-    """Without statistics, error goes by the width of the codes, and any code may come."""
-    for form in forms:
-        yield Intake(form), 4.0**-form.bits
 
 
 def _recipes(readers: Readers, intake: Intake, machine: Machine) -> dict[str, object]:

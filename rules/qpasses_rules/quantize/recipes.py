@@ -41,11 +41,14 @@ class Intake:
         cls, form: Form, conditioner: Conditioner, seen: Statistics, rows: Array, machine: Machine
     ) -> Intake:
         """`rows` are some of those that were seen, conditioned."""
-        grid, loads, mean = None, None, seen.rows.mean(0)
+        grid, loads, mean = None, None, seen.mean
         if form.activation == Activation.STATIC:
             ends = np.concatenate([rows, conditioner.extremes(seen)])
             low, high = ends.min(0), ends.max(0)
-            grid = Grid.clipping(rows, float(low.min()), float(high.max()), machine.is_symmetric)
+            span = float(low.min()), float(high.max()), machine.is_symmetric
+            # Only after a rotation are the extremes mere tails. Before it they carry meaning.
+            rotates = conditioner.rotation
+            grid = Grid.clipping(ends, *span) if rotates else Grid.covering(len(rows), *span)
             loads = grid.codes(high), grid.codes(rows.mean(0) + rows.std(0))
         elif form.activation == Activation.PER_TOKEN:
             scaled = rows / _peaks(rows)

@@ -170,7 +170,10 @@ def _coding(value: Value, seen: Statistics, factors: Array | None, machine: Mach
     divisors = np.float32(1) if factors is None else factors
     rows, high = seen.rows / divisors, seen.high / divisors
     span = float((seen.low / divisors).min()), float(high.max())
-    grid, mean = Grid.clipping(rows, *span, machine.is_symmetric), rows.mean(0)
+    grid, mean = (
+        Grid.clipping(np.vstack([rows, seen.peaks / divisors]), *span, machine.is_symmetric),
+        rows.mean(0),
+    )
     loads = (grid.codes(high), grid.codes(mean + rows.std(0))) if machine.saturates else None
     shape = (-1, *[1] * ((rank(value) or 0) - 2))
     return Coding(grid, None if factors is None else factors.reshape(shape), mean, loads)
