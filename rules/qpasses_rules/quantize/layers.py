@@ -14,6 +14,7 @@ from qpasses.graph.clamps import clamp_bounds
 from qpasses.graph.operators import attribute, input_at, operand, operator, producer
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import is_read_once
+from qpasses.ops import MICROSOFT
 from qpasses.planning.problem import PLAN
 from qpasses.planning.trials import name_of_result
 from qpasses.rewrite import Array, Builder, Const, Dequantized
@@ -45,10 +46,16 @@ def planned(b: Builder, kind: type[_Recipe]) -> _Recipe | None:
     return recipe if isinstance(recipe, kind) else None
 
 
-def name_after_root(b: Builder) -> None:
-    """Name the new nodes after the layer, which a viewer or a profile can then be searched for."""
+def name_after(b: Builder, layer: Node) -> None:
+    """Give the layer's name to the new node that does its work, and a share of it to the rest.
+
+    So the report's nodes are found in the result, and a viewer or a profile shows what is whose.
+    """
+    name, kinds = layer.name, (layer.op_type, "MatMul" if layer.op_type == "Gemm" else None)
+    worker = [node for node in b.nodes if node.op_type in kinds or node.domain == MICROSOFT][-1]
     for node in b.nodes:
-        node.name = b.fresh_name(f"{b.root.name}/{node.op_type}")
+        node.name = name if node is worker else b.fresh_name(f"{name}/{node.op_type}")
+    b.root.name = b.nodes[-1].name  # The editor hands the root's name to the last node.
 
 
 def float_constant(value: Value | None) -> Const | None:

@@ -9,7 +9,7 @@ from qpasses.ops import MICROSOFT
 from qpasses.planning.problem import PLAN
 from qpasses.rewrite import LOSSY, Array, Builder, Option, any_of, known, rule
 from qpasses_rules.quantize.forms import Activation
-from qpasses_rules.quantize.layers import UNPLANNED, Linear, Lookup, planned
+from qpasses_rules.quantize.layers import UNPLANNED, Linear, Lookup, name_after, planned
 from qpasses_rules.quantize.recipes import (
     LEAST_PEAK,
     TOKEN_GRID,
@@ -49,9 +49,10 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
     b.state(result, x, *filter(None, [layer.addend]))
     product = _product if recipe.has_contrib or intake.form.block else _product_of_dequantized
     y = product(b, intake.conditioner.build(b, x), intake, codes, bias)
-    if layer.addend is None:
-        return y
-    return b.Add(y, layer.addend if beta == 1 else b.Mul(layer.addend, beta))
+    if layer.addend is not None:
+        y = b.Add(y, layer.addend if beta == 1 else b.Mul(layer.addend, beta))
+    name_after(b, layer.node)
+    return y
 
 
 def _product(b: Builder, x: Value, intake: Intake, codes: Codes, bias: Array | None) -> Value:
@@ -114,7 +115,9 @@ def quantize_table(b: Builder, indices: Value) -> Value:
         else:
             picked = b.Gather(codes.codes.T, indices)
         rows = b.Mul(b.Cast(picked, to=DataType.FLOAT), b.Gather(codes.scales.T, indices))
-    return intake.conditioner.build_original_columns(b, rows)
+    rows = intake.conditioner.build_original_columns(b, rows)
+    name_after(b, lookup.node)
+    return rows
 
 
 def _unpacked_rows(b: Builder, indices: Value, codes: Codes, bits: int) -> Value:

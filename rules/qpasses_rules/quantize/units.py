@@ -34,6 +34,7 @@ from qpasses_rules.quantize.layers import (
     RARE_CARRIERS,
     UNPLANNED,
     Unit,
+    name_after,
     planned,
 )
 from qpasses_rules.quantize.statements import as_function
@@ -119,7 +120,9 @@ def quantize_unit(b: Builder) -> Value:
     y = b.like(unit.node, *operands)
     if unit.last is not unit.node:
         y = b.like(unit.last, y, *unit.last.inputs[1:])
-    return recipe.result.write(b, y) if recipe.result else y
+    y = recipe.result.write(b, y) if recipe.result else y
+    name_after(b, unit.node)
+    return y
 
 
 def _parameters(b: Builder, unit: Unit, recipe: UnitRecipe, real: list[Array]) -> list[Value]:
