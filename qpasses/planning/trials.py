@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import wraps
@@ -117,16 +117,13 @@ def probe(
     if not sites:
         return found
     with Loaded(rewriter.switchable(sites), rewriter.runtime, outputs) as loaded:
-
-        def runs() -> Iterator[None]:
-            for sample in samples:
-                reference = loaded.run({**sample, _SELECTOR: np.array(-1, np.int64)})
-                for number, site in enumerate(sites):
-                    probed = loaded.run({**sample, _SELECTOR: np.array(number, np.int64)})
-                    yield found[site].add(reference, probed)
-
-        for _ in progress.counted(runs(), "weighing layers", len(samples) * len(sites)):
-            pass
+        runs = [(sample, number) for sample in samples for number in range(-1, len(sites))]
+        for sample, number in progress.counted(runs, "weighing layers"):
+            results = loaded.run({**sample, _SELECTOR: np.array(number, np.int64)})
+            if number < 0:
+                reference = results
+            else:
+                found[sites[number]].add(reference, results)
     return found
 
 

@@ -12,7 +12,7 @@ from qpasses.graph.operators import attribute, named_input, operand, operator
 from qpasses.ops import MICROSOFT
 from qpasses.planning.problem import PLAN, Choice, Site
 from qpasses.planning.trials import name_of_result
-from qpasses.rewrite import LOSSY, Array, Builder, any_of, require, rule
+from qpasses.rewrite import LOSSY, Builder, Const, any_of, known, require, rule
 from qpasses.runtime.client import Runtime
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.forms import Activation, Form
@@ -38,17 +38,11 @@ class LevelRecipe:
 @rule(any_of(_BLOCK_MATMUL), numerics=LOSSY, when=PLAN)
 def raise_accuracy_level(b: Builder, x: Value) -> Value:
     """Have MatMulNBits round each block of its activation to int8, as `quantize` has planned."""
-    recipe = planned(b, LevelRecipe)
-    require(recipe and _multiplies_in_float(b.root), UNPLANNED)
-    assert recipe is not None
+    recipe = known(planned(b, LevelRecipe), UNPLANNED)
+    require(_multiplies_in_float(b.root), UNPLANNED)
     intake, in_float = Intake(_form(b.root)), as_function(b.root, recipe.runtime)
-    is_given = [value is not None for value in b.root.inputs[1:]]
-
-    def result(x: Array, *others: Array) -> Array:
-        rest = iter(others)
-        return in_float(intake.rounded(x), *(next(rest) if given else None for given in is_given))
-
-    b.state(result, *filter(None, b.root.inputs))
+    stored = [Const.of(value) for value in b.root.inputs[1:]]
+    b.state(lambda x: in_float(intake.rounded(x), *(c.array if c else None for c in stored)), x)
     return b.like_root(*b.root.inputs, accuracy_level=INT8_ACCURACY)
 
 
@@ -59,7 +53,8 @@ def _multiplies_in_float(node: Node) -> bool:
     zero_points = named_input(node, "zero_points")
     is_plain = not named_input(node, "g_idx") and attribute(node, "bits") in (4, 8)
     is_packed = zero_points is None or zero_points.dtype == DataType.UINT8
-    return is_plain and is_packed and operand(node).dtype == DataType.FLOAT
+    is_stored = all(map(Const.of, filter(None, node.inputs[1:])))
+    return is_plain and is_packed and is_stored and operand(node).dtype == DataType.FLOAT
 
 
 def _form(node: Node) -> Form:

@@ -8,7 +8,7 @@ rotation spreads an outlier over a block of channels, which leaves both operands
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
 
 import numpy as np
 from onnx_ir import Value
@@ -106,7 +106,7 @@ def rotation_for(channels: int) -> int:
 @cache
 def hadamard(size: int) -> Array:
     """Make an orthogonal matrix of equal magnitudes. Its signs break up a run of like channels."""
-    sylvester = reduce(np.kron, [[[1, 1], [1, -1]]] * (size.bit_length() - 1), np.ones((1, 1)))
+    sylvester = (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size))
     signs = np.where(np.arange(size) ** 2 % 67 % 2, -1, 1)
     return np.asarray(signs[:, None] * sylvester / np.sqrt(size), np.float32)
 

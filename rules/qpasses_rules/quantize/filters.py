@@ -34,9 +34,8 @@ class FiltersRecipe:
 @rule(any_of(*CONVOLUTIONS), numerics=LOSSY, when=PLAN)
 def quantize_filters(b: Builder, x: Value) -> Value:
     """Store the weight of a convolution as int8 for each channel, as `quantize` has planned."""
-    recipe = planned(b, FiltersRecipe)
-    weight = known(recipe and float_constant(b.root.inputs[1]), UNPLANNED)
-    assert recipe is not None
+    recipe = known(planned(b, FiltersRecipe), UNPLANNED)
+    weight = known(float_constant(b.root.inputs[1]), UNPLANNED)
     axis, bias = CONVOLUTIONS.index(b.root.op_type), input_at(b.root, 2)
     moved = np.moveaxis(weight.array, axis, -1)
     rounded = per_column(moved.reshape(-1, moved.shape[-1]))

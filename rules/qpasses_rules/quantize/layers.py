@@ -95,7 +95,7 @@ class Linear:
     def weight(self, columns: slice = slice(None)) -> Array:
         matrix = self.stored.tensor.numpy()
         matrix = (matrix.T if self.is_transposed else matrix)[:, columns]
-        return np.multiply(matrix, np.float32(attribute(self.node, "alpha", 1)), order="C")
+        return np.asarray(matrix * np.float32(attribute(self.node, "alpha", 1)), order="C")
 
     @property
     def addend(self) -> Value | None:
@@ -144,7 +144,8 @@ class Unit:
     @classmethod
     def ending_at(cls, last: Node) -> Unit | None:
         first = operand(last).producer() if operator(last) in CLAMPS else last
-        return cls(first, last) if first and cls.starting_at(first) else None
+        unit = cls.starting_at(first) if first else None
+        return unit if unit and unit.last is last else None
 
     @property
     def is_convolution(self) -> bool:

@@ -43,6 +43,11 @@ class Readers:
         return Tap(self.layers[0].x, -1, self.layers[0].shape[0])
 
     @property
+    def nodes(self) -> list[Node]:
+        layers = [*self.layers, *(twin for twin, _ in self.twins)]
+        return [layer.node for layer in layers] + [lookup.node for lookup, _ in self.lookups]
+
+    @property
     def is_folded(self) -> bool:
         """Whether a shift and factors can join the node that makes the activation."""
         source = self.tap.value.producer()
@@ -125,8 +130,7 @@ def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None
     choices = [choice(fit.intake, fit.unseen_error) for fit in fits]
     likeliest = min(fits, key=lambda fit: _unlikeness(fit.intake))
     probe = choice(likeliest.intake, likeliest.error)  # It is run on samples that shaped it.
-    members = [*readers.layers, *(pair[0] for pair in (*readers.lookups, *readers.twins))]
-    names = [member.node.name or "" for member in members]
+    names = [node.name or "" for node in readers.nodes]
     return Site(names, cost(None), choices, probe, is_observed=seen is not None)
 
 

@@ -13,7 +13,7 @@ from qpasses.graph.operators import operand, operator
 from qpasses.graph.sizes import rank, static_size
 from qpasses.planning.problem import PLAN, Choice, Site, Tap
 from qpasses.planning.trials import name_of_result
-from qpasses.rewrite import LOSSY, Builder, Const, Dequantized, require, rule
+from qpasses.rewrite import LOSSY, Builder, Const, Dequantized, known, require, rule
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.layers import UNPLANNED, planned
@@ -32,15 +32,15 @@ class ProductRecipe:
 
     @classmethod
     def parse(cls, plain: Mapping[str, Any]) -> ProductRecipe:
-        return cls(Grid.spanning(*plain["left"]), Grid.spanning(*plain["right"], True))
+        low, high = plain["right"]
+        return cls(Grid.spanning(*plain["left"]), Grid.spanning(low, high, is_symmetric=True))
 
 
 @rule(lambda op, x, y: op.MatMul(x, y), numerics=LOSSY, when=PLAN)
 def quantize_product(b: Builder, x: Value, y: Value) -> Value:
     """Round both operands of a MatMul of activations to int8, as `quantize` has planned."""
-    recipe = planned(b, ProductRecipe)
-    require(recipe and _is_product(b.root), UNPLANNED)
-    assert recipe is not None
+    require(_is_product(b.root), UNPLANNED)
+    recipe = known(planned(b, ProductRecipe), UNPLANNED)
     left, right = recipe.left, recipe.right
     b.state(lambda x, y: left.rounded(x) @ right.rounded(y), x, y)
     x, y = left.quantize(b, x), right.quantize(b, y)

@@ -87,7 +87,8 @@ class Intake:
         if self.mean is None:
             return None
         center = self.conditioner.activation(self.mean)
-        return self.mean @ weight - (center @ codes.real() if center.any() else np.float32(0))
+        kept = center @ codes.real() if center.any() else np.float32(0)
+        return np.asarray(self.mean @ weight - kept)
 
 
 @dataclass
@@ -126,7 +127,7 @@ class LookupRecipe:
 
 
 def _peaks(x: Array) -> Array:
-    return np.maximum(np.abs(x).max(-1, keepdims=True), LEAST_PEAK)
+    return np.asarray(np.abs(x).max(-1, keepdims=True, initial=LEAST_PEAK))
 
 
 @lru_cache(maxsize=1)

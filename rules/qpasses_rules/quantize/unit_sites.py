@@ -132,7 +132,7 @@ class Network:
         carriers = [unit for unit in self._writers.values() if not unit.is_convolution]
         joined.add_edges_from((x, unit.result) for unit in carriers for x in unit.inputs)
         order = {value: number for number, value in enumerate(self.taps)}
-        codings, machine = {}, self._machine
+        codings, machine = dict[Value, Coding](), self._machine
         for component in nx.connected_components(joined):
             region = sorted(component, key=order.__getitem__)
             factors = self._factors(region, seen) if machine.has_float else None

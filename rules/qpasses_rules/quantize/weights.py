@@ -36,7 +36,7 @@ class Codes:
         """Lay the codes out as MatMulNBits takes them: by column, block and byte."""
         depth, count = self.codes.shape
         rows = np.pad(self.codes, [(0, -depth % self.block), (0, 0)])
-        unsigned = rows.view(np.uint8) + np.uint8(2 ** (bits - 1))
+        unsigned: Array = rows.view(np.uint8) + np.uint8(2 ** (bits - 1))
         if bits == 4:
             unsigned = unsigned[::2] | unsigned[1::2] << 4
         return np.ascontiguousarray(unsigned.T).reshape(count, len(self.scales), -1)
@@ -86,7 +86,7 @@ def _rounded(
             codes[start : start + block] = np.rint(exact / scale).clip(lowest, highest)
             continue
         shares = carry[start // _SPAN][first : first + block]
-        part = exact + shares[:, :first] @ errors[:first]
+        part: Array = exact + shares[:, :first] @ errors[:first]
         scales.append(scale := scale_of(part))
         part, steps, own = part / scale, exact / scale, errors[first : first + len(exact)]
         for row, wanted in enumerate(part):

@@ -7,13 +7,13 @@ from qpasses_rules.quantize.planner import MachinePlanner
 RATES = Rates(
     float_product=0.0086,
     int8_product=0.0025,
-    block_product=0.0070,
+    block_product=0.0075,
     float_depthwise=0.03,
     int8_depthwise=0.03,
     weight_byte=0.03,
-    element=0.1,
-    conversion=0.45,
-    node=1000,
+    element=0.12,
+    conversion=0.3,
+    node=300,
 )
 """Measured on an AMD EPYC with AVX-512 VNNI."""
 
