@@ -11,6 +11,8 @@ from onnx import helper
 from qpasses.graph.operators import signature
 from qpasses.ops import lookup
 
+_PADDING = {"auto_pad", "pads"}
+"""A node may have only one of these."""
 _OTHER_VALUES = {
     "approximate": "tanh", "auto_pad": "SAME_LOWER", "dilations": [2, 2], "end": -1,
     "mode": "reflect", "pads": [1, 0, 0, 1], "strides": [2, 1],
@@ -71,6 +73,7 @@ def attribute_variants(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.Model
     for position, node in enumerate(model.graph.node):
         known = signature(node.domain, node.op_type, opset) or lookup(node.domain, node.op_type)
         stated = {attribute.name for attribute in node.attribute}
+        stated.update(_PADDING if stated & _PADDING else ())
         for name, default in known.defaults.items():
             other = _OTHER_VALUES.get(name, _other_number(default))
             if name not in stated and other is not None and (node.op_type, name) not in seen:

@@ -22,7 +22,13 @@ from qpasses.runtime.messages import RunFailure
 from qpasses.validation import sensitivity, tolerances
 from qpasses.validation.difference import Difference, compare, gap
 from qpasses.validation.plan import Piece, Plan
-from qpasses.validation.structure import is_step, mixes_after_rounding, quantizes, writes_codes
+from qpasses.validation.structure import (
+    is_layer,
+    is_step,
+    mixes_after_rounding,
+    quantizes,
+    writes_codes,
+)
 from qpasses.validation.trace import Trace
 
 _MAX_SUMS = 16
@@ -139,6 +145,8 @@ class Judge:
             if not is_step(node):
                 if node.op in ("Add", "Sub") and len(region) <= _MAX_SUMS:
                     windows[node] = tolerances.SUM_NUDGE
+                elif is_layer(node) and node.input(0) not in inputs and len(region) <= _MAX_SUMS:
+                    windows[node] = tolerances.SAME_INPUT_NUDGE
             elif is_last and is_coarse:
                 windows[node] = tolerances.COARSE_NUDGE
             elif is_last and piece.numerics >= Numerics.ONE_STEP:
