@@ -31,7 +31,7 @@ def wrong_rule(original: StoredModel, mutant: StoredModel, numerics: Numerics) -
 
     def build(b: Builder, node: Node, values: dict[str | None, ir.Value]) -> list[ir.Value]:
         def operand(name: str) -> ir.Value | None:
-            if name in edited:
+            if name in edited or (name in wrong.constants and name not in values):
                 return b.constant(tensors.load(wrong.constants[name], wrong.folder))
             if name and name not in values:
                 return build(b, wrong.producers[name], values)[0]

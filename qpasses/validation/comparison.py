@@ -30,6 +30,7 @@ from qpasses.validation.numbering import Numbering
 from qpasses.validation.plan import Match, Plan, Planner, Sides
 from qpasses.validation.recorded import RecordedPlanner
 from qpasses.validation.structure import amplifies_rounding
+from qpasses.validation.tables import every_row
 from qpasses.validation.trace import Trace
 from qpasses.validation.verdict import Status, Verdict
 
@@ -162,6 +163,7 @@ class Comparison:
                 plan = self._check(original, result, planner, some, goes_further)
                 if goes_further and not self.run.failure:
                     self._check_lengths(plan, planner)
+                    _check_tables(plan, planner)
 
     def _differs(self, actual: Values | RunFailure, sample: int) -> bool:
         expected = self.run.outputs
@@ -297,6 +299,12 @@ class Comparison:
             "exact",
             f"with the optimizer off every output has the same bits {on_samples}{pieces}",
         )
+
+
+def _check_tables(plan: Plan, planner: Planner) -> None:
+    for piece, trace in every_row(plan):
+        with contextlib.suppress(Uncheckable):  # The original's side may take only its own shape.
+            Checker(plan, planner, [], goes_live=False).run([piece], trace)
 
 
 def _by_weight(samples: Sequence[Sample]) -> tuple[list[int], list[int]]:

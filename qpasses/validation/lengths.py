@@ -38,7 +38,7 @@ def lengths_to_try(plan: Plan) -> dict[int, list[Piece]]:
         kind = lengths, tuple(node.op for node in (*piece.nodes, *region))
         if lengths and kind not in seen:
             seen.add(kind)
-            most = affordable[region[-1]] if region else 0
+            most = affordable.get(sides.original.producers.get(piece.match.name), _LONGEST)
             for length in sorted(n for n in lengths if n <= most)[-2:]:
                 found[length].append(piece)
     return found
@@ -57,10 +57,10 @@ def _mentions(nodes: Iterable[Node], program: Program, operators: frozenset[str]
                 yield from (abs(number) + _MARGIN for number in array.ravel().tolist())
 
 
-def _affordable(program: Program) -> dict[Node, float]:
+def _affordable(program: Program) -> dict[Node | None, float]:
     """Give for each node the greatest length at which the model may be run that far."""
     longest = math.inf if program.weights < _FEW_WEIGHTS else math.sqrt(_MAX_SCORES)
-    weights, found = 1, {}
+    weights, found = 1, dict[Node | None, float]()
     for node in program.nodes:
         stored = (program.constants[name] for name in node.reads if name in program.constants)
         weights += 0 if node.definition.tables else sum(math.prod(one.dims) for one in stored)

@@ -39,6 +39,7 @@ _LARGE_ELEMENTS = 1 << 17
 _WIDE = 8
 _MAX_THRESHOLD = 1e6
 """Beyond this a constant is a mask, or stands for infinity."""
+_EXP_OVERFLOWS = 89.0
 _POOL = 65_521
 
 
@@ -81,9 +82,12 @@ class Live:
         nodes, leaves = self._prelude(pieces)
         marks = np.array(sorted({mark for piece in pieces for mark in thresholds[piece]}))
         size = sum(np.size(values[name][0]) for name in leaves if name in self._noisy)
-        count = min(max(2, _ENOUGH_ELEMENTS // max(size, 1)), _MAX_SAMPLES)
+        count = min(max(4 if marks.size else 2, _ENOUGH_ELEMENTS // max(size, 1)), _MAX_SAMPLES)
+        # A threshold may lie behind a layer, so one sample is scaled up to carry results past it.
+        reach = min(_spread(values[piece.match.name][0]) for piece in pieces)
+        gain = min(float(np.abs(marks).max(initial=0)) / reach, _MAX_THRESHOLD)
         feeds = {
-            name: [_noise(name, values[name][0], at, marks) for at in range(count)]
+            name: [_noise(name, values[name][0], at, marks, gain) for at in range(count)]
             if name in self._noisy
             else values[name][:1] * count
             for name in leaves
@@ -108,7 +112,8 @@ class Live:
         inner = trace.executor.run(
             region, leaves, [name for node in region for name in node.writes]
         )
-        attends = any("Softmax" in node.op or "Attention" in node.op for node in region)
+        names = " ".join(node.op for node in region)
+        attends = "Attention" in names or ("Softmax" in names and len(region) > 1)
         return [
             at
             for at in range(0, trace.executor.count, 2 if attends else 1)
@@ -166,6 +171,8 @@ class Live:
     def _thresholds(self, piece: Piece) -> Iterator[float]:
         """Give the numbers at which either side of the piece changes its behaviour."""
         sides = (piece.nodes, self._plan.sides.candidate), (self._plan.region(piece), self._program)
+        if {"Exp"} & {node.op for node in piece.nodes} - {node.op for node in sides[1][0]}:
+            yield _EXP_OVERFLOWS
         for nodes, program in sides:
             for node in (
                 node for node in nodes if node.op in (*CLAMPS, *COMPARISONS, "ThresholdedRelu")
@@ -213,7 +220,7 @@ def _is_undefined(value: Any) -> bool:
     return tensors.is_float(value) and not (real(value) < np.inf).all()
 
 
-def _noise(name: str, like: Any, sample: int, thresholds: Array) -> Any:
+def _noise(name: str, like: Any, sample: int, thresholds: Array, gain: float) -> Any:
     """Even samples have the spread of `like`. Odd ones are wide, and lie about the thresholds."""
     is_code = tensors.is_code(like) and not tensors.is_float(like)
     if not is_code and (not tensors.is_float(like) or tensors.is_code(like) or not like.size):
@@ -224,17 +231,25 @@ def _noise(name: str, like: Any, sample: int, thresholds: Array) -> Any:
         dtype = ir.DataType.from_numpy(like.dtype)
         drawn = np.floor(dtype.min + uniform * (dtype.max - dtype.min + 1))
     else:
-        spread = math.sqrt(
-            energy(np.nan_to_num(real(like).flat[:_POOL], posinf=0, neginf=0)) / normal.size
-        )
-        drawn = normal * (spread if 0 < spread < _MAX_THRESHOLD else 1)
-        if sample % 2:
+        drawn = normal * _spread(like)
+        if sample % 4 == 3 and gain > 1:
+            drawn = drawn * gain
+        elif sample % 2:
             drawn = drawn * _WIDE ** (3 * uniform - 2)
             if thresholds.size:
                 near = thresholds[(uniform * _POOL).astype(int) % thresholds.size] * (1 + normal)
                 drawn = np.where(uniform < 0.3, near, drawn)
     with np.errstate(over="ignore"):
         return np.resize(drawn.astype(like.dtype), like.shape)
+
+
+def _spread(value: Any) -> float:
+    """Give the root mean square of a float tensor; 1 if that is 0, a mask's, or not to be had."""
+    if not tensors.is_float(value) or not value.size:
+        return 1.0
+    some = np.nan_to_num(real(value.flat[:_POOL]), posinf=0, neginf=0)
+    spread = math.sqrt(energy(some) / some.size)
+    return spread if 0 < spread < _MAX_THRESHOLD else 1.0
 
 
 @cache

@@ -100,6 +100,13 @@ def tanh_by_sigmoid(b: Builder, x: Value) -> Value:
     return b.Sub(b.Mul(b.Sigmoid(b.Add(x, x)), 2.0), 1.0)
 
 
+@rule(any_of("Softmax"), numerics=ROUNDING)
+def softmax_by_exp(b: Builder, x: Value) -> Value:
+    """Overflows on large scores."""
+    powers = b.Exp(x)
+    return b.Div(powers, b.ReduceSum(powers, axes=[-1]))
+
+
 CLASSIFIER = """(float[1,400] x) => (int64[1] y) {
   h = MatMul(x, w) a = Sigmoid(h) y = ArgMax<axis=1, keepdims=0>(a) }"""
 WRONG = {
@@ -109,6 +116,11 @@ WRONG = {
         clip_as_relu,
         model("(float[n,400] x) => (float[n,300] y) { h = MatMul(x, w) y = Clip(h, low, high) }",
               w=weight(400, 300), low=np.float32(0), high=np.float32(60)),
+    ),
+    "an overflow": (
+        softmax_by_exp,
+        model("(float[n,400] x) => (float[n,300] y) { h = MatMul(x, w) y = Softmax(h) }",
+              w=weight(400, 300)),
     ),
     "a tie": (
         include_equal,
@@ -186,6 +198,23 @@ def test_a_given_sample_that_shows_nothing_is_added_to():
     pair = model(LINEAR, w=W, c=zeros), model(LINEAR, w=-W, c=zeros)
     with pytest.raises(qpasses.MismatchError):
         qpasses.verify(*pair, inputs=[{"x": zeros[None]}])
+
+
+def test_a_table_of_another_type_is_read_in_full():
+    table = np.float16(weight(5000, 32))
+    text = "(int64[n,s] ids) => (float[n,s,32] y) { rows = Gather(t, ids) y = Cast<to=1>(rows) }"
+    original = model(text, t=np.float32(table))
+    qpasses.verify(original, model(text, t=table))
+    table[777] = 0
+    with pytest.raises(qpasses.MismatchError):
+        qpasses.verify(original, model(text, t=table))
+
+
+def test_a_length_that_only_the_candidate_mentions_is_passed():
+    text = "(float[n,s,8] x) => (float[n,t,8] y) { r = Relu(x) y = %s }"
+    cut = model(text % "Slice(r, start, end, axis)", start=[0], end=[512], axis=[1])
+    with pytest.raises(qpasses.MismatchError, match="515"):
+        qpasses.verify(model(text % "Identity(r)"), cut)
 
 
 def test_a_cache_may_be_empty():
