@@ -137,8 +137,8 @@ def conv_transpose(node: ir.Node, symbols: Symbols) -> Fact:
 def reduce(node: ir.Node, symbols: Symbols) -> Fact:
     x, axes, keeps = operand(node), integers(node, "axes"), attribute(node, "keepdims")
     before = dims(x)
-    if axes is not None and not axes and attribute(node, "noop_with_empty_axes"):
-        return Fact(x.dtype, before)
+    if axes is not None and not axes and (noop := attribute(node, "noop_with_empty_axes")):
+        return Fact(x.dtype, before if noop == 1 else None)  # Runtimes disagree on other values.
     if before is None and axes is not None and not axes and not keeps:
         return Fact(x.dtype, ())
     if before is None or axes is None:

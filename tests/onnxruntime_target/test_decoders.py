@@ -1,17 +1,20 @@
 """A whole decoder through the target, at the steps that generation takes."""
 
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import qpasses
-from qpasses.testing import parse_model
+from qpasses.testing import load_cases, parse_model
 from qpasses_rules.targets.onnxruntime.decoders import head
 from tests.support.decoders import VOCABULARY, WIDTH, decoder, step
 from tests.support.deployment import operators, session
 from tests.support.running import outputs_of
+
+CASES = Path(__file__).parents[1] / "cases/targets/onnxruntime/decoders"
 
 STEPS = {
     "a first token": (1, 1, 0),
@@ -113,3 +116,19 @@ def test_a_table_too_large_to_fold_is_dequantized_for_prompts_alone(monkeypatch)
         dequantizes = any(node.op_type == "DequantizeLinear" for node in branch.g.node)
         assert dequantizes == (branch.name == "else_branch")
     assert qpasses.optimize(model, target="onnxruntime", verify=False).report["rules"] == {}
+
+
+@pytest.mark.parametrize("rule", ["fuse_rotary_embedding", "group_queries_by_key_head"])
+@pytest.mark.parametrize("empty", ["n", "s"])
+def test_an_empty_batch_or_length_still_runs(rule, empty):
+    cases = load_cases(CASES / f"{rule}.onnxtxt")
+    model = next(case for case in cases if "[n," in case.graph).model()
+    result = qpasses.optimize(model, target="onnxruntime", verify=False)
+    assert rule in result.report["rules"]
+    feeds = {}
+    for declared in model.graph.input:
+        sizes = declared.type.tensor_type.shape.dim
+        shape = [0 if size.dim_param == empty else size.dim_value or 3 for size in sizes]
+        feeds[declared.name] = np.ones(shape, np.float32)
+    wanted, got = (outputs_of(form, **feeds)["y"] for form in (model, result.to_proto()))
+    assert got.shape == wanted.shape

@@ -47,7 +47,8 @@ class RepeatedHeads(SubPattern):
                 (last_batch, last_heads, last_length, last_size),
             ):
                 return (
-                    spread == (batch, heads, 1, length, size)
+                    heads > 0
+                    and spread == (batch, heads, 1, length, size)
                     and (wide_heads, last_heads) == (heads, heads * group)
                     and wide_size == last_size == size
                     and self._is_kept(batch, wide_batch, last_batch)
@@ -79,9 +80,10 @@ def _grouped_product(
     """Multiply the rows of each group of heads with the one matrix that the group shares."""
     count, groups = (static_size(heads, 1) or 0 for heads in (shared.value, shared.heads))
     require(rank(rows) == 4 and static_size(rows, 1) == count, "the heads may broadcast")
-    grouped = b.Reshape(rows, [0, groups, -1, 0])
+    length = b.Gather(b.Shape(rows), [2])  # A -1 could not stand for it in an empty batch.
+    grouped = b.Reshape(rows, b.Concat([0, groups], b.Mul(length, count // groups), [0], axis=0))
     product = b.MatMul(grouped if factor == 1 else b.Mul(grouped, factor), matrices)
-    return b.Reshape(product, [0, count, -1, 0])
+    return b.Reshape(product, b.Concat([0, count], length, [0], axis=0))
 
 
 def _scores(op: Pattern, queries: Pattern, keys: Pattern) -> Pattern:

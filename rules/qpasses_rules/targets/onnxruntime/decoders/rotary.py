@@ -41,9 +41,11 @@ def fuse_rotary_embedding(
     one_head = _one_head(b, *_tokens(b, x))
     cos, sin = (b.Expand(b.Slice(t, [0], [size // 2], [-1]), one_head) for t in (cos, sin))
     batch, length = _tokens(b, cos)
-    tokens = b.Range(0, b.Squeeze(b.Mul(batch, length), axes=[0]), 1)
-    positions = b.Reshape(tokens, b.Concat(batch, length, axis=0))
-    tables = [b.Reshape(table, [-1, size // 2]) for table in (cos, sin)]
+    sequences, places = (b.Range(0, b.Squeeze(count, axes=[0]), 1) for count in (batch, length))
+    positions = b.Add(b.Mul(b.Unsqueeze(sequences, axes=[1]), length), places)
+    # The kernel wants as many rows as the length, even for an empty batch.
+    spare_rows = b.Concat([0, 0], length, [0], axis=0)
+    tables = [b.Pad(b.Reshape(table, [-1, size // 2]), spare_rows) for table in (cos, sin)]
     x = b.Expand(x, _one_head(b, batch, length))
     return b.op(f"{MICROSOFT}.RotaryEmbedding", x, positions, *tables)
 
