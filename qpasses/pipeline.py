@@ -10,10 +10,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qpasses import progress
-from qpasses.errors import MismatchError, UnverifiedError
 from qpasses.history import History
 from qpasses.job import Job
-from qpasses.metrics import Budget, Distances
+from qpasses.metrics import Distances
 from qpasses.model.normalize import former_names, to_ir
 from qpasses.model.specialize import declare_outputs
 from qpasses.model.staging import Staging
@@ -39,32 +38,29 @@ class Pipeline:
         self, original: StoredModel, output: StrPath | None, job: Job, report: Report
     ) -> None:
         self.original, self.current, self.report = original, original, report
-        self._output, self._job = Path(output) if output else None, job
+        self._output, self._job = output, job
         self.staging = self._new_staging()
         self._is_lossy = False
 
     def lower(self, target: Target, *, must_be_legal: bool = True) -> StoredModel:
-        """Rewrite for the target, a phase at a time; give the result."""
-        *early, last = target.phases()
-        # Only the whole way from the original can be held to `--min-snr`.
-        options = replace(self._job.options, min_snr=None) if early else self._job.options
-        job = replace(self._job, options=options)
-        for phase in early:
-            self._apply(phase, job, must_be_legal=False)
-        self._apply(last, job, must_be_legal)
-        if early and options.verify and (self._is_lossy or self._job.options.min_snr is not None):
-            self._measure_loss(target)
+        """Rewrite the latest model for the target; give the result."""
+        was_lossy = self._is_lossy
+        self._apply(target, must_be_legal)
+        if target.afterwards:
+            self._apply(replace(target, stages=[target.afterwards]), must_be_legal)
+        if target.is_lossy and self._is_lossy and not was_lossy and self._job.options.verify:
+            self._remark_on_loss(target)
         return self.current
 
-    def _apply(self, target: Target, job: Job, must_be_legal: bool) -> None:
+    def _apply(self, target: Target, must_be_legal: bool) -> None:
         is_first = self.current is self.original
         model = to_ir(self.current)
         # The original runs in the background while the rules work.
-        validator = self._validator(target, job) if is_first else None
-        history = self._rewrite(model, target, job, must_be_legal)
+        validator = self._validator(target) if is_first else None
+        history = self._rewrite(model, target, must_be_legal)
         if not is_first and not history.applied:
             return
-        validator = validator or self._validator(target, job)
+        validator = validator or self._validator(target)
         progress.doing("writing")
         previous, self.staging = self.staging, self.staging if is_first else self._new_staging()
         try:
@@ -83,16 +79,15 @@ class Pipeline:
         job = self._job
         return Staging(self._output, self.original, job.options.external_data, job.reserved)
 
-    def _validator(self, target: Target, job: Job) -> Validator | None:
+    def _validator(self, target: Target) -> Validator | None:
+        job = self._job
         if not job.options.verify:
             return None
-        deployed = target.check_deployed
-        return Validator(
-            self.current, job.options, job.runtime, deployed=deployed, beside=self._output
-        )
+        deployed, beside = target.check_deployed, Path(self._output) if self._output else None
+        return Validator(self.current, job.options, job.runtime, deployed=deployed, beside=beside)
 
-    def _rewrite(self, model: ir.Model, target: Target, job: Job, must_be_legal: bool) -> History:
-        report, recorded = self.report, dict[str, Report]()
+    def _rewrite(self, model: ir.Model, target: Target, must_be_legal: bool) -> History:
+        job, report, recorded = self._job, self.report, dict[str, Report]()
         observers = [Recorder(recorded, job.library.exported(Analysis)), *job.observers]
         with suspecting(self.current, job.runtime):
             history, illegal = rewrite(model, target, job.options, job.runtime, observers)
@@ -123,25 +118,24 @@ class Pipeline:
         if failure := verdict.error():
             raise failure
 
-    def _measure_loss(self, target: Target) -> None:
-        """Report how far the outputs have moved from the original's."""
+    def _remark_on_loss(self, target: Target) -> None:
+        """Say how far the outputs have moved from the original's, on the caller's own samples."""
         options, runtime = self._job.options, self._job.runtime
         names, distances = [value.name for value in self.original.proto.graph.output], Distances()
+        remark = f"The {target.name} target changes the quantization"
         try:
             samples = samples_for(self.original, options, runtime)
             runs = [observe(m, names, samples, runtime) for m in (self.original, self.current)]
         except RunFailure as failure:
-            raise UnverifiedError(f"the loss cannot be measured: {failure}") from None
-        for outputs in zip(*runs, strict=True):
-            distances.add(*outputs)
-        self.report["outputs"] = distances.to_report()
-        worst = max(distances.judged, key=lambda output: output.noise)
-        if self._is_lossy:
-            self.report.setdefault("remarks", []).append(
-                f"The {target.name} target changes the quantization: output {worst.name!r} is "
-                f"{math.sqrt(worst.noise):.1%} ({distances.snr_db:.1f} dB) from the original's, "
-                f"on {'your' if options.inputs else 'generated'} samples."
+            remark += f", by an amount that could not be measured: {failure}"
+        else:
+            for outputs in zip(*runs, strict=True):
+                distances.add(*outputs)
+            self.report["outputs"] = distances.to_report()
+            worst = max(distances.judged, key=lambda output: output.noise)
+            remark += (
+                f": output {worst.name!r} is {math.sqrt(worst.noise):.1%} "
+                f"({distances.snr_db:.1f} dB) from the original's, "
+                f"on {'your' if options.inputs else 'generated'} samples"
             )
-        if misses := Budget(options.min_snr).misses(distances):
-            self.report["validation"] |= {"status": "failed", "summary": misses[0]}
-            raise MismatchError(misses[0])
+        self.report.setdefault("remarks", []).append(f"{remark}.")

@@ -1,74 +1,76 @@
-"""Does each quantized model run correctly on OpenVINO, tract and OpenCV, before and after?
+"""Does each quantized model run correctly on OpenVINO, tract, OpenCV and WebGPU, with free sizes?
 
-Every cell is `qpasses verify --runtime` against the original on onnxruntime.
+A cell reads "as given → after `optimize`". As given, a model is run once on its sample, which
+shows only a refusal or an error well above the quantization noise.
 """
 
 from __future__ import annotations
 
 import argparse
+import sys
 import tempfile
-from typing import Any
 
 import qpasses
-from qpasses.model.stored import ModelSource
-from qpasses.options import RUNTIMES
+from qpasses.deployment.probe import Kind, Probe
+from qpasses.errors import UnverifiedError
+from qpasses.model.stored import read
+from qpasses.options import RUNTIMES, Options
+from qpasses.runtime.client import Runtime
+from qpasses.runtime.extras import extra_runtime
 from tools import corpus
 from tools.tables import table
 
 MODELS = (
+    "magika_dyn", "magika_qdq", "ocr_cls_dyn", "ocr_cls_qdq", "ocr_rec_dyn", "ocr_rec_qdq",
     "minilm_dyn", "minilm_qdq", "minilm_q4", "minilm_qattn", "minilm_fused", "resnet_dyn",
-    "resnet_qdq", "resnet_qdq_sym", "resnet_qop", "distilbert_qdq", "whisper_dyn",
+    "resnet_qdq", "resnet_qdq_sym", "resnet_qop", "distilbert_qdq", "whisper_dyn", "piper_dyn",
+    "kokoro_dyn",
 )  # fmt: skip
-REFUSED = "refused"
+_WORDS = {Kind.REFUSED: "refused", Kind.WRONG: "**wrong**", Kind.MISPLACED: "CPU"}
 
 
-def outcome(model: corpus.Model, candidate: ModelSource, runtime: str, **pins: Any) -> str:
-    inputs = [model.inputs_path]
+def as_given(model: corpus.Model, name: str) -> str:
+    stored, sample = read(model.path), model.inputs()
+    with Runtime() as onnxruntime, extra_runtime(name) as runtime:
+        probe = Probe(runtime, onnxruntime, Options())
+        fault = probe.placement_fault(stored, sample) or probe.gross_fault(stored, sample)
+    return _WORDS[fault.kind] if fault else "runs"
+
+
+def optimized(model: corpus.Model, name: str) -> str:
     try:
-        report = qpasses.verify(
-            model.path, candidate, runtime=runtime, inputs=inputs, **pins
-        ).report
-    except qpasses.MismatchError as error:
-        assert error.report is not None
-        outputs = error.report["validation"]["outputs"]
-        return f"**wrong** ({largest_error(outputs)})" if outputs else REFUSED
-    return f"ok ({largest_error(report['validation']['outputs'])})"
-
-
-def largest_error(outputs: list[dict[str, Any]]) -> str:
-    errors = [output["relative_error"] for output in outputs]
-    return "not finite" if None in errors else f"{max(errors):.1%}"
-
-
-def after(model: corpus.Model, runtime: str, **pins: Any) -> str:
-    try:
-        result = qpasses.optimize(model.path, target=runtime, inputs=[model.inputs_path], **pins)
+        report = qpasses.optimize(model.path, target=name, inputs=[model.inputs_path]).report
     except qpasses.QpassesError as error:
+        print(error, file=sys.stderr)
         return f"exit {error.exit_code}"
-    return outcome(model, result.to_proto(), runtime, **pins)
+    print(*report["remarks"], sep="\n", file=sys.stderr)
+    deployment = report["deployment"]
+    if deployment["status"] != "passed":
+        return "not run"
+    return "repaired" if deployment["repairs"] else "right"
 
 
-def cells(model: corpus.Model, runtime: str) -> list[str]:
-    """Shapes are pinned only if the runtime refuses the result with them free."""
-    result = after(model, runtime)
-    if result == REFUSED:
-        shapes = {name: array.shape for name, array in model.inputs().items()}
-        result = f"{after(model, runtime, input_shapes=shapes)}, pinned"
-    return [outcome(model, model.path, runtime), result]
+def cell(model: corpus.Model, name: str) -> str:
+    try:
+        text = f"{as_given(model, name)} → {optimized(model, name)}"
+    except UnverifiedError as error:
+        text = str(error)
+    print(f"{model.name} on {name}: {text}", file=sys.stderr, flush=True)
+    return text
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     corpus.add_arguments(parser)
+    parser.add_argument("--runtime", action="append", choices=RUNTIMES[1:], help="repeatable")
     arguments = parser.parse_args()
-    runtimes = RUNTIMES[1:]
-    header = ["model", *(f"{name} {when}" for name in runtimes for when in ("before", "after"))]
+    runtimes = arguments.runtime or RUNTIMES[1:]
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # For the regions of failures.
         rows = [
-            [model.name, *(cell for runtime in runtimes for cell in cells(model, runtime))]
+            [model.name, *(cell(model, name) for name in runtimes)]
             for model in corpus.models(arguments.names or MODELS, arguments.corpus)
         ]
-    print(table(header, rows))
+    print(table(["model", *runtimes], rows))
 
 
 if __name__ == "__main__":

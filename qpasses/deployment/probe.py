@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import islice
 
-import numpy as np
-import onnx
-
+from qpasses.deployment.noise import relative_error, with_other_rounding
 from qpasses.deployment.placement import misplaced
 from qpasses.errors import UnverifiedError
-from qpasses.execution import copies, tensors
-from qpasses.execution.executor import fed_to
+from qpasses.execution import tensors
 from qpasses.execution.program import Program
-from qpasses.metrics import Distances
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.extras import reason
 from qpasses.runtime.messages import Cause, RunFailure, Sample
-from qpasses.validation.baseline import observe
+from qpasses.samples.given import GivenSamples
+from qpasses.validation.baseline import Baseline, observe
 from qpasses.validation.validator import Validator
 
+_MAX_SAMPLES = 2
+"""Of the caller's, and as many generated ones."""
 _ROUNDING = 1e-4
 """Outputs this close in relative L2 are right, with no look at the pieces."""
 _NOISE_MARGIN, _NOISE_FLOOR = 3.0, 2e-3
-_NUDGE = 2.0**-9
-"""Moving scales and inputs by this share makes the quantizers round anew."""
 
 
 class Kind(Enum):
@@ -46,6 +44,8 @@ class Fault:
     sample: Sample
     values: Sequence[str] = ()
     """The outputs of the nodes at fault, where those are known."""
+    may_be_the_size: bool = False
+    """The runtime loaded the model, and failed only as it ran."""
 
 
 @dataclass(frozen=True)
@@ -56,32 +56,36 @@ class Probe:
     onnxruntime: Runtime
     options: Options
 
-    def fault(
-        self, model: StoredModel, given: Sequence[Sample], generated: Sequence[Sample] = ()
-    ) -> Fault | None:
-        """Give the first fault, as `verify --runtime` would find it. Raises UnverifiedError.
+    @property
+    def is_emulated(self) -> bool:
+        """Tell whether the runtime may be running in software, at a thousandth of its speed."""
+        return self.runtime.name == "webgpu"
 
-        A runtime may refuse a `generated` size that only onnxruntime accepts, if it takes another.
+    def model_fault(self, model: StoredModel) -> Fault | None:
+        """Give the first fault on the caller's samples and on generated ones, of other sizes.
+
+        onnxruntime takes sizes that others refuse, such as an image smaller than a window, so
+        after a refusal larger ones are tried. Raises UnverifiedError if nothing can be compared.
         """
-        samples = [*given, *generated]
+        fault = None
+        for samples in self._sample_sets(model):
+            fault = self.fault(model, samples)
+            if fault is None or not fault.may_be_the_size:
+                break
+        return fault
+
+    def fault(self, model: StoredModel, samples: Sequence[Sample]) -> Fault | None:
+        """Give the first fault, as `verify --runtime` would find it. Raises UnverifiedError."""
         if fault := self.placement_fault(model, samples[0]):
             return fault
-        ran, refusals, error = [], [], 0.0
+        error = 0.0
         with self.runtime.session(model.proto.SerializeToString(), model.folder) as session:
-            for at, sample in enumerate(samples):
-                expected = self._expected(model, sample)
+            for sample, expected in zip(samples, self._expected(model, samples), strict=True):
                 try:
-                    (actual,) = session.run([sample])
+                    error = max(error, relative_error(expected, session.run([sample])[0]))
                 except RunFailure as failure:
-                    refusals.append(self._refused(failure, sample))
-                    if at < len(given) or failure.cause not in (Cause.INPUTS, Cause.ABORT):
-                        return refusals[-1]
-                else:
-                    ran.append(sample)
-                    error = max(error, _error(expected, actual))
-        if not ran:
-            return refusals[0]
-        return None if error <= _ROUNDING else self._fault_in_pieces(model, ran)
+                    return self._refused(failure, sample)
+        return None if error <= _ROUNDING else self._fault_in_pieces(model, samples)
 
     def gross_fault(self, model: StoredModel, sample: Sample) -> Fault | None:
         """Give a refusal, or an error well above the quantization noise. Takes one run."""
@@ -89,10 +93,11 @@ class Probe:
             (actual,) = self.runtime.run(model.proto.SerializeToString(), [sample], model.folder)
         except RunFailure as failure:
             return self._refused(failure, sample)
-        expected = self._expected(model, sample)
-        if (error := _error(expected, actual)) <= _NOISE_FLOOR:
+        (expected,) = self._expected(model, [sample])
+        if (error := relative_error(expected, actual)) <= _NOISE_FLOOR:
             return None
-        noise = _error(expected, self._expected(*_nudged(model, sample)))
+        nudged, nudged_sample = with_other_rounding(model, sample)
+        noise = relative_error(expected, self._expected(nudged, [nudged_sample])[0])
         if error <= _NOISE_FLOOR + _NOISE_MARGIN * noise:
             return None
         size = f"off by {error:.1%}" if math.isfinite(error) else "wrong in shape or not finite"
@@ -109,6 +114,27 @@ class Probe:
         others = f" (as do {len(nodes) - 1} more)" if nodes[1:] else ""
         why = f"runs on the CPU instead of webgpu{others}"
         return Fault(Kind.MISPLACED, why, sample, values) if nodes else None
+
+    def _sample_sets(self, model: StoredModel) -> Iterator[list[Sample]]:
+        baseline = Baseline(model, replace(self.options, inputs=()), self.onnxruntime)
+        program = baseline.written
+        given = list(islice(GivenSamples(self.options.inputs, program), _MAX_SAMPLES))
+        try:
+            run = baseline.run() if not given or free_inputs(program) else None
+        except UnverifiedError:
+            if not given:
+                raise
+            run = None
+        if run and run.failure and (not given or run.failure.cause == Cause.UNSUPPORTED):
+            raise UnverifiedError(f"onnxruntime gives no values to compare with: {run.failure}")
+        runs = baseline.ever_larger(run) if run and not run.failure else ()
+        for generated in (found.samples[:_MAX_SAMPLES] for found in runs) if runs else [[]]:
+            # These runtimes take a default for a constant.
+            samples: list[Sample] = [
+                {name: value for name, value in sample.items() if name not in program.defaults}
+                for sample in (*given, *generated)
+            ]
+            yield [min(samples, key=_size)] if self.is_emulated else samples
 
     def _fault_in_pieces(self, model: StoredModel, samples: Sequence[Sample]) -> Fault | None:
         options = replace(self.options, inputs=samples, min_snr=None)
@@ -130,49 +156,28 @@ class Probe:
 
     def _refused(self, failure: RunFailure, sample: Sample) -> Fault:
         name = self.runtime.name
+        if self.is_emulated and "f16" in str(failure):
+            raise UnverifiedError("the device here has no float16, so only placement was checked")
         why = f"crashes {name}" if failure.cause == Cause.ABORT else f"is refused by {name}"
         details = "" if failure.cause == Cause.ABORT else f": {reason(failure)}"
-        return Fault(Kind.REFUSED, why + details, sample)
+        loaded = failure.cause in (Cause.INPUTS, Cause.ABORT)
+        return Fault(Kind.REFUSED, why + details, sample, may_be_the_size=loaded)
 
-    def _expected(self, model: StoredModel, sample: Sample) -> Sample:
+    def _expected(self, model: StoredModel, samples: Sequence[Sample]) -> Sequence[Sample]:
         outputs = [declared.name for declared in model.proto.graph.output]
-        return observe(model, outputs, [sample], self.onnxruntime)[0]
+        return observe(model, outputs, samples, self.onnxruntime)
 
 
-def _error(expected: Sample, actual: Sample) -> float:
-    """Give the relative L2 error of the worst output."""
-    distances = Distances()
-    distances.add(_as_floats(expected), _as_floats(actual))
-    if any(output.shape_mismatches for output in distances):
-        return math.inf
-    return math.sqrt(max(output.noise for output in distances))
+def free_inputs(program: Program) -> list[str]:
+    """Name the inputs that have a free size."""
+    return [
+        name
+        for name, declared in program.inputs.items()
+        if name not in program.defaults and declared.HasField("tensor_type")
+        if not declared.tensor_type.HasField("shape")
+        or any(size.dim_value <= 0 for size in declared.tensor_type.shape.dim)
+    ]
 
 
-def _as_floats(values: Sample) -> Sample:
-    """Make codes comparable by size. OpenCV gives a scalar one axis."""
-    return {
-        name: np.atleast_1d(value.astype(np.float32) if tensors.is_code(value) else value)
-        if isinstance(value, np.ndarray)
-        else value
-        for name, value in values.items()
-    }
-
-
-def _nudged(model: StoredModel, sample: Sample) -> tuple[StoredModel, Sample]:
-    """Move each scale and float input a little, to see what another rounding does."""
-    program: Program = copies.program_of(model)
-    rng = np.random.default_rng(0)
-
-    def nudged(array: np.ndarray) -> np.ndarray:
-        return np.asarray(array * (1 + _NUDGE * rng.choice([-1, 1], array.shape)), array.dtype)
-
-    scales = (node.input(at) for node in program.nodes for at in node.definition.scale_positions)
-    for name in dict.fromkeys(scales):
-        if (scale := program.array(name)) is not None:
-            tensor = program.constants[name]
-            tensor.CopyFrom(onnx.numpy_helper.from_array(nudged(scale), tensor.name))
-    moved = {
-        name: nudged(value) if tensors.is_float(value) else value
-        for name, value in fed_to(program, sample).items()
-    }
-    return replace(model, proto=program.model), moved
+def _size(sample: Sample) -> int:
+    return sum(map(tensors.size_of, sample.values()))

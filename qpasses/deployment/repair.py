@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import TypeAlias
 
 import onnx_ir as ir
 
 from qpasses import progress
 from qpasses.deployment.localize import Finding, localize
-from qpasses.deployment.probe import Fault, Kind, Probe
+from qpasses.deployment.probe import Fault, Kind, Probe, free_inputs
 from qpasses.deployment.regions import Cutter
 from qpasses.errors import IllegalNodesError, UnverifiedError
 from qpasses.execution import copies
@@ -27,14 +25,10 @@ from qpasses.rewrite.provenance import provenance
 from qpasses.rewrite.steps import Rule, Step
 from qpasses.rewrite.target import Target
 from qpasses.runtime.extras import check_usable, extra_runtime
-from qpasses.runtime.messages import Cause, RunFailure, Sample
-from qpasses.samples.given import GivenSamples
-from qpasses.validation.baseline import observe, samples_for
+from qpasses.runtime.messages import RunFailure
 
 _MAX_ROUNDS = 20
 _MAX_SUSPECTS = 24
-_MAX_SAMPLES = 2
-"""Of the caller's, and as many generated ones."""
 
 
 Apply: TypeAlias = Callable[[Target], StoredModel]
@@ -57,9 +51,11 @@ def prove(model: StoredModel, target: Target, job: Job, report: Report, apply: A
         with extra_runtime(name) as runtime:
             check_usable(runtime)
             _Repairer(target, Probe(runtime, job.runtime, job.options), report).run(model, apply)
-    except UnverifiedError as obstacle:
-        if outcome["repairs"]:
-            raise  # The runtime has shown a fault, and nothing shows that it is gone.
+    except (RunFailure, UnverifiedError) as obstacle:
+        if outcome["status"] == "failed":
+            raise UnverifiedError(
+                f"{name} fails, and no repair can be checked: {obstacle}"
+            ) from None
         remarks.append(f"The result was not run on {name}: {obstacle}.")
         return
     outcome["status"] = "passed"
@@ -76,11 +72,11 @@ class _Repairer:
 
     def run(self, model: StoredModel, apply: Apply) -> None:
         name = self.probe.runtime.name
-        given, generated = self._samples(model)
         for rounds in range(_MAX_ROUNDS + 1):
             progress.doing(f"running on {name}")
-            if (fault := self.probe.fault(model, given, generated)) is None:
+            if (fault := self.probe.model_fault(model)) is None:
                 return
+            self.report["deployment"]["status"] = "failed"
             cutter = Cutter(model, fault.sample, self.probe.onnxruntime)
             finding = localize(cutter, model, fault, self.probe)
             cures = self._cures(finding, model) if finding and rounds < _MAX_ROUNDS else iter(())
@@ -91,32 +87,6 @@ class _Repairer:
                 _entry(nodes[0]) | {"rule": step.name, "fault": str(finding), "nodes": len(nodes)}
             )
             model = apply(self._lowering(step, nodes))
-
-    def _samples(self, model: StoredModel) -> tuple[list[Sample], list[Sample]]:
-        """Give some of the caller's samples, and generated ones, which have other sizes."""
-        options, onnxruntime = self.probe.options, self.probe.onnxruntime
-        program = copies.program_of(model)
-        given = list(islice(GivenSamples(options.inputs, program), _MAX_SAMPLES))
-        generated = []
-        if not given or _free_inputs(program):
-            with contextlib.suppress(UnverifiedError):
-                generated = samples_for(model, replace(options, inputs=()), onnxruntime)
-        # These runtimes take a default for a constant.
-        given, generated = (
-            [{k: v for k, v in sample.items() if k not in program.defaults} for sample in samples]
-            for samples in (given, generated[:_MAX_SAMPLES])
-        )
-        failure = None
-        for extra in (generated, []):
-            try:
-                if given or extra:
-                    observe(model, program.outputs, given + extra, onnxruntime)
-                    return given, extra
-            except RunFailure as error:
-                failure = error
-        if failure and failure.cause != Cause.INPUTS:
-            raise UnverifiedError(f"onnxruntime gives no values to compare with: {failure}")
-        raise UnverifiedError("no generated input suits the model; pass --inputs")
 
     def _cures(self, finding: Finding, whole: StoredModel) -> Iterator[tuple[Step, list[Node]]]:
         """Find the lowerings that make the region right, each with the nodes to apply it to."""
@@ -170,11 +140,10 @@ class _Repairer:
         advice, refusal = self.target.advice, "no other form of it does better"
         if fault.kind == Kind.MISPLACED and finding:
             advice = f"Pass --keep {finding.node.proto.name} to leave it there"
-        elif (free := _free_inputs(program)) and self._is_right_pinned(finding):
+        elif (free := free_inputs(program)) and self._is_right_pinned(finding):
             shapes = {name: ",".join(map(str, fault.sample[name].shape)) for name in free}
             flags = " ".join(f"--input-shape {name}={shape}" for name, shape in shapes.items())
             advice = f"It is right with fixed sizes, so pin the ones you use, as with {flags}"
-        self.report["deployment"]["status"] = "failed"
         if finding:
             entry = _entry(finding.node) | {"reason": finding.fault.reason, "refusal": refusal}
             self.report["blockers"] = [entry]
@@ -197,16 +166,6 @@ def _passes(finding: Finding, form: ir.Model) -> bool:
 
 def _entry(node: Node) -> Report:
     return {"node": node.proto.name or node.writes[0], "op": node.op}
-
-
-def _free_inputs(program: Program) -> list[str]:
-    return [
-        name
-        for name, declared in program.inputs.items()
-        if name not in program.defaults and declared.HasField("tensor_type")
-        if not declared.tensor_type.HasField("shape")
-        or any(size.dim_value <= 0 for size in declared.tensor_type.shape.dim)
-    ]
 
 
 def _may_match(step: Step, node: Node) -> bool:

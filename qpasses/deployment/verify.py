@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from qpasses.deployment.localize import localize
-from qpasses.deployment.probe import Fault, Kind, Probe
+from qpasses.deployment.probe import Probe
 from qpasses.deployment.regions import Cutter
 from qpasses.errors import UnverifiedError
-from qpasses.execution.copies import program_of
 from qpasses.job import Job
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
@@ -37,38 +36,45 @@ def judge_elsewhere(
     with extra_runtime(options.runtime) as runtime:
         check_usable(runtime)
         probe = Probe(runtime, job.runtime, options)
-        if (fault := probe.placement_fault(candidate, {})) and fault.kind == Kind.MISPLACED:
-            return _failure(candidate, fault, probe)
-        with _in_scheme_of_runtime(original, job, report) as reference:
-            validator = Validator(reference, options, job.runtime, candidate_runtime=runtime)
+        if not probe.is_emulated:
+            validator = Validator(original, options, onnxruntime, candidate_runtime=runtime)
             verdict = validator.judge(candidate, None)
-        if verdict.status == "failed" and "failure" not in verdict.details:
-            with contextlib.suppress(RunFailure, UnverifiedError):
-                sample = samples_for(candidate, options, job.runtime)[0]
-                if (fault := probe.gross_fault(candidate, sample)) and (
-                    finding := localize(
-                        Cutter(candidate, sample, job.runtime), candidate, fault, probe
-                    )
-                ):
-                    place = f"the smallest region that shows it ends at {finding.node}"
-                    return verdict.overturned(f"{verdict.summary}; {place}")
-        return verdict
+            is_located = verdict.status != "failed" or "failure" in verdict.details
+            return verdict if is_located else _located(verdict, candidate, probe)
+        # Running every piece there would take too long, so the CPU stands between the two.
+        try:
+            fault = probe.model_fault(candidate)
+        except RunFailure as failure:
+            raise UnverifiedError(f"onnxruntime cannot run the candidate: {failure}") from None
+        if fault:
+            finding = localize(
+                Cutter(candidate, fault.sample, onnxruntime), candidate, fault, probe
+            )
+            what = finding or f"the candidate {fault.reason}"
+            return Verdict("failed", f"{what}; optimize it with --target {runtime.name}")
+    with _in_scheme_of_runtime(original, job, report) as reference:
+        verdict = Validator(reference, options, onnxruntime).judge(candidate, None)
+    summary = f"{verdict.summary}; {runtime.name} runs every layer, and agrees to rounding"
+    return verdict if verdict.error() else replace(verdict, status="close", summary=summary)
 
 
-def _failure(candidate: StoredModel, fault: Fault, probe: Probe) -> Verdict:
-    node = program_of(candidate).producers[fault.values[0]]
-    advice = f"optimize it with --target {probe.runtime.name}"
-    return Verdict("failed", f"{node} {fault.reason}; {advice}", {"on_cpu": list(fault.values)})
+def _located(verdict: Verdict, candidate: StoredModel, probe: Probe) -> Verdict:
+    """Add the place of a refusal, or of a fault that only several pieces together show."""
+    with contextlib.suppress(RunFailure, UnverifiedError):
+        sample = samples_for(candidate, probe.options, probe.onnxruntime)[0]
+        if fault := probe.gross_fault(candidate, sample):
+            cutter = Cutter(candidate, sample, probe.onnxruntime)
+            if finding := localize(cutter, candidate, fault, probe):
+                place = f"the smallest region that shows it ends at {finding.node}"
+                return verdict.overturned(f"{verdict.summary}; {place}")
+    return verdict
 
 
 @contextlib.contextmanager
 def _in_scheme_of_runtime(original: StoredModel, job: Job, report: Report) -> Iterator[StoredModel]:
     """Give the original after the lossy steps without which nothing runs on the runtime."""
-    job = replace(job, options=replace(job.options, target=job.options.runtime))
+    job = replace(job, options=replace(job.options, target=job.options.runtime, min_snr=None))
     target, changes = job.library.select(job.options), dict[str, Any]()
-    if len(target.phases()) == 1:
-        yield original
-        return
     pipeline = Pipeline(original, None, job, changes)
     try:
         lowered = pipeline.lower(target, must_be_legal=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
@@ -56,17 +55,10 @@ class Target:
         stages = (*self.stages, self.afterwards, self.fallbacks)
         return list(dict.fromkeys(step for stage in stages for step in stage))
 
-    def phases(self) -> list[Target]:
-        """Split the target at each lossy stage that follows other steps, and before `afterwards`.
-
-        Each part is validated against the one before, so that no change of scheme hides a fault.
-        """
-        stages = [stage for stage in self.stages if stage]
-        runs = [list(run) for _, run in groupby(stages, _is_lossy)]
-        if not any(_is_lossy(run[0]) for run in runs[1:]):
-            runs = [stages]
-        runs += [[self.afterwards]] if self.afterwards else []
-        return [replace(self, stages=run, afterwards=()) for run in runs]
+    @property
+    def is_lossy(self) -> bool:
+        """Tell whether it changes the quantization whatever the options."""
+        return any(step.numerics == Numerics.LOSSY and step.when is None for step in self.steps)
 
     def keeping(self, is_wanted: Callable[[Step], bool]) -> Target:
         """Give the target with only these of its steps."""
@@ -82,7 +74,3 @@ class Target:
             if reason := objection(node):
                 return reason
         return None
-
-
-def _is_lossy(stage: Sequence[Step]) -> bool:
-    return any(step.numerics == Numerics.LOSSY for step in stage)

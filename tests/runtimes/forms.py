@@ -396,7 +396,56 @@ def arithmetic_by_channel():
         yield Form(f"Div by channel, {call}", "float[n,4,6,4] x", constants, body)
 
 
+def movement_of_codes():
+    constants = (
+        f"{params('a', 'uint8')}, {params('b', 'uint8')}, {params('c', 'int8')}, "
+        "int64[8] p = {0,0,1,0,0,0,1,0}, int64[1] rows = {1}, int64[1] last = {3}, "
+        "float high = {-0.2}"
+    )
+    first = pair("x", "d", "a")
+    for name, body in {
+        "Pad between shared quantizers": "r = Pad(d, p) " + pair("r", "y", "a"),
+        "ReduceSum between shared quantizers": "r = ReduceSum(d, last) " + pair("r", "y", "a"),
+        "ReduceSum along the last axis": "y = ReduceSum(d, last)",
+        "ReduceMean across rows": "y = ReduceMean(d, rows)",
+        "Clip below 0": 'y = Clip(d, "", high)',
+        "Tanh from uint8 to int8": "r = Tanh(d) " + pair("r", "y", "c"),
+    }.items():
+        yield Form(name, "float[n,32,4,4] x", constants, first + body)
+    yield Form("ReduceMean over tokens", BATCH, constants, first + "y = ReduceMean(d, rows)")
+
+
+def other_exporters():
+    numbers = "float k = {0.044715}, float c = {0.7978846}, float one = {1}, float half = {0.5}"
+    yield Form(
+        "GELU with a cube of products", BATCH, numbers,
+        "a = Mul(k, x) b = Mul(x, a) m = Mul(x, b) s = Add(x, m) u = Mul(c, s) t = Tanh(u) "
+        "p = Add(one, t) h = Mul(half, p) y = Mul(x, h)", opset=15,
+    )  # fmt: skip
+    yield Form("Squeeze without axes", "float[4,1,8] x", "", "y = Squeeze(x)", opset=12)
+    yield Form("Pad that crops", MATRIX, "int64[4] p = {-1, 1, 0, -2}", "y = Pad(x, p)")
+    lists = (
+        "int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] back = {-1}, "
+        "int64[1] far = {1000000000}, int64[1] start = {-9223372036854775807}, int32[2] k = {3, 4}"
+    )
+    for name, body in {
+        "Slice to a far end": "y = Slice(x, one, far, zero)",
+        "Slice of every other row": "y = Slice(x, zero, far, zero, two)",
+        "Slice backwards": "y = Slice(x, back, start, zero, back)",
+        "sizes in int32": "s = Shape(x) i = Cast<to=6>(s) r = Slice(i, zero, one) "
+        "j = Concat<axis=0>(r, k) t = Cast<to=7>(j) y = Expand(x, t)",
+    }.items():
+        yield Form(name, "float[n,1,4] x", lists, body)
+    yield Form(
+        "Concat of a free size and a fixed one", "float[1,4,n] x", "int64[1] last = {2}",
+        "m = MaxPool<kernel_shape=[2], strides=[2]>(x) r = ReduceMin(x, last) "
+        "y = Concat<axis=1>(m, r)",
+    )  # fmt: skip
+
+
 FAMILIES = (
+    movement_of_codes,
+    other_exporters,
     arithmetic_by_channel,
     quantizers,
     weights,

@@ -1,6 +1,7 @@
 """TensorRT and MIGraphX cannot run here, so results are held to their documents and validated."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -139,3 +140,45 @@ def test_migraphx_is_told_the_zero_point_that_it_would_take_for_128():
 def test_migraphx_gets_no_dynamic_quantizer_on_a_free_size():
     model = Form("", "float[n,32] x", "", BY_NAME["dynamic pair"].body).model()
     assert "DynamicQuantizeLinear" not in {node.op_type for node in optimized(model, "migraphx")}
+
+
+def test_tensorrt_is_told_the_axis_that_it_would_take_for_0():
+    constants = "int8[32,32] w = {...}, float[32] s = {...}"
+    body = "d = DequantizeLinear(w, s) y = MatMul(x, d)"
+    model = Form("", "float[4,32] x", constants, body).model()
+    (scale,) = (tensor for tensor in model.graph.initializer if tensor.name == "s")
+    scale.CopyFrom(onnx.numpy_helper.from_array(np.linspace(0.1, 0.4, 32, dtype="f"), "s"))
+    (node,) = quantizers(optimized(model, "tensorrt"))
+    assert node.attributes["axis"].value == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "kept"),
+    [
+        (f"{MS}SkipSimplifiedLayerNormalization(x, x, g)", True),
+        (f"{MS}SkipSimplifiedLayerNormalization(x, x, g, g)", False),
+        ("RMSNormalization(x, g)", False),
+        ("Mish(x)", False),
+        ("Attention<q_num_heads=2, kv_num_heads=2>(x, x, x)", False),
+    ],
+)
+def test_migraphx_gets_only_operators_that_it_has_a_parser_for(call, kept):
+    model = Form("", "float[2,4,8] x", "float[8] g = {...}", f"y = {call}", opset=23).model()
+    operators = {node.op_type for node in optimized(model, "migraphx")}
+    assert (call.partition("(")[0].partition("<")[0].removeprefix(MS) in operators) == kept
+    assert "RMSNormalization" not in operators
+
+
+@pytest.mark.parametrize(
+    ("target", "call", "reason"),
+    [
+        ("tensorrt", "MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)", "is dilated"),
+        ("tensorrt", 'Resize<mode="linear", antialias=1>(x, "", s)', "has a mode"),
+        ("migraphx", 'Pad<mode="wrap">(x, p)', "wraps around"),
+        ("migraphx", 'Resize<mode="cubic", exclude_outside=1>(x, "", s)', "excludes outside"),
+    ],
+)
+def test_a_form_that_the_importer_throws_on_is_a_blocker(target, call, reason):
+    constants = "float[4] s = {1, 1, 0.5, 0.5}, int64[8] p = {0, 0, 1, 1, 0, 0, 1, 1}"
+    with pytest.raises(qpasses.IllegalNodesError, match=reason):
+        qpasses.optimize(Form("", IMAGE, constants, f"y = {call}").model(), target=target)

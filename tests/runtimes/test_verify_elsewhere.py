@@ -50,7 +50,7 @@ def test_telemetry_is_off_before_openvino_is_imported_and_only_in_the_child(tmp_
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("OPENVINO_TELEMETRY_OPTOUT", raising=False)
-    with pytest.raises(qpasses.MismatchError, match="opt-out: 1"):
+    with pytest.raises(qpasses.UnverifiedError, match="opt-out: 1"):
         verify("int8 pair", None, "openvino")
     assert "OPENVINO_TELEMETRY_OPTOUT" not in os.environ
     assert "openvino" not in sys.modules

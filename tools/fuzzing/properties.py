@@ -15,7 +15,7 @@ from qpasses.runtime.client import Runtime
 from tools.fuzzing.generator import Example
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fault(Exception):
     kind: str
     detail: str
@@ -33,9 +33,14 @@ def check(example: Example, target: str, runtime: Runtime) -> bytes | None:
         return None
     _check_form(model, onnx.load_from_string(result))
     quick = replace(options, verify=False)
+    goal = Library.installed().target(target)
+    # A repair that the runtime called for is made only where validation is on.
+    result = _optimized(model, quick, runtime) or b"" if goal.runtime else result
     if _optimized(model, quick, runtime) != result:
         raise Fault("not repeatable", "the same model gave other bytes")
-    if _optimized(onnx.load_from_string(result), quick, runtime) != result:
+    again = _optimized(onnx.load_from_string(result), quick, runtime)
+    # Steps that come afterwards are undone and done again, under new names.
+    if _operators(again) != _operators(result) if goal.afterwards else again != result:
         raise Fault("not a fixed point", "a second run changed the result")
     return result
 
@@ -54,6 +59,10 @@ def _optimized(model: onnx.ModelProto, options: Options, runtime: Runtime) -> by
         except Exception as error:
             raise Fault("crash", "".join(format_exception(error)[-3:])) from error
         return path.read_bytes()
+
+
+def _operators(model: bytes | None) -> list[str]:
+    return sorted(node.op_type for node in onnx.load_from_string(model or b"").graph.node)
 
 
 def _check_form(original: onnx.ModelProto, result: onnx.ModelProto) -> None:

@@ -49,7 +49,9 @@ def _definition(node: ir.Node) -> ir.Function | None:
     defaults = (stated.default_value for stated in schema.attributes.values())
     proto.ClearField("attribute")
     proto.attribute_proto.extend(default for default in defaults if default.name)
-    return ir.serde.deserialize_function(proto) if proto.node else None
+    del proto.output[len(node.outputs) :]
+    computed = {name for step in proto.node for name in step.output}
+    return ir.serde.deserialize_function(proto) if computed.issuperset(proto.output) else None
 
 
 def _type_of(value: ir.Value | None) -> onnx.TypeProto:

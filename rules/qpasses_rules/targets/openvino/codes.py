@@ -37,9 +37,9 @@ def reduces_with_shared_zero_point(reduction: Node) -> bool:
 
 
 def sums_across_rows(reduction: Node) -> bool:
-    """Its sums of codes are wrong unless they run along the last axis."""
-    axes, last = integers(reduction, "axes"), (rank(operand(reduction)) or 0) - 1
-    return bool(_activation(reduction) and axes) and {-1, last}.isdisjoint(axes or ())
+    """Its sums of codes are wrong along the middle axis of three, as in pooling over tokens."""
+    is_middle = rank(operand(reduction)) == 3 and integers(reduction, "axes") in ([1], [-2])
+    return is_middle and bool(_activation(reduction))
 
 
 def clips_away_from_zero(clip: Node) -> bool:

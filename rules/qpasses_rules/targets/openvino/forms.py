@@ -29,7 +29,9 @@ def average_by_convolution(b: Builder, x: Value) -> Value:
     kernel = attribute(b.root, "kernel_shape")
     weight = b.constant(np.full((channels, 1, *kernel), 1 / np.prod(kernel)), x.dtype)
     layout = {name: attribute(b.root, name) for name in ("dilations", "pads", "strides")}
-    return b.Conv(x, weight, group=channels, auto_pad=b.root.attributes.get("auto_pad"), **layout)
+    if (auto_pad := attribute(b.root, "auto_pad")) != "NOTSET":
+        layout |= {"auto_pad": auto_pad, "pads": None}
+    return b.Conv(x, weight, group=channels, **layout)
 
 
 @lowering(any_of("MatMulInteger"), numerics=EXACT)

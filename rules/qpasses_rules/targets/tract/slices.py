@@ -40,7 +40,11 @@ def slice_within_free_sizes(b: Builder, x: Value) -> Value:
         if size is not None and step != 1:
             low, high = (0, size) if step > 0 else (-1, b.Sub(size, 1))
             first, stop = _position(b, start, size, 0, high), _position(b, end, size, low, high)
-            x = b.Gather(x, b.Range(first, stop, step), axis=axis)
+            if step > 0:
+                picks = b.Range(first, stop, step)
+            else:  # Its Range does not count down from a free size.
+                picks = b.Sub(first, b.Range(0, b.Sub(first, stop), -step))
+            x = b.Gather(x, picks, axis=axis)
         elif size is not None and _is_far(end):
             x = b.Slice(x, [start], b.Min(b.Unsqueeze(size, axes=[0]), [end]), [axis])
         else:

@@ -85,6 +85,12 @@ def _may_extend_a_cache(attention: Node) -> bool:
     return static_size(operand(attention), 1) is None and input_at(attention, 3) is not None
 
 
+def _squeezes_by_guess(squeeze: Node) -> bool:
+    """It wants axes before opset 13, and from then on takes a free size for more than 1."""
+    is_known = (squeeze.version or 0) >= 13 and not where.has_free_size(operand(squeeze))
+    return omits_axes(squeeze) and not is_known
+
+
 def _omits_heads(rotary: Node) -> bool:
     return rank(operand(rotary)) == 3 and not attribute(rotary, "num_heads")
 
@@ -126,7 +132,7 @@ TRACT = runtime_target(
         objects_to(DEQUANTIZE, _feeds_quantized_softmax, "feeds a softmax that is quantized again"),
         objects_to(DEQUANTIZE, _changes_sign, "is quantized again with the other sign"),
         objects_to("Pad", crops, "has a negative amount"),
-        objects_to("Squeeze", omits_axes, "omits `axes`"),
+        objects_to("Squeeze", _squeezes_by_guess, "omits `axes`"),
         objects_to("Slice", slices.overruns_a_free_size, "may end beyond a free size"),
         objects_to("Slice", slices.strides_a_free_size, "has a stride along a free size"),
         objects_to("Cast", sizes.widens_sizes, "ends arithmetic on sizes in int32"),

@@ -1,0 +1,85 @@
+"""`optimize` asks the runtime, with the legality checks taken away so that it has to."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import qpasses
+from qpasses.rewrite.library import Library
+from qpasses.runtime import extras
+from qpasses.testing import parse_model
+from tests.runtimes.forms import FORMS, Form, pair, params
+from tests.runtimes.test_forms import computes
+
+BY_NAME = {form.name: form for form in FORMS}
+
+
+def unchecked(name):
+    """The target, as if none of its runtime's faults had been found yet."""
+    target = Library.installed().target(name)
+    return replace(target, name="unchecked", objections=[])
+
+
+def optimized(form, runtime):
+    options = {"target": "unchecked", "rules": [unchecked(runtime)], "inputs": [form.sample()]}
+    return qpasses.optimize(form.model(), **options)
+
+
+def test_wrong_values_are_traced_to_their_node_in_each_layer_and_nothing_else_changes():
+    constants = (
+        ", ".join(params(name, "uint8") for name in "abcd") + ", int64[8] p = {0,1,0,0,0,1,0,0}"
+    )
+    body = (
+        f"{pair('x', 'd', 'a')} p1 = Pad(d, p) {pair('p1', 'e', 'b')} t = Tanh(e) "
+        f"{pair('t', 'f', 'c')} p2 = Pad(f, p) {pair('p2', 'y', 'd')}"
+    )
+    form = Form("two pads", "float[n,6,4,1] x", constants, body)
+    assert not computes("openvino", form.model(), form)
+    result = optimized(form, "openvino")
+    (repair,) = result.report["deployment"]["repairs"]
+    assert (repair["op"], repair["nodes"]) == ("Pad", 2)
+    assert result.report["after"]["ops"]["QuantizeLinear"] == 4
+    assert computes("openvino", result.to_proto(), form)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "name", "fault"),
+    [
+        ("tract", "QGemm, uint8 x int8", "is refused by tract"),
+        ("opencv", "GELU with a cube of products", "crashes opencv"),
+    ],
+)
+def test_a_refusal_or_a_crash_is_repaired(runtime, name, fault):
+    result = optimized(BY_NAME[name], runtime)
+    assert result.report["deployment"]["status"] == "passed"
+    assert fault in result.report["deployment"]["repairs"][0]["fault"]
+    assert computes(runtime, result.to_proto(), BY_NAME[name])
+
+
+def test_what_no_form_cures_names_the_node_the_reason_and_the_sizes_to_pin():
+    form = Form("", "float[n,4] x", "float[4,1] w = {...}", "m = MatMul(x, w) y = Squeeze(m)", 12)
+    expected = r"\(Squeeze\) is refused by tract: .*expected attribute 'axes'.*--input-shape x=2,4"
+    with pytest.raises(qpasses.IllegalNodesError, match=expected) as raised:
+        optimized(form, "tract")
+    assert [blocker["op"] for blocker in raised.value.report["blockers"]] == ["Squeeze"]
+    pinned = qpasses.optimize(form.model(), target="tract", input_shapes={"x": [2, 4]})
+    assert pinned.report["deployment"]["status"] == "passed"
+
+
+def test_an_absent_runtime_is_said_not_to_have_run(monkeypatch):
+    monkeypatch.setattr(extras, "find_spec", lambda module: None)
+    report = qpasses.optimize(BY_NAME["int8 pair"].model(), target="tract").report
+    assert report["deployment"]["status"] == "not run"
+    (remark,) = report["remarks"]
+    assert "not run on tract" in remark
+    assert "pip install tract" in remark
+
+
+def test_tract_gets_a_name_for_each_free_size():
+    model = parse_model("g (float[?,4] x) => (float[?,4] y) { y = Relu(x) }")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
+    result = qpasses.optimize(model, target="tract", inputs=[{"x": np.ones((3, 4), "f")}])
+    assert result.report["deployment"]["status"] == "passed"
+    assert "float[size_0,4] x" in onnx.printer.to_text(result.to_proto().graph)
