@@ -127,7 +127,8 @@ class _Run:
         prepared = self._prepared()
         rewriter = Rewriter(prepared, self._planner.rules, self._options, self._job.runtime)
         problem = self._problem(prepared)
-        few = sampling.for_probing(self._samples, self._numbers, self._program)
+        work = len(problem.sites) * problem.cost({})
+        few = sampling.for_probing(self._samples, self._numbers, work, self._program)
         probed = probe(rewriter, problem.sites, few, self._judged, self._logits)
         search = Search(
             Selector(problem, harms_of(problem, probed, self._budget)),

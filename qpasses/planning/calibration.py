@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qpasses import progress
 from qpasses.graph.constants import Array
 from qpasses.graph.names import Names
-from qpasses.graph.sizes import rank, static_size
+from qpasses.graph.sizes import dims, rank, static_size
 from qpasses.graph.structure import defined_in, graphs, subgraphs, walk
 from qpasses.inference.engine import Inference
 from qpasses.model.normalize import to_ir
@@ -48,19 +48,27 @@ def calibrate(
     picked = ceil(kept / len(samples))
     tapped = _Tapped(to_ir(stored), picked)
     outputs = {tap: name for tap in taps if (name := tapped.summary(tap))}
-    counters = {value: tapped.size(value) for value in measured}
+    # A node that asks for a size stands in the way of fusions, so one speaks for each shape.
+    shapes = {value: _shape_or_self(value) for value in measured}
+    speakers = {shape: value for value, shape in reversed(shapes.items())}
+    counters = {shape: tapped.size(value) for shape, value in speakers.items()}
     tallies, sizes = {tap: _Tally(picked, kept) for tap in outputs}, dict[ir.Value, int]()
     with Loaded(tapped.stored(), runtime, [*outputs.values(), *counters.values()]) as loaded:
         for number, sample in enumerate(progress.counted(samples, "calibrating")):
             # Multiples of the golden ratio spread evenly, and fall in step with no image's width.
             places = (np.arange(picked) + number * picked) * _GOLDEN % 1
             results = loaded.run({**sample, tapped.places.name or "": places})
-            sizes = sizes or {value: int(results[name]) for value, name in counters.items()}
+            sizes = sizes or {value: int(results[counters[shapes[value]]]) for value in measured}
             for tap, name in outputs.items():
                 tallies[tap].add(results[name], number)
                 if number + 1 == int(_EARLIER * len(samples)):
                     tallies[tap].earlier = tallies[tap].extremes, tallies[tap].peaks
     return {tap: tally.statistics() for tap, tally in tallies.items() if tally.runs}, sizes
+
+
+def _shape_or_self(value: ir.Value) -> Hashable:
+    shape = dims(value)
+    return value if shape is None else tuple(map(str, shape))
 
 
 @dataclass
@@ -107,6 +115,13 @@ class _Tally:
         return replace(whole, earlier=Statistics(early, np.stack(peaks), low, high, whole.count))
 
 
+class _NoInference(Inference):
+    """The copy has no facts to infer from, and its new nodes need none."""
+
+    def infer(self, node: ir.Node) -> bool:
+        return False
+
+
 class _Tapped:
     """A copy of the model, which gains an output for each thing that is asked of it."""
 
@@ -125,7 +140,8 @@ class _Tapped:
 
     def size(self, value: ir.Value) -> str:
         b = self._builder()
-        return self._output(b, b.Size(self._values[value.name]), self._model.graph).name or ""
+        size = b.Size(self._values[value.name])
+        return self._output(b, size, self._model.graph, ir.DataType.INT64).name or ""
 
     def summary(self, tap: Tap) -> str | None:
         """Name the output that sums the tap up. None if it is where no value can leave."""
@@ -158,14 +174,16 @@ class _Tapped:
         return self._output(b, b.Reshape(owner.outputs[-1], [-1, channels]), owner.graph)
 
     def _builder(self) -> Builder:
-        return Builder(self._model.graph[0], self._model, self._names, Inference(), Options())
+        return Builder(self._model.graph[0], self._model, self._names, _NoInference(), Options())
 
-    def _output(self, b: Builder, value: ir.Value, graph: ir.Graph) -> ir.Value:
+    def _output(
+        self, b: Builder, value: ir.Value, graph: ir.Graph, dtype: ir.DataType = _FLOAT
+    ) -> ir.Value:
         for constant in b.constants:
             graph.register_initializer(constant)
         graph.extend(b.nodes)
         graph.outputs.append(value)
-        value.shape, value.dtype = None, value.dtype or _FLOAT
+        value.dtype = dtype
         return value
 
 

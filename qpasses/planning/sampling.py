@@ -18,6 +18,7 @@ _SMALL_OUTPUT = 256
 """Numbers in a sample. So few say little about the error, and so more samples are run."""
 _MOST_HELD_OUT = 64
 _PROBED_NUMBERS, _MOST_PROBED, _PROBED_TOKENS = 2000, 6, 48
+_PROBING_TIME = 1.5e9
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,16 @@ def split(samples: Sequence[Sample], numbers: int) -> tuple[Subset, Subset]:
     return Subset(samples, range(count - held)), Subset(samples, range(count - held, count))
 
 
-def for_probing(samples: Sequence[Sample], numbers: int, program: Program) -> list[Sample]:
-    """Pick the few samples that are run once for each site. A text is cut short."""
-    count = min(ceil(_PROBED_NUMBERS / max(numbers, 1)), _MOST_PROBED, len(samples))
+def for_probing(
+    samples: Sequence[Sample], numbers: int, work: float, program: Program
+) -> list[Sample]:
+    """Pick the few samples that are run once for each site. A text is cut short.
+
+    Small outputs need more of them. So does any model, as far as `work` allows: the estimated
+    nanoseconds that one sample takes.
+    """
+    wanted = max(ceil(_PROBED_NUMBERS / max(numbers, 1)), int(_PROBING_TIME / (work + 1)))
+    count = min(wanted, _MOST_PROBED, len(samples))
     picked = [samples[(2 * k + 1) * len(samples) // (2 * count)] for k in range(count)]
     return [_shortened(sample, program) for sample in picked]
 

@@ -165,3 +165,19 @@ def test_a_partly_quantized_model_gets_its_accuracy_level_and_the_rest():
     result = qpasses.quantize(model, inputs=networks.tokens(8))
     assert forms(result).keys() == {"blocks", "plain"}
     assert snr(model, result, networks.tokens(4, seed=1)) > 25
+
+
+def test_an_lstm_runs_in_integers():
+    model = with_weights(
+        f"""g (float[steps, 1, {WIDTH}] x) => (float[steps, 1, 1, {WIDTH}] y) {{
+          [cells] y = LSTM<hidden_size = {WIDTH}>(x, w, r)
+        }}""",
+        **{
+            name: np.random.default_rng(ord(name)).normal(0, 0.1, (1, 4 * WIDTH, WIDTH))
+            for name in "wr"
+        },
+    )
+    samples = gaussian(8, x=(20, 1, WIDTH))
+    result = qpasses.quantize(model, inputs=samples[:6])
+    assert forms(result) == {"cells": "dynamic int8"}
+    assert snr(model, result, samples[6:]) > 30

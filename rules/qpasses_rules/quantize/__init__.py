@@ -13,11 +13,13 @@ from qpasses_rules.quantize.accuracy_levels import raise_accuracy_level
 from qpasses_rules.quantize.filters import quantize_filters
 from qpasses_rules.quantize.matmuls import quantize_matmul, quantize_table
 from qpasses_rules.quantize.products import quantize_product
+from qpasses_rules.quantize.recurrent import quantize_lstm
 from qpasses_rules.quantize.units import cancel_equalization, quantize_unit
 
 __all__ = [
     "cancel_equalization",
     "quantize_filters",
+    "quantize_lstm",
     "quantize_matmul",
     "quantize_product",
     "quantize_table",

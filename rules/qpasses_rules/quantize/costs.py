@@ -18,6 +18,7 @@ _TOKENS = 64
 """A decoder is taken to read its prompt, and then to write this many tokens."""
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 _PASSES = {"Softmax": 4, "LayerNormalization": 3, "Erf": 4, "Gelu": 4, "Sigmoid": 3, "Tanh": 3}
+_ONE_ROW_SLOWDOWN = 4
 _PER_TOKEN_PASSES, _PER_TOKEN_NODES = 3, 7
 
 
@@ -67,6 +68,11 @@ class Costs:
             return self.product(rows, depth * taps, columns, STATIC[0] if in_codes else None)
         rate = self.rates.int8_depthwise if in_codes else self.rates.float_depthwise
         return rows * columns * taps * rate + self.rates.node
+
+    def step(self, depth: int, columns: int, in_codes: bool) -> float:
+        """Give the cost of one row through a weight that stays in the cache, as in a recurrence."""
+        in_float = depth * columns * self.rates.float_product * _ONE_ROW_SLOWDOWN
+        return in_float / 2 + 3 * self.rates.node if in_codes else in_float
 
     def of_others(self, graph: Graph, counted: Collection[str | None]) -> float:
         """Roughly cost the nodes that no form changes. That only scales the estimated gain."""

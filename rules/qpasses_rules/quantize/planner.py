@@ -12,7 +12,7 @@ from qpasses.graph.structure import walk
 from qpasses.options import Options
 from qpasses.planning.problem import Choice, Observations, Planner, Problem, Site, Tap, recipes_of
 from qpasses.rewrite import Rule
-from qpasses_rules.quantize import matmul_sites, products
+from qpasses_rules.quantize import matmul_sites, products, recurrent
 from qpasses_rules.quantize.accuracy_levels import level_sites, raise_accuracy_level
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.filters import filter_sites, quantize_filters
@@ -37,6 +37,7 @@ class MachinePlanner(Planner):
         quantize_unit,
         quantize_filters,
         products.quantize_product,
+        recurrent.quantize_lstm,
         raise_accuracy_level,
     )
 
@@ -46,6 +47,8 @@ class MachinePlanner(Planner):
         if machine.has_int8_activations:
             taps += Network(nodes, machine).taps.values()
             taps += (tap for pair in products.find(nodes).values() for tap in pair)
+        if machine.has_contrib:
+            taps += recurrent.find(nodes).values()
         return list(dict.fromkeys(taps))
 
     def problem(self, model: Model, options: Options, seen: Observations) -> Problem:
@@ -78,6 +81,7 @@ def _unlinked_sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> It
         yield products.product_site(node, taps, machine, costs)
     if machine.has_contrib:
         yield from level_sites(nodes, costs)
+        yield from (recurrent.lstm_site(*layer, costs) for layer in recurrent.find(nodes).items())
     if not machine.has_int8_activations:
         yield from filter_sites(nodes, costs)
 

@@ -24,6 +24,8 @@ from qpasses_rules.quantize.units import Coding, UnitRecipe
 _FORM = "static int8"
 _CHANNEL_GROUP, _NARROW = 4, 16
 """onnxruntime's quick kernel takes input channels in fours, and its matmul wants deep ones."""
+_UNFOLDING = 10
+"""The nodes that turn a convolution with a float result into a matmul."""
 _FLOAT_RESULT_ERROR = 0.7
 """The share of a unit's error that does not come from rounding its result."""
 
@@ -108,7 +110,8 @@ class Network:
             recipe = UnitRecipe(inputs, result, runtime, padding)
             choices.append(Choice(_FORM, cost, 1, {name: recipe}, is_linked=True))
         if not machine.has_contrib or (groups == 1 and depth >= _NARROW):
-            cost += costs.rates.conversion * (read + 2 * written)
+            cost += costs.rates.conversion * (read + 3 * written) + _UNFOLDING * costs.rates.node
+            cost += costs.rates.element * count * depth * taps * (taps > 1) / 4
             recipes = {name: UnitRecipe(inputs, None, runtime)}
             choices.append(Choice(f"{_FORM}, float result", cost, _FLOAT_RESULT_ERROR, recipes))
         return Site(names, in_float, choices, choices[0]) if choices else None
