@@ -11,7 +11,7 @@ import qpasses
 from qpasses.testing import load_cases, parse_model
 from qpasses_rules.targets.onnxruntime.decoders import head
 from tests.support.decoders import VOCABULARY, WIDTH, decoder, step
-from tests.support.deployment import operators, session
+from tests.support.deployment import deployed_operators, operators, session
 from tests.support.running import outputs_of
 
 CASES = Path(__file__).parents[1] / "cases/targets/onnxruntime/decoders"
@@ -132,3 +132,12 @@ def test_an_empty_batch_or_length_still_runs(rule, empty):
         feeds[declared.name] = np.ones(shape, np.float32)
     wanted, got = (outputs_of(form, **feeds)["y"] for form in (model, result.to_proto()))
     assert got.shape == wanted.shape
+
+
+def test_a_scaled_embedding_does_not_leave_the_head_to_a_lossy_kernel():
+    scaled = "real = DequantizeLinear(rows, scale, zero) embedded = Mul(real, gain)"
+    text = HEAD.replace("embedded = DequantizeLinear(rows, scale, zero)", scaled)
+    model = parse_model(text.replace("float scale", "float gain = {8}, float scale"))
+    result = qpasses.optimize(model, target="onnxruntime", verify=False)
+    assert "factor_into_dequantize" in result.report["rules"]
+    assert "MatMulNBits" not in deployed_operators(result.to_proto())

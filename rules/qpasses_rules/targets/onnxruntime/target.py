@@ -36,7 +36,8 @@ ONNXRUNTIME = Target(
     "onnxruntime",
     "fastest on onnxruntime's CPU provider",
     stages=[
-        (*CLEAN_UP, *LOWERINGS),
+        # A tied head goes first, while its scale still shows whether onnxruntime would fuse it.
+        (*CLEAN_UP, *LOWERINGS, *steps_in(head)),
         (
             *steps_in(pairs, embeddings, movement, clamps),
             scales.batch_norm_into_quantized_layer,
@@ -51,7 +52,7 @@ ONNXRUNTIME = Target(
             *steps_in(unfused),
             scales.factor_into_dequantize,
             *steps_in(projections, convolutions, layout),
-            *steps_in(head, groups, rotary, masks, merging),
+            *steps_in(groups, rotary, masks, merging),
             *steps_in(attention, normalization, activations, residuals),
             *CLEAN_UP,
         ),
