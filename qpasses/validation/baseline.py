@@ -39,6 +39,8 @@ class Run:
     """The exact copy of the original."""
     samples: list[Sample]
     outputs: Values | RunFailure
+    edges: Sequence[Sample] = ()
+    """More that it runs on, at unusual sizes. Only the pieces are compared on these."""
     noise: Noise | None = None
     """For the one sample on which the two models are also run as deployed."""
 
@@ -93,9 +95,10 @@ class Baseline:
                 if not given:
                     raise
                 found = []
+            edges = []
             if found and found[0].rank:
-                edges = map(attempt, self.generator.edges([one.sample for one in found]))
-                found += (outcome for outcome in edges if outcome.rank > 1)
+                tried = map(attempt, self.generator.edges([one.sample for one in found]))
+                edges = [outcome.sample for outcome in tried if outcome.rank > 1]
             elif given:
                 found = []
             run = self._joined(program, found + given)
@@ -109,7 +112,7 @@ class Baseline:
         )
         exact = {name: [values[at]] for name, values in run.outputs.items()}
         noise = Noise(self.written, [run.samples[at]], exact, self.runtime)
-        return replace(run, noise=noise)
+        return replace(run, edges=edges, noise=noise)
 
     def ever_larger(self, run: Run) -> Iterator[Run]:
         """Give the plain samples of a run with the given ones; then the same at larger sizes."""

@@ -66,11 +66,15 @@ class Comparison:
             status, summary = "failed", wording.mismatch(mismatch.finding, region)
         if status == "failed" and self.history is None:
             summary += wording.coarser(self.baseline.written, self.written)
-        self._details["samples"] = [wording.sample_entry(sample) for sample in self.run.samples]
+        self._details["samples"] = [wording.sample_entry(sample) for sample in self._samples]
         self._details["layers"] = [
             wording.layer_entry(finding) for finding in worst_of_each(self._findings)
         ]
         return Verdict(status, summary, self._details)
+
+    @property
+    def _samples(self) -> list[Sample]:
+        return [*self.run.samples, *self.run.edges]
 
     def _conclude(self, holds_deployed: bool) -> tuple[Status, str]:
         runtime = self.baseline.runtime
@@ -84,7 +88,7 @@ class Comparison:
         whole = in_background(partial(self._run_whole, candidate))
         if self.baseline.is_large:
             whole.result()
-        light, heavy = _by_weight(self.run.samples)
+        light, heavy = _by_weight(self._samples)
         try:
             self._check_pieces(candidate, light, is_first=True)
         finally:
@@ -155,7 +159,7 @@ class Comparison:
         return actual, try_whole(self.written, noise.samples, runtime, optimize=True)
 
     def _check_pieces(self, candidate: Program, chosen: Sequence[int], is_first: bool) -> None:
-        samples = [self.run.samples[at] for at in chosen]
+        samples = [self._samples[at] for at in chosen]
         for original, result, planner, is_lossy in self._phases(candidate) if samples else ():
             for start in range(0, len(samples), _SAMPLES_AT_ONCE):
                 goes_further = is_first and not start and not is_lossy
@@ -168,6 +172,8 @@ class Comparison:
     def _differs(self, actual: Values | RunFailure, sample: int) -> bool:
         expected = self.run.outputs
         if isinstance(expected, RunFailure) or isinstance(actual, RunFailure):
+            return True
+        if sample >= len(self.run.samples):
             return True
         return any(
             compare([expected[name][sample]], [actual[name][sample]]).share for name in expected

@@ -88,7 +88,7 @@ def test_several_paths_follow_one_flag_and_add_to_the_generated(tmp_path, capsys
     assert run_command(capsys, "verify", model, model, "--inputs", *paths).code == 0
     assert run_command(capsys, "verify", "--inputs", paths[0], model, model).code == 0
     samples = qpasses.verify(model, model, inputs=iter(paths)).report["validation"]["samples"]
-    assert samples[-2:] == [{"x": [9, 3, 4]}] * 2 != samples[:2]
+    assert samples.count({"x": [9, 3, 4]}) == 2 < len(samples)
 
 
 @pytest.mark.parametrize(
