@@ -153,8 +153,10 @@ class _Repairer:
     def _is_right_pinned(self, finding: Finding | None) -> bool:
         if finding is None:
             return False
-        pinned = self._rewritten(finding.region.pinned().model, self.target)
-        return pinned is not None and _passes(finding, pinned)
+        region = finding.region.pinned()
+        lowered = self._rewritten(region.model, self.target)
+        cures = self._cures(replace(finding, region=region), region.model)
+        return (lowered is not None and _passes(finding, lowered)) or any(cures)
 
 
 def _passes(finding: Finding, form: ir.Model) -> bool:
