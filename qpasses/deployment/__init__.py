@@ -1,6 +1,7 @@
 """Prove a model on the runtime that it ships on, and repair it where that fails.
 
 probe      run a model there, and say what is wrong
+sizes      the samples to run it on
 noise      how far outputs are off, and how far rounding explains
 placement  which nodes leave the GPU
 regions    cut a part out of a model, to run on its own

@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from itertools import islice
 
 from qpasses.deployment.noise import relative_error, with_other_rounding
 from qpasses.deployment.placement import misplaced
+from qpasses.deployment.sizes import sample_sets, size_of
 from qpasses.errors import UnverifiedError
-from qpasses.execution import tensors
-from qpasses.execution.program import Program
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.extras import reason
 from qpasses.runtime.messages import Cause, RunFailure, Sample
-from qpasses.samples.given import GivenSamples
-from qpasses.validation.baseline import Baseline, observe
+from qpasses.validation.baseline import observe
 from qpasses.validation.validator import Validator
 
-_MAX_SAMPLES = 2
-"""Of the caller's, and as many generated ones."""
 _ROUNDING = 1e-4
 """Outputs this close in relative L2 are right, with no look at the pieces."""
 _NOISE_MARGIN, _NOISE_FLOOR = 3.0, 2e-3
@@ -64,11 +59,11 @@ class Probe:
     def model_fault(self, model: StoredModel) -> Fault | None:
         """Give the first fault on the caller's samples and on generated ones, of other sizes.
 
-        onnxruntime takes sizes that others refuse, such as an image smaller than a window, so
-        after a refusal larger ones are tried. Raises UnverifiedError if nothing can be compared.
+        Raises UnverifiedError or RunFailure if onnxruntime gives nothing to compare with.
         """
         fault = None
-        for samples in self._sample_sets(model):
+        for samples in sample_sets(model, self.options, self.onnxruntime):
+            samples = [min(samples, key=size_of)] if self.is_emulated else samples
             fault = self.fault(model, samples)
             if fault is None or not fault.may_be_the_size:
                 break
@@ -115,27 +110,6 @@ class Probe:
         why = f"runs on the CPU instead of webgpu{others}"
         return Fault(Kind.MISPLACED, why, sample, values) if nodes else None
 
-    def _sample_sets(self, model: StoredModel) -> Iterator[list[Sample]]:
-        baseline = Baseline(model, replace(self.options, inputs=()), self.onnxruntime)
-        program = baseline.written
-        given = list(islice(GivenSamples(self.options.inputs, program), _MAX_SAMPLES))
-        try:
-            run = baseline.run() if not given or free_inputs(program) else None
-        except UnverifiedError:
-            if not given:
-                raise
-            run = None
-        if run and run.failure and (not given or run.failure.cause == Cause.UNSUPPORTED):
-            raise UnverifiedError(f"onnxruntime gives no values to compare with: {run.failure}")
-        runs = baseline.ever_larger(run) if run and not run.failure else ()
-        for generated in (found.samples[:_MAX_SAMPLES] for found in runs) if runs else [[]]:
-            # These runtimes take a default for a constant.
-            samples: list[Sample] = [
-                {name: value for name, value in sample.items() if name not in program.defaults}
-                for sample in (*given, *generated)
-            ]
-            yield [min(samples, key=_size)] if self.is_emulated else samples
-
     def _fault_in_pieces(self, model: StoredModel, samples: Sequence[Sample]) -> Fault | None:
         options = replace(self.options, inputs=samples, min_snr=None)
         validator = Validator(model, options, self.onnxruntime, candidate_runtime=self.runtime)
@@ -166,18 +140,3 @@ class Probe:
     def _expected(self, model: StoredModel, samples: Sequence[Sample]) -> Sequence[Sample]:
         outputs = [declared.name for declared in model.proto.graph.output]
         return observe(model, outputs, samples, self.onnxruntime)
-
-
-def free_inputs(program: Program) -> list[str]:
-    """Name the inputs that have a free size."""
-    return [
-        name
-        for name, declared in program.inputs.items()
-        if name not in program.defaults and declared.HasField("tensor_type")
-        if not declared.tensor_type.HasField("shape")
-        or any(size.dim_value <= 0 for size in declared.tensor_type.shape.dim)
-    ]
-
-
-def _size(sample: Sample) -> int:
-    return sum(map(tensors.size_of, sample.values()))

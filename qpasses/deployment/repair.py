@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from qpasses import progress
 from qpasses.deployment.localize import Finding, localize
-from qpasses.deployment.probe import Fault, Kind, Probe, free_inputs
+from qpasses.deployment.probe import Fault, Kind, Probe
 from qpasses.deployment.regions import Cutter
+from qpasses.deployment.sizes import free_axes
 from qpasses.errors import IllegalNodesError, UnverifiedError
 from qpasses.execution import copies
 from qpasses.execution.program import Node, Program
@@ -56,7 +57,8 @@ def prove(model: StoredModel, target: Target, job: Job, report: Report, apply: A
             raise UnverifiedError(
                 f"{name} fails, and no repair can be checked: {obstacle}"
             ) from None
-        remarks.append(f"The result was not run on {name}: {obstacle}.")
+        lack = "onnxruntime gives no values to compare with: " * isinstance(obstacle, RunFailure)
+        remarks.append(f"The result was not run on {name}: {lack}{obstacle}.")
         return
     outcome["status"] = "passed"
     for repair in outcome["repairs"]:
@@ -140,7 +142,7 @@ class _Repairer:
         advice, refusal = self.target.advice, "no other form of it does better"
         if fault.kind == Kind.MISPLACED and finding:
             advice = f"Pass --keep {finding.node.proto.name} to leave it there"
-        elif (free := free_inputs(program)) and self._is_right_pinned(finding):
+        elif (free := free_axes(program)) and self._is_right_pinned(finding):
             shapes = {name: ",".join(map(str, fault.sample[name].shape)) for name in free}
             flags = " ".join(f"--input-shape {name}={shape}" for name, shape in shapes.items())
             advice = f"It is right with fixed sizes, so pin the ones you use, as with {flags}"
