@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -91,6 +91,21 @@ class Site:
     """The choice whose harm is measured; that of the others follows. None if it adds no error."""
     is_observed: bool = True
     """Calibration saw it run. If not, and its probe changes nothing, it cannot be judged."""
+
+
+def merged(sites: Sequence[Site]) -> Site:
+    """Make one site of several, which take their first choices together or not at all."""
+    firsts = [site.choices[0] for site in sites]
+    recipes = {name: recipe for first in firsts for name, recipe in first.recipes.items()}
+    choice = Choice(firsts[0].form, sum(first.cost for first in firsts), 1, recipes)
+    nodes = [node for site in sites for node in site.nodes]
+    return Site(nodes, sum(site.cost for site in sites), [choice], choice)
+
+
+def in_groups(sites: Iterable[Site | None], size: int) -> list[Site]:
+    """Merge sites that each matter too little to be worth a probe of their own."""
+    found = list(filter(None, sites))
+    return [merged(found[start : start + size]) for start in range(0, len(found), size)]
 
 
 class Link(NamedTuple):

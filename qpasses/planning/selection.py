@@ -10,7 +10,7 @@ import numpy as np
 
 from qpasses.planning.problem import Choice, Plan, Problem, Site
 
-_SPARE_COST = 0.02
+_SPARE_COST = 0.03
 """The whole budget is worth this share of the cost, so a gain too small to feel is not taken."""
 _PRICE_RANGE, _BISECTIONS, _CURVE_POINTS = 1e6, 14, 16
 _CUT_UNITS = 1e9

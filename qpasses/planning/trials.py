@@ -8,14 +8,13 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import wraps
 from math import sqrt
-from statistics import stdev
 from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
 from qpasses import progress
-from qpasses.metrics import Budget, Distances
+from qpasses.metrics import Budget, Distance, Distances
 from qpasses.model.normalize import to_ir
 from qpasses.model.scratch import Scratch
 from qpasses.model.stored import StoredModel, read
@@ -153,16 +152,22 @@ class HeldOut:
 
     def score(self, model: StoredModel, outputs: Collection[str] = ()) -> Score:
         """Measure the model on these outputs, or on all."""
-        total, shares = Distances(self._logits), [0.0]
+        total, sums = Distances(self._logits), list[dict[str, float]]()
         with Loaded(model, self._runtime, outputs) as loaded:
             for number, sample in enumerate(progress.counted(self._samples, "trying a plan")):
                 results = loaded.run(sample)
                 with (self._scratch.path / str(number)).open("rb") as file:
                     reference = pickle.load(file)
                 total.add({name: reference[name] for name in results}, results)
-                shares.append(self._budget.spent(total) * (number + 1))
-        spent = self._budget.spent(total)
-        if not np.isfinite(shares).all():
-            return Score(total, spent)
-        standard_error = stdev(np.diff(shares).tolist()) / sqrt(len(self._samples))
-        return Score(total, spent + _MARGIN * standard_error)
+                sums.append({output.name: self._harm(output, number + 1) for output in total})
+        worst = max(total.judged, key=lambda output: output.noise).name
+        each = np.diff([0, *(so_far[worst] for so_far in sums)])
+        is_spread = np.isfinite(each).all() and each.sum() > 0
+        uncertainty = each.std(ddof=1) / each.mean() / sqrt(len(each)) if is_spread else 0
+        return Score(total, self._budget.spent(total) * (1 + _MARGIN * float(uncertainty)))
+
+    def _harm(self, output: Distance, samples: int) -> float:
+        """Give what the samples so far add up to, in the terms of the budget."""
+        if self._budget.min_snr is None:
+            return (output.kl or 0) * samples
+        return output.error + output.unequal

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,8 +22,6 @@ from qpasses_rules.quantize.recipes import Intake
 from qpasses_rules.quantize.statements import as_function
 
 _BLOCK_MATMUL = f"{MICROSOFT}.MatMulNBits"
-_LAYERS_IN_A_SITE = 8
-"""Each does so little harm that weighing them one by one would be a waste of time."""
 
 
 @dataclass(frozen=True)
@@ -63,19 +61,13 @@ def _form(node: Node) -> Form:
     )
 
 
-def level_sites(nodes: Iterable[Node], costs: Costs) -> list[Site]:
-    layers, recipe = list(filter(_multiplies_in_float, nodes)), LevelRecipe(costs.seen.runtime)
-    sites = []
-    for start in range(0, len(layers), _LAYERS_IN_A_SITE):
-        some = layers[start : start + _LAYERS_IN_A_SITE]
-        cost = sum(_cost(node, costs) for node in some)
-        choice = Choice("int8 blocks", cost, 1, {name_of_result(node): recipe for node in some})
-        slowdown = costs.rates.float_product / costs.rates.block_product
-        sites.append(Site([node.name or "" for node in some], cost * slowdown, [choice], choice))
-    return sites
-
-
-def _cost(node: Node, costs: Costs) -> float:
-    depth, columns = attribute(node, "K"), attribute(node, "N")
-    rows = costs.seen.sizes.get(node.outputs[0], columns) / columns
-    return costs.product(rows, depth, columns, _form(node))
+def level_sites(nodes: Iterable[Node], costs: Costs) -> Iterator[Site]:
+    slowdown = costs.rates.float_product / costs.rates.block_product
+    for node in filter(_multiplies_in_float, nodes):
+        depth, columns = attribute(node, "K"), attribute(node, "N")
+        rows = costs.seen.sizes.get(node.outputs[0], columns) / columns
+        cost = costs.product(rows, depth, columns, _form(node))
+        choice = Choice(
+            "int8 blocks", cost, 1, {name_of_result(node): LevelRecipe(costs.seen.runtime)}
+        )
+        yield Site([node.name or ""], cost * slowdown, [choice], choice)

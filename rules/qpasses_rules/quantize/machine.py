@@ -35,6 +35,8 @@ class Machine:
     """Without it every layer must be quantized, and no channel can have a factor."""
     has_contrib: bool = False
     """It runs onnxruntime's fused integer operators. Other targets get Q/DQ."""
+    has_tables: bool = True
+    """It can look rows up in codes."""
     is_symmetric: bool = False
     """Activations are int8 with a zero point of 0, rather than uint8."""
     saturates: bool = False

@@ -63,7 +63,9 @@ def find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[l
     for node in nodes:
         if (layer := Linear.of(node)) and layer.stored.size >= _LEAST_WEIGHTS * machine.has_float:
             layers[layer.x].append(layer)
-        elif (lookup := Lookup.of(node)) and lookup.table.size >= _LEAST_TABLE:
+        elif (
+            machine.has_tables and (lookup := Lookup.of(node)) and lookup.table.size >= _LEAST_TABLE
+        ):
             tables[lookup.table.value].append(lookup)
     groups = []
     for readers in layers.values():

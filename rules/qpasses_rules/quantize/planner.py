@@ -10,7 +10,15 @@ from onnx_ir import Model, Node
 from qpasses import progress
 from qpasses.graph.structure import walk
 from qpasses.options import Options
-from qpasses.planning.problem import Choice, Observations, Planner, Problem, Site, Tap, recipes_of
+from qpasses.planning.problem import (
+    Observations,
+    Planner,
+    Problem,
+    Site,
+    Tap,
+    in_groups,
+    merged,
+)
 from qpasses.rewrite import Rule
 from qpasses_rules.quantize import matmul_sites, products, recurrent
 from qpasses_rules.quantize.accuracy_levels import level_sites, raise_accuracy_level
@@ -21,6 +29,7 @@ from qpasses_rules.quantize.matmuls import WEIGHTS, quantize_matmul, quantize_ta
 from qpasses_rules.quantize.unit_sites import Network
 from qpasses_rules.quantize.units import quantize_unit
 
+_GROUP = 6
 _BYTE_WORTH, _BYTE_WORTH_WHEN_SIZE_COMES_FIRST = 0.003, 1e4
 """In nanoseconds. The first is enough to shrink a table, but not to choose a slower form."""
 
@@ -63,7 +72,7 @@ class MachinePlanner(Planner):
         others = costs.of_others(model.graph, {name for site in sites for name in site.nodes})
         if machine.has_float:
             return Problem(sites, links, others, is_timed)
-        return Problem([_as_one(sites)] if sites else [], (), others, is_compulsory=True)
+        return Problem([merged(sites)] if sites else [], (), others, is_compulsory=True)
 
 
 def _free_nodes(model: Model, options: Options) -> list[Node]:
@@ -77,17 +86,11 @@ def _unlinked_sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> It
         yield matmul_sites.matmul_site(readers, machine, costs)
     for lookups in tables:
         yield matmul_sites.table_site(lookups, machine, costs)
-    for node, taps in products.find(nodes).items():
-        yield products.product_site(node, taps, machine, costs)
+    # Attention's two products take turns, and only like layers are grouped.
+    pairs = [products.product_site(*pair, machine, costs) for pair in products.find(nodes).items()]
+    yield from (*in_groups(pairs[::2], _GROUP), *in_groups(pairs[1::2], _GROUP))
     if machine.has_contrib:
-        yield from level_sites(nodes, costs)
+        yield from in_groups(level_sites(nodes, costs), _GROUP)
         yield from (recurrent.lstm_site(*layer, costs) for layer in recurrent.find(nodes).items())
     if not machine.has_int8_activations:
         yield from filter_sites(nodes, costs)
-
-
-def _as_one(sites: Sequence[Site]) -> Site:
-    plan = {site: site.choices[0] for site in sites}
-    choice = Choice("static int8", sum(first.cost for first in plan.values()), 1, recipes_of(plan))
-    nodes = [node for site in sites for node in site.nodes]
-    return Site(nodes, sum(site.cost for site in sites), [choice], choice)

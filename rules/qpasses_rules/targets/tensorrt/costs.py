@@ -9,5 +9,5 @@ from qpasses_rules.quantize.planner import MachinePlanner
 from qpasses_rules.targets.onnxruntime.costs import RATES
 
 TENSORRT_PLANNER = MachinePlanner(
-    ["tensorrt", "migraphx"], Machine(RATES, forms.STATIC[:2], is_symmetric=True)
+    ["tensorrt", "migraphx"], Machine(RATES, forms.STATIC[:2], has_tables=False, is_symmetric=True)
 )
