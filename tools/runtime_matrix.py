@@ -46,7 +46,7 @@ def optimized(model: corpus.Model, name: str) -> str:
     print(*report["remarks"], sep="\n", file=sys.stderr)
     deployment = report["deployment"]
     if deployment["status"] != "passed":
-        return "not run"
+        return str(deployment["status"])
     return "repaired" if deployment["repairs"] else "right"
 
 

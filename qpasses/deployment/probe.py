@@ -12,6 +12,8 @@ from qpasses.deployment.noise import relative_error, with_other_rounding
 from qpasses.deployment.placement import misplaced
 from qpasses.deployment.sizes import sample_sets, size_of
 from qpasses.errors import UnverifiedError
+from qpasses.execution import copies
+from qpasses.graph.operators import RANDOM
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
@@ -20,6 +22,7 @@ from qpasses.runtime.messages import Cause, RunFailure, Sample
 from qpasses.validation.baseline import observe
 from qpasses.validation.validator import Validator
 
+_ALWAYS_RANDOM = set(RANDOM) - {"Dropout"}
 _ROUNDING = 1e-4
 """Outputs this close in relative L2 are right, with no look at the pieces."""
 _NOISE_MARGIN, _NOISE_FLOOR = 3.0, 2e-3
@@ -111,6 +114,8 @@ class Probe:
         return Fault(Kind.MISPLACED, why, sample, values) if nodes else None
 
     def _fault_in_pieces(self, model: StoredModel, samples: Sequence[Sample]) -> Fault | None:
+        if not copies.program_of(model).operators.isdisjoint(_ALWAYS_RANDOM):
+            raise UnverifiedError("it runs there, but draws other random numbers than onnxruntime")
         options = replace(self.options, inputs=samples, min_snr=None)
         validator = Validator(model, options, self.onnxruntime, candidate_runtime=self.runtime)
         verdict = validator.judge(model, None)

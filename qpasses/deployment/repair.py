@@ -51,6 +51,7 @@ def prove(model: StoredModel, target: Target, job: Job, report: Report, apply: A
     try:
         with extra_runtime(name) as runtime:
             check_usable(runtime)
+            outcome["status"] = "not proven"
             _Repairer(target, Probe(runtime, job.runtime, job.options), report).run(model, apply)
     except (RunFailure, UnverifiedError) as obstacle:
         if outcome["status"] == "failed":
@@ -58,7 +59,7 @@ def prove(model: StoredModel, target: Target, job: Job, report: Report, apply: A
                 f"{name} fails, and no repair can be checked: {obstacle}"
             ) from None
         lack = "onnxruntime gives no values to compare with: " * isinstance(obstacle, RunFailure)
-        remarks.append(f"The result was not run on {name}: {lack}{obstacle}.")
+        remarks.append(f"The result was {outcome['status']} on {name}: {lack}{obstacle}.")
         return
     outcome["status"] = "passed"
     for repair in outcome["repairs"]:

@@ -20,7 +20,7 @@ from qpasses.samples.given import GivenSamples
 
 _MAX_SAMPLES = 2
 """Of the caller's, and as many others."""
-_MAX_SETS = 16
+_MAX_SETS = 7
 
 
 def sample_sets(model: StoredModel, options: Options, runtime: Runtime) -> Iterator[list[Sample]]:
@@ -50,10 +50,10 @@ def sample_sets(model: StoredModel, options: Options, runtime: Runtime) -> Itera
 
     with session(program, runtime) as loaded:
         given = usable(given)
-        generated = filter(None, map(usable, Generator(program).attempts()))
+        attempts = Generator(program).attempts()
         if given:
             try:
-                others = next(generated, []) if free else []
+                others = next(filter(None, map(usable, attempts)), []) if free else []
             except UnverifiedError:
                 others = []
             if others:
@@ -61,10 +61,10 @@ def sample_sets(model: StoredModel, options: Options, runtime: Runtime) -> Itera
             yield given + usable([_doubled(given[0], free, at) for at in (0, -1)] if free else [])
             return
         largest = -1
-        for samples in islice(generated, _MAX_SETS):
-            if (size := size_of(samples[0])) > largest:
-                largest = size
-                yield samples
+        larger = (samples for samples in attempts if size_of(samples[0]) > largest)
+        for samples in islice(filter(None, map(usable, larger)), _MAX_SETS):
+            largest = max(map(size_of, samples))
+            yield samples
     if largest < 0:
         why = f": {failures[0]}" if failures else ""
         raise UnverifiedError(f"no generated input suits the model, so pass --inputs{why}")
