@@ -15,8 +15,8 @@ from qpasses.metrics import Distances
 from qpasses.model.stored import StoredModel
 from qpasses.runtime.messages import Sample
 
-_NUDGE = 2.0**-9
-"""Moving scales and inputs by this share makes the quantizers round anew."""
+_NUDGE = 2.0**-7
+"""Moving scales and inputs by up to this share makes the quantizers round anew."""
 
 
 def relative_error(expected: Sample, actual: Sample) -> float:
@@ -44,7 +44,7 @@ def with_other_rounding(model: StoredModel, sample: Sample) -> tuple[StoredModel
     rng = np.random.default_rng(0)
 
     def nudged(array: Array) -> Array:
-        return np.asarray(array * (1 + _NUDGE * rng.choice([-1, 1], array.shape)), array.dtype)
+        return np.asarray(array * (1 + _NUDGE * rng.uniform(-1, 1, array.shape)), array.dtype)
 
     scales = (node.input(at) for node in program.nodes for at in node.definition.scale_positions)
     for name in dict.fromkeys(scales):

@@ -15,21 +15,29 @@ from onnx_ir import Node
 from qpasses.graph.operators import definition, operand, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.ops import Trait
-from qpasses.rewrite import EXACT, Const, Editor, graph_pass
+from qpasses.rewrite import EXACT, Const, Dequantized, Editor, graph_pass
 from qpasses_rules.qdq.recoding import node_order, recode
 from qpasses_rules.qdq.regions import Region, regions
 from qpasses_rules.qdq.signedness import FLIP, INT8, UINT8
+from qpasses_rules.targets.onnxruntime.analysis.node_units import eventual_quantizer
 from qpasses_rules.targets.onnxruntime.node_units.unsigned import activations_to_uint8
 
 
 @graph_pass(numerics=EXACT)
 def inner_activations_to_uint8(editor: Editor) -> None:
-    """Give the shared rules the uint8 activations that they work on, if that can be undone.
+    """Store int8 activations as uint8 where a Conv has no quantizer after it.
 
-    Where int8 codes enter or leave the model it cannot, and ARM gains nothing by converting them.
+    The rules that give such a layer an integer kernel need uint8. Otherwise int8 stays, as it does
+    where the model takes or gives int8 codes, which would have to be converted on every run.
     """
     graph = editor.model.graph
-    if all(value.dtype != INT8 for value in (*graph.inputs, *graph.outputs)):
+    has_unfused_conv = any(
+        node.op_type == "Conv"
+        and Dequantized.of(operand(node))
+        and not eventual_quantizer(node.outputs[0])
+        for node in editor.nodes()
+    )
+    if has_unfused_conv and all(value.dtype != INT8 for value in (*graph.inputs, *graph.outputs)):
         activations_to_uint8.function(editor)
 
 

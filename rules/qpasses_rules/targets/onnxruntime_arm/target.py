@@ -11,7 +11,7 @@ from qpasses_rules.targets.onnxruntime_arm.signed import (
     inner_activations_to_uint8,
 )
 
-# The shared rules work on uint8, so the signs are chosen once they are done. No ARM kernel
+# Some shared rules need uint8, so the signs are chosen once they are done. No ARM kernel
 # saturates, so no weight has to give up int8.
 ONNXRUNTIME_ARM = replace(
     ONNXRUNTIME,
