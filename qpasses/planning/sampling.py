@@ -11,12 +11,16 @@ import numpy as np
 
 from qpasses.errors import UsageError
 from qpasses.execution.program import Program
+from qpasses.ops import Role
 from qpasses.runtime.messages import Sample
+from qpasses.samples.completion import is_cache
+from qpasses.samples.declared import declared_inputs
+from qpasses.samples.roles import usage_of
 
 _FEWEST, _FEWEST_WITH_SMALL_OUTPUTS, _ADVISED = 4, 8, 32
 _SMALL_OUTPUT = 256
 """Numbers in a sample. So few say little about the error, and so more samples are run."""
-_MOST_HELD_OUT = 64
+_MOST_HELD_OUT, _PADDED_EVERY = 64, 4
 _PROBED_NUMBERS, _MOST_PROBED, _PROBED_TOKENS = 2000, 6, 48
 _PROBING_TIME = 1.5e9
 
@@ -33,6 +37,46 @@ class Subset(Sequence[Sample]):
 
     def __getitem__(self, index: Any) -> Any:
         return self.samples[self.positions[index]]
+
+
+@dataclass(frozen=True)
+class WithPadding(Sequence[Sample]):
+    """The samples, each fourth followed by itself cut short and padded, as in a batch of texts.
+
+    Padding and short texts drive activations where full texts do not, and the ranges must hold.
+    """
+
+    samples: Sequence[Sample]
+    program: Program
+
+    @classmethod
+    def where_needed(cls, samples: Sequence[Sample], program: Program) -> Sequence[Sample]:
+        return cls(samples, program) if _text_inputs(samples[0], program) else samples
+
+    def __len__(self) -> int:
+        return len(self.samples) + len(self.samples) // _PADDED_EVERY
+
+    def __getitem__(self, index: Any) -> Any:
+        turn, place = divmod(range(len(self))[index], _PADDED_EVERY + 1)
+        sample = dict(self.samples[turn * _PADDED_EVERY + min(place, _PADDED_EVERY - 1)])
+        for name in _text_inputs(sample, self.program) if place == _PADDED_EVERY else ():
+            full = sample[name]
+            kept = max(full.shape[1] >> (1 + turn % 4), 1)
+            sample[name] = np.zeros_like(full)
+            sample[name][:, :kept] = full[:, [*range(kept - 1), -1]]
+        return sample
+
+
+def _text_inputs(sample: Sample, program: Program) -> list[str]:
+    """Name the mask and the ids of an encoder's text, unless that is padded already."""
+    if any(map(is_cache, declared_inputs(program).values())):
+        return []
+    whole = {k: v for k, v in sample.items() if np.ndim(v) == 2 and v.size and v.dtype.kind in "ib"}
+    masks = [whole[k] for k in whole if usage_of(k, program, is_float=False).role == Role.MASK]
+    if len(masks) != 1 or not masks[0].all():
+        return []
+    alike = [name for name, value in whole.items() if value.shape == masks[0].shape]
+    return alike if len(alike) > 1 else []
 
 
 def require_samples(count: int, numbers: int = _SMALL_OUTPUT) -> None:

@@ -49,10 +49,10 @@ class Intake:
             # Only after a rotation are the extremes mere tails. Before it they carry meaning.
             rotates = conditioner.rotation
             grid = Grid.clipping(ends, *span) if rotates else Grid.covering(len(rows), *span)
-            loads = grid.codes(high), grid.codes(rows.mean(0) + rows.std(0))
+            loads = grid.codes(high), grid.codes(rows.mean(0) + 2 * rows.std(0))
         elif form.activation == Activation.PER_TOKEN:
             scaled = rows / _peaks(rows)
-            usual = scaled.mean(0) + scaled.std(0)
+            usual = scaled.mean(0) + 2 * scaled.std(0)
             loads = TOKEN_GRID.codes(scaled.max(0)), TOKEN_GRID.codes(usual)
         return cls(form, conditioner, grid, mean, loads if machine.saturates else None)
 
