@@ -60,12 +60,7 @@ class Judge:
         rounding = self._rounding(piece, actual[0])
 
         def is_rounding(sample: int, wanted: Array, got: Array) -> bool:
-            moved = (
-                [value] * sensitivity.TRIALS
-                if sensitivity.is_whole(value)
-                else sensitivity.nudged(value, tolerances.ROUNDING_NUDGE, relative=True)
-                for value in rows[sample]
-            )
+            moved = (sensitivity.trials_of(one, tolerances.ROUNDING_NUDGE) for one in rows[sample])
             trials = [_evaluate(statement, row) for row in zip(*moved, strict=True)]
             return sensitivity.is_within_response(
                 wanted, got, trials, rounding, _channels(piece.nodes)
@@ -111,28 +106,37 @@ class Judge:
             return False
         feeds = {name: one[sample] for name, one in self.trace.get(program.leaves(region)).items()}
 
-        def trials(widening: float) -> list[Array]:
+        def trials(widening: float = 1, steps_only: bool = False) -> list[Array]:
             windows = self._windows(piece, region, feeds, widening)
-            run = self.trace.executor
-            found = sensitivity.responses(run, region, feeds, piece.match.name, windows)
+            amount = tolerances.SAME_INPUT_NUDGE if steps else tolerances.ROUNDING_NUDGE
+            if steps_only:
+                windows, amount = {node: windows[node] for node in steps if node in windows}, 0
+            run, result = self.trace.executor, piece.match.name
+            found = sensitivity.responses(run, region, feeds, result, windows, amount)
             return [one for one in piece.match.transformed(found) if one.shape == wanted.shape]
+
+        def beyond(found: Sequence[Array]) -> int:
+            return sensitivity.beyond_boundaries(wanted, got, found, rounding)
 
         spreads = mixes_after_rounding(region, program)
         try:
-            if not (narrow := trials(1)):
-                return False
             if steps and not spreads:
-                beyond = sensitivity.beyond_boundaries(wanted, got, narrow, rounding)
-                if 0 < beyond <= math.ceil(tolerances.TAIL_SHARE * wanted.size):
-                    both = [*narrow, *trials(tolerances.TAIL_FACTOR)]
-                    beyond = sensitivity.beyond_boundaries(wanted, got, both, rounding)
+                found = trials(steps_only=True)  # The quickest look, which nearly always serves.
+                found += trials() if beyond(found) else []
+                if not (count := beyond(found)):
+                    return True
+                if count <= math.ceil(tolerances.TAIL_SHARE * wanted.size):
+                    return not beyond(found + trials(tolerances.TAIL_FACTOR))
                 # After a step that only handles sizes or masks, a sum may cancel all the same.
-                if not beyond or any(map(quantizes, region)) or not tensors.is_float(wanted):
-                    return not beyond
+                if any(map(quantizes, region)) or not tensors.is_float(wanted):
+                    return False
+            found = trials()
         except RunFailure:
             return False
         channels = _channels(region) if spreads else None
-        return sensitivity.is_within_response(wanted, got, narrow, rounding, channels)
+        return bool(found) and sensitivity.is_within_response(
+            wanted, got, found, rounding, channels
+        )
 
     def _windows(
         self, piece: Piece, region: list[Node], inputs: Container[str], widening: float

@@ -42,13 +42,21 @@ class RecordedPlanner:
             if candidate.has(new := self.phase.final_name(old))
             if new in candidate.constants or (new != old and origin_of(new) == new)
         }
+        # A new value that took the place of an old one stands for that, though its name is new.
+        inherited = {
+            self.phase.final_name(old): origin
+            for old in self.phase.replaced
+            if (origin := origin_of(old)) and origin in sides.original.producers
+            if origin not in aliases and not candidate.has(old)
+        }
         plan = Plan(sides, self._blame, aliases)
         guesser = Guesser(plan) if guessed else None
 
         def pair(name: str, same: str | None = None) -> None:
-            if origin := origin_of(name) or same:
+            if origin := origin_of(name) or same or inherited.get(name):
                 if origin not in aliases:
-                    plan.require(name, Match(origin), statements.get(name))
+                    stated = statements.get(name) or statements.get(inherited.get(name, ""))
+                    plan.require(name, Match(origin), stated)
                 plan.assume(name, Match(origin))
             elif name in statements:
                 plan.require(name, Match(name), statements[name])

@@ -25,17 +25,24 @@ _PATTERNS = 3
 TRIALS = 2 * _PATTERNS
 
 
-def nudged(value: Any, amount: float, relative: bool = False) -> list[Any]:
-    """Give the value for each trial, moved by this share of its local scale, or else of itself."""
+def nudged(value: Any, amount: float, trial: int, relative: bool = False) -> Any:
+    """Move a float tensor by this share of its local scale, or else of itself."""
     if not tensors.is_float(value) or tensors.is_code(value):
-        return [value] * TRIALS
-    amount = max(amount, 2 * tensors.epsilon(value.dtype))
-    step = amount * (np.abs(real(value)) if relative else local_scale(value).reshape(value.shape))
-    rng = np.random.default_rng(value.size)
-    signs = [1, *(rng.integers(0, 2, value.shape, np.int8) * 2 - 1 for _ in range(_PATTERNS - 1))]
+        return value
+    pattern, is_down = divmod(trial, 2)
+    step = np.abs(real(value)) if relative else local_scale(value).reshape(value.shape)
+    step = step * max(amount, 2 * tensors.epsilon(value.dtype)) * (-1 if is_down else 1)
+    if pattern:
+        step *= np.random.default_rng(pattern).integers(0, 2, value.shape, np.int8) * 2 - 1
     with np.errstate(all="ignore"):
-        moved = (real(value) + way * sign * step for sign in signs for way in (1, -1))
-        return [np.asarray(array).astype(value.dtype) for array in moved]
+        return np.asarray(real(value) + step).astype(value.dtype)
+
+
+def trials_of(value: Any, amount: float) -> list[Any]:
+    """Give an input for each trial, moved by this share of itself unless it is whole numbers."""
+    if not amount or is_whole(value):
+        return [value] * TRIALS
+    return [nudged(value, amount, trial, relative=True) for trial in range(TRIALS)]
 
 
 def is_whole(value: Any) -> bool:
@@ -58,15 +65,12 @@ def responses(
     feeds: Mapping[str, Any],
     result: str,
     windows: Mapping[Node, float],
+    amount: float,
 ) -> list[Any]:
-    """Run the region on one sample for each trial, with these nodes' first inputs nudged."""
+    """Run the region for each trial, with `feeds` nudged by `amount` and nodes by a window."""
     stepped = {node.input(0) for node in region if is_step(node)}
-    amount = tolerances.SAME_INPUT_NUDGE if stepped else tolerances.ROUNDING_NUDGE
     values = {
-        name: [value] * TRIALS
-        if name in stepped or is_whole(value)
-        else nudged(value, amount, True)
-        for name, value in feeds.items()
+        name: trials_of(value, amount * (name not in stepped)) for name, value in feeds.items()
     }
     executor, depths = replace(executor, count=TRIALS), in_series(region, windows)
     for depth in range(max(depths.values()) + 1):
@@ -78,7 +82,9 @@ def responses(
         later = {result, *(name for node in region if depths[node] > depth for name in node.reads)}
         if wanted := [name for node in stage for name in node.writes if name in later]:
             fed = {name: values[name] for node in stage for name in node.reads if name in values}
-            values |= executor.run(stage, fed, wanted)
+            count = TRIALS if depth or amount else 1  # Until a nudge, all trials are the same.
+            found = replace(executor, count=count).run(stage, fed, wanted)
+            values |= {name: results * (TRIALS // count) for name, results in found.items()}
     return values[result]
 
 
@@ -88,12 +94,12 @@ def _nudging(node: Node, values: Values, executor: Executor, amount: float) -> N
     if tensors.is_float(first[0]) and not tensors.is_code(first[0]):
         if not quantizes(node) and not is_layer(node) and is_whole(first[0]):
             return node
-        trials = [nudged(value, amount, not is_step(node))[at] for at, value in enumerate(first)]
+        trials = [nudged(value, amount, at, not is_step(node)) for at, value in enumerate(first)]
     elif writes_codes(node) and node.definition.result:
         position = node.definition.result_parameters[0]
         scale = node.inputs[position]
         stated = values.get(scale) or executor.run([], {}, [scale])[scale]
-        trials = [nudged(value, amount, relative=True)[at] for at, value in enumerate(stated)]
+        trials = [nudged(value, amount, at, relative=True) for at, value in enumerate(stated)]
     else:
         return node
     proto = deepcopy(node.proto)

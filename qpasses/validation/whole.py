@@ -23,7 +23,7 @@ from qpasses.runtime.messages import RunFailure, Sample
 from qpasses.validation import tolerances
 from qpasses.validation.background import in_background
 from qpasses.validation.difference import distance, energy
-from qpasses.validation.sensitivity import is_whole, nudged
+from qpasses.validation.sensitivity import trials_of
 
 Errors: TypeAlias = dict[str, float]
 """Relative L2, by output."""
@@ -115,12 +115,10 @@ class Noise:
                 )
         samples = [
             {
-                name: value
-                if is_whole(value)
-                else nudged(value, tolerances.REDRAWN_INPUT, True)[2 + seed]
-                for name, value in sample.items()
+                name: trials_of(value, tolerances.REDRAWN_INPUT)[2 + seed]
+                for name, value in one.items()
             }
-            for sample in self.samples
+            for one in self.samples
         ]
         return try_whole(copy, samples, self.runtime, optimize=True)
 
