@@ -102,16 +102,24 @@ class Builder:
             self._inference.infer(inner)
         return node
 
-    def subgraph(self, build: Callable[..., Sequence[ir.Value]], *examples: ir.Value) -> ir.Graph:
-        """Make a body for Scan or Loop of the nodes that `build` adds on inputs like these."""
+    def subgraph(
+        self, build: Callable[..., Sequence[ir.Value]], *examples: ir.Value, closed: bool = False
+    ) -> ir.Graph:
+        """Make a body of the nodes that `build` adds on inputs like these.
+
+        A `closed` body also holds the constants that `build` adds, so nothing else may read them.
+        """
         inputs = [
             ir.Value(name=self.fresh_name("input"), type=example.type, shape=example.shape)
             for example in examples
         ]
-        first = len(self.nodes)
+        first, first_constant = len(self.nodes), len(self.constants)
         outputs = build(*inputs)
         self.nodes, inner = self.nodes[:first], self.nodes[first:]
-        return ir.Graph(inputs, outputs, nodes=inner, name=self.fresh_name("body"))
+        body = ir.Graph(inputs, outputs, nodes=inner, name=self.fresh_name("body"))
+        while closed and len(self.constants) > first_constant:
+            body.register_initializer(self.constants.pop())
+        return body
 
     def fresh_name(self, stem: str) -> str:
         return self._names.fresh(stem)

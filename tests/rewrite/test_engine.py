@@ -159,3 +159,15 @@ def test_clean_up_undoes_a_lowering_at_most_once_while_the_node_stays_illegal():
     text = """g (uint8[batch,1,4] x, uint8 zx) => (int32[batch,2,4] y)
       <int8[2,1,1] w = {3, -2}, int8 zw = {0}> { y = ConvInteger(x, w, zx, zw) }"""
     assert "ConvInteger" not in operators(qpasses.optimize(parse_model(text), target="migraphx"))
+
+
+def test_a_closed_body_holds_its_own_constants():
+    @rule(any_of("Neg"), numerics=EXACT)
+    def negate_in_branches(b, x):
+        closed = b.subgraph(lambda: [b.Mul(x, -1)], closed=True)
+        other = b.subgraph(lambda: [b.Div(x, -1)])
+        return b.If(b.Less(b.Size(x), 9), then_branch=closed, else_branch=other)
+
+    graph = run(NEGATION, negate_in_branches).to_proto().graph
+    held = {stated.name: len(stated.g.initializer) for stated in graph.node[-1].attribute}
+    assert held == {"then_branch": 1, "else_branch": 0}
