@@ -74,8 +74,7 @@ class Conditioner:
         return self.activation(seen.peaks if self.rotation else np.stack([seen.low, seen.high]))
 
     def build(self, b: Builder, x: Value) -> Value:
-        """Condition an activation in the graph."""
-        x = x if self.shift is None else b.Add(x, -self.shift)
+        """Smooth and rotate an activation in the graph. The caller has shifted it."""
         x = x if self.factors is None else b.Mul(x, 1 / self.factors)
         return self._rotated(b, x, hadamard(self.rotation)) if self.rotation else x
 

@@ -1,5 +1,7 @@
 """Matmuls and embedding tables, in the forms that the plan gives them."""
 
+from dataclasses import replace
+
 import numpy as np
 from onnx_ir import DataType, Value
 
@@ -41,14 +43,18 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
     recipe = known(planned(b, MatMulRecipe), UNPLANNED)
     intake, (codes, bias) = recipe.intake, recipe.rounded(layer.weight)
     beta = np.float32(attribute(b.root, "beta", 1))
+    shift, mixer = intake.conditioner.shift, replace(intake.conditioner, shift=None)
+    # The shift is an operand of the statement, so that validation sees how much it cancels.
+    offsets = [] if shift is None else [b.constant(-shift)]
 
-    def result(x: Array, addend: Array | float = 0) -> Array:
-        product = intake.rounded(intake.conditioner.activation(x)) @ codes.real()
-        return np.asarray(product + (0 if bias is None else bias) + beta * addend, np.float32)
+    def result(x: Array, *terms: Array) -> Array:
+        centered, addends = sum(terms[: len(offsets)], x), terms[len(offsets) :]
+        product = intake.rounded(mixer.activation(centered)) @ codes.real()
+        return np.asarray(product + (0 if bias is None else bias) + beta * sum(addends), np.float32)
 
-    b.state(result, x, *filter(None, [layer.addend]))
+    b.state(result, x, *offsets, *filter(None, [layer.addend]))
     product = _product if recipe.has_contrib or intake.form.block else _product_of_dequantized
-    y = product(b, intake.conditioner.build(b, x), intake, codes, bias)
+    y = product(b, mixer.build(b, b.Add(x, *offsets) if offsets else x), intake, codes, bias)
     if layer.addend is not None:
         y = b.Add(y, layer.addend if beta == 1 else b.Mul(layer.addend, beta))
     name_after(b, layer.node)
