@@ -132,5 +132,5 @@ def _least(most: int, holds: Callable[[int], bool]) -> int:
 
 def _is_alike(fault: Fault, other: Fault) -> bool:
     """Tell a refusal from another that only the cut has caused."""
-    texts = [re.findall(r"[A-Za-z]+", found.reason) for found in (fault, other)]
-    return fault.kind != Kind.REFUSED or SequenceMatcher(None, *texts).ratio() >= _ALIKE
+    words, others = [re.findall(r"[A-Za-z]+", found.reason) for found in (fault, other)]
+    return fault.kind != Kind.REFUSED or SequenceMatcher(None, words, others).ratio() >= _ALIKE

@@ -36,7 +36,7 @@ def misplaced(stored: StoredModel, runtime: Runtime, kept: Collection[str]) -> l
         if not data.isdisjoint(node.inputs):
             data.update(node.outputs)
             if node not in on_cpu or not from_gpu.isdisjoint(node.inputs):
-                from_gpu.update(filter(_is_activation, node.outputs))
+                from_gpu.update(value for value in node.outputs if _is_activation(value))
     to_gpu: set[ir.Value | None] = set()
     for node in reversed(nodes):
         if node not in on_cpu or not to_gpu.isdisjoint(node.outputs):

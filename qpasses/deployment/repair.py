@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -182,7 +182,7 @@ def _may_match(step: Step, node: Node) -> bool:
 def _alike(program: Program, culprit: Node) -> list[Node]:
     """List the culprit, then the nodes that stand among the same operators, as in each layer."""
 
-    def context(node: Node) -> Hashable:
+    def context(node: Node) -> object:
         sources = [source.op if (source := program.producers.get(x)) else "" for x in node.inputs]
         readers = {reader.op for name in node.writes for reader in program.readers.get(name, ())}
         return node.op, *sources, frozenset(readers)

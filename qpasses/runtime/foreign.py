@@ -41,9 +41,10 @@ def _tract(path: Path, outputs: Sequence[str]) -> Session:
     def session(feeds: Sample) -> Sequence[Any]:
         results = zip(runnable.run([*feeds.values()]), symbolic, strict=True)
         plain = [
-            one.convert_to(tract.DatumType.I64) if is_size else one for one, is_size in results
+            result.convert_to(tract.DatumType.I64) if is_size else result
+            for result, is_size in results
         ]
-        return [one.to_numpy().copy() for one in plain]
+        return [result.to_numpy().copy() for result in plain]
 
     return session
 

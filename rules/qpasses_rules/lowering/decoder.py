@@ -58,12 +58,12 @@ def lower_group_query_attention(b: Builder) -> Sequence[Value]:
     if attribute(b.root, "do_rotary"):
         tables = operand(b.root, 7), operand(b.root, 8)
         layout = width_of(tables[0]), attribute(b.root, "rotary_interleaved")
-        query, keys = (_rotate(b, one, positions, tables, *layout) for one in (query, keys))
+        query, keys = (_rotate(b, heads, positions, tables, *layout) for heads in (query, keys))
     keys = _cached(b, input_at(b.root, 3), keys, starts, total)
     values = _cached(b, input_at(b.root, 4), values, starts, total)
     heads, shared = attribute(b.root, "num_heads"), attribute(b.root, "kv_num_heads")
     group = np.arange(heads) * shared // heads
-    own_keys, own_values = (b.Gather(one, group, axis=1) for one in (keys, values))
+    own_keys, own_values = (b.Gather(heads, group, axis=1) for heads in (keys, values))
     hidden = _hidden(b, positions, ends, keys)
     return attend(b, query, own_keys, own_values, [hidden]), keys, values
 

@@ -71,7 +71,7 @@ def qlinear_conv_in_integers(b: Builder) -> Value:
     if shared and shared.is_all(shared.array.flat[0]):
         weight = weight._replace(zero_point=b.constant(shared.array.flat[0]))
     require(is_single(weight.zero_point), "the weight's zero point varies by channel")
-    zero_points = (optional(b, scalar, unless_zero(one.zero_point)) for one in (x, weight))
+    zero_points = (optional(b, scalar, unless_zero(side.zero_point)) for side in (x, weight))
     sums = b.ConvInteger(x.codes, weight.codes, *zero_points, **b.root.attributes)
     channels = QuantParams(weight.scale, axis=1 - known(rank(weight.codes), "the rank is unknown"))
     if (bias := input_at(b.root, 8)) is not None:

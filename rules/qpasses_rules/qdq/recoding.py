@@ -111,5 +111,5 @@ class _Copy:
 
 def _has_kernel(node: Node, inputs: Sequence[Value | None]) -> bool:
     operands = [inputs[tie.codes[0]] for tie in ties(node) if tie.codes]
-    types = [one.dtype for one in operands if one is not None]
+    types = [value.dtype for value in operands if value is not None]
     return node.op_type in _TAKE_ANY_PAIR or types != [DataType.INT8, DataType.UINT8]

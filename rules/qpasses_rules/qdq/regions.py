@@ -98,13 +98,13 @@ def regions(nodes: Iterable[Node], dtype: DataType) -> Iterator[Region]:
             if (node, index) not in seen and _type_of(node, tie) == dtype:
                 region = _grow(node, tie, dtype)
                 for member, own in region.ties.items():
-                    seen.update((member, ties(member).index(one)) for one in own)
+                    seen.update((member, ties(member).index(own_tie)) for own_tie in own)
                 yield region
 
 
 def region_at(node: Node, position: int) -> Region | None:
     """The region of one input of a node, if that input holds codes."""
-    tie = next((one for one in ties(node) if position in one.codes), None)
+    tie = next((tie for tie in ties(node) if position in tie.codes), None)
     dtype = _type_of(node, tie) if tie else None
     return _grow(node, tie, dtype) if tie and dtype else None
 
@@ -126,7 +126,7 @@ def _grow(seed: Node, first: Tie, dtype: DataType) -> Region:
             if value not in region.values:
                 region.values.add(value)
                 around = list(_neighbours(value))
-                inside = [(one, its) for one, its in around if its and one.graph is seed.graph]
+                inside = [(node, its) for node, its in around if its and node.graph is seed.graph]
                 pending += inside
                 if len(inside) < len(around) or value.is_graph_input() or value.is_graph_output():
                     region.border.add(value)

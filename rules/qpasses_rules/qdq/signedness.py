@@ -44,5 +44,5 @@ def shift_regions(
 
 
 def _is_symmetric(region: Region) -> bool:
-    zero_points = [Const.of(one) for one in region.zero_points()]
-    return bool(zero_points) and all(one and one.is_all(128) for one in zero_points)
+    zero_points = [Const.of(point) for point in region.zero_points()]
+    return bool(zero_points) and all(point and point.is_all(128) for point in zero_points)

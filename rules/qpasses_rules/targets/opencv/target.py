@@ -34,7 +34,7 @@ _CONTRIB = """
 _TAKEN_FOR_ADD = ("Div", "Max", "Mean", "Min", "Mod", "Pow", "PRelu", "Sub")
 
 
-def _is_quantized_unit(node: Node) -> bool:
+def _is_node_unit(node: Node) -> bool:
     """Whether OpenCV fuses the node with the quantizers around it."""
     ends = [node, *where.readers(node, "Relu")]
     quantized = any(where.readers(end, *QUANTIZE) for end in ends)
@@ -42,13 +42,13 @@ def _is_quantized_unit(node: Node) -> bool:
 
 
 def _feeds_a_false_addition(dequantize: Node) -> bool:
-    return any(map(_is_quantized_unit, where.readers(dequantize, *_TAKEN_FOR_ADD)))
+    return any(map(_is_node_unit, where.readers(dequantize, *_TAKEN_FOR_ADD)))
 
 
 def _is_unfusable_bias(dequantize: Node) -> bool:
     return any(
         input_at(layer, 2) is dequantize.outputs[0]
-        and _is_quantized_unit(layer)
+        and _is_node_unit(layer)
         and (
             _has_symmetric_weight(layer)
             if layer.op_type == "Gemm"
@@ -87,7 +87,7 @@ def _is_fused_result(codes: Value) -> bool:
 
 def _feeds_a_fused_sigmoid(dequantize: Node) -> bool:
     sigmoids = where.readers(dequantize, "Sigmoid") if use_count(dequantize.outputs[0]) == 1 else []
-    return any(map(_is_quantized_unit, sigmoids)) and _is_fused_result(operand(dequantize))
+    return any(map(_is_node_unit, sigmoids)) and _is_fused_result(operand(dequantize))
 
 
 def _is_shared_with_a_fused_sum(dequantize: Node) -> bool:
@@ -95,7 +95,7 @@ def _is_shared_with_a_fused_sum(dequantize: Node) -> bool:
     quantize = producer(operand(dequantize), *QUANTIZE)
     is_inner = quantize is not None and operand(quantize).producer() is not None
     sums = where.readers(dequantize, "Add") if use_count(dequantize.outputs[0]) > 1 else []
-    return is_inner and any(where.readers(one, "Relu") and _is_quantized_unit(one) for one in sums)
+    return is_inner and any(where.readers(add, "Relu") and _is_node_unit(add) for add in sums)
 
 
 def _is_taken_for_an_integer_pool(pool: Node) -> bool:

@@ -16,8 +16,8 @@ from qpasses_rules.targets.shared.conditions import ARITHMETIC, has_free_size, r
 def shifts_across_channels(shift: Node) -> bool:
     """Whether offsets, as many as channels but along another axis, follow a scaling by channel."""
     channels = static_size(shift.outputs[0], 1) if (rank(shift.outputs[0]) or 0) > 2 else 0
-    offsets = (one for one in _constants(shift) if channels in (one.size, None))
-    is_across = any(_varying_axes(shift, one) - {1} for one in offsets)
+    offsets = (offset for offset in _constants(shift) if channels in (offset.size, None))
+    is_across = any(_varying_axes(shift, offset) - {1} for offset in offsets)
     return is_across and _by_channel(shift, "Div", "Mul") is not None
 
 
@@ -36,7 +36,7 @@ def shield_channel_arithmetic(b: Builder) -> Value:
     OpenVINO carries no constant through a Max, and the quantizers stay as they are.
     """
     x = known(_by_channel(b.root, *ARITHMETIC), "no arithmetic by channel lies beside a quantizer")
-    return b.like_root(*(b.Max(-np.inf, x) if one is x else one for one in b.root.inputs))
+    return b.like_root(*(b.Max(-np.inf, x) if value is x else value for value in b.root.inputs))
 
 
 def _by_channel(node: Node, *operators: str) -> Value | None:
@@ -44,14 +44,14 @@ def _by_channel(node: Node, *operators: str) -> Value | None:
     for value in node.inputs:
         step = producer(value, *operators)
         if step and any(_varying_axes(step, constant) == {1} for constant in _constants(step)):
-            codes = (producer(one, *DEQUANTIZE) for one in step.inputs if not stored(one))
+            codes = (producer(x, *DEQUANTIZE) for x in step.inputs if not stored(x))
             if any(codes) or readers(node, *QUANTIZE):
                 return value
     return None
 
 
 def _constants(step: Node) -> list[Const]:
-    return [one for one in map(stored, step.inputs) if one]
+    return [constant for constant in map(stored, step.inputs) if constant]
 
 
 def _varying_axes(step: Node, constant: Const) -> set[int]:

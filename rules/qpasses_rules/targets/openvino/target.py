@@ -133,7 +133,7 @@ OPENVINO = runtime_target(
         codes.shield_dequantized,
         state_squeeze_axes,
     ],
-    # Its integer kernels are built from Q/DQ units.
+    # Its integer kernels are built from Q/DQ node units.
     lowerings=preferring(
         in_qdq.qlinear_conv_in_qdq, in_qdq.qlinear_matmul_in_qdq, in_qdq.qgemm_in_qdq
     ),

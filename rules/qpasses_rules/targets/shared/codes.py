@@ -71,4 +71,4 @@ def _quantizer_beside(node: Node) -> Node | None:
     before = Quantized.of(operand(node))
     after = [user for user in node.outputs[0].consumers() if operator(user) in DEQUANTIZE]
     beside = [before.node] if before else after
-    return next((one for one in beside if QuantParams.of(one).per_tensor), None)
+    return next((quantizer for quantizer in beside if QuantParams.of(quantizer).per_tensor), None)

@@ -57,7 +57,7 @@ def extensions(*operators: str) -> Objection:
 
 def lacks_types(lacked: Collection[DataType]) -> Objection:
     def objection(node: Node) -> str | None:
-        dtype = next((one for one in types_at(node) if one in lacked), None)
+        dtype = next((dtype for dtype in types_at(node) if dtype in lacked), None)
         return (
             None if dtype is None else f"uses {dtype.name.lower()}, a type that the runtime lacks"
         )
@@ -172,7 +172,7 @@ def _constant_sizes(result: Value) -> Iterator[float]:
         ):
             yield abs(float(fill.numpy().item()))
         elif (source := producer(value, *_CARRIERS)) and len(found) < _MAX_VALUES_SEARCHED:
-            found += [one for one in source.inputs if one and is_float(one) and one not in found]
+            found += [x for x in source.inputs if x and is_float(x) and x not in found]
 
 
 def is_float(value: Value) -> bool:

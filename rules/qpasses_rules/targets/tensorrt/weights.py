@@ -32,7 +32,7 @@ def center_weight(b: Builder, x: Const) -> Value:
     steps = steps * _spread(np.sign(scale).astype(np.int32), params, x.shape)
     kinds = [DataType.INT4] if x.dtype.bitwidth <= 4 and x.size % 2 == 0 else []
     kinds += [] if params.block_size else [DataType.INT8]
-    fitting = (one for one in kinds if ((one.min <= steps) & (steps <= one.max)).all())
+    fitting = (kind for kind in kinds if ((kind.min <= steps) & (steps <= kind.max)).all())
     dtype = known(next(fitting, None), "centred on 0, the codes overflow the signed type")
     require(dtype != x.dtype or zero_point.any() or (scale <= 0).any(), "the weight is centred")
     positive = np.where(scale == 0, 1, np.abs(scale)).astype(scale.dtype)

@@ -50,7 +50,7 @@ def multiply_positions_in_double(b: Builder, x: Value) -> Value:
     tract takes a size for a symbol, and tries to evaluate it as it simplifies the product.
     """
     require(scales_positions(b.root), "it does not multiply positions by a size")
-    product = b.Mul(*(b.Cast(one, to=DataType.DOUBLE) for one in b.root.inputs))
+    product = b.Mul(*(b.Cast(factor, to=DataType.DOUBLE) for factor in b.root.inputs))
     return b.Cast(product, to=x.dtype)
 
 
