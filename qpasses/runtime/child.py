@@ -16,6 +16,8 @@ from typing import Any
 _PIPE_BYTES = 1 << 18
 _LEAN = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 """numpy starts no threads, and memory that one thread frees is there for the others."""
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""With no arena each large tensor is mapped anew, and small pages make that a third of a run."""
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 """Both runtimes report to their makers by default, and read these as they are imported."""
 
@@ -30,13 +32,14 @@ class Died(Exception):
 
 class Child:
     def __init__(self, worker: Sequence[str]) -> None:
+        path = {"PYTHONPATH": os.pathsep.join(sys.path)}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", *worker],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             pipesize=_PIPE_BYTES,
-            env=os.environ | _LEAN | _NO_TELEMETRY | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=_HUGE_PAGES | os.environ | _LEAN | _NO_TELEMETRY | path,
         )
         self.alive = True
         self._tickets = itertools.count()
