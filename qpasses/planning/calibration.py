@@ -27,6 +27,7 @@ from qpasses.runtime.messages import Sample
 _LEAST_ROWS, _MOST_ROWS, _MOST_PEAKS = 256, 2048, 64
 _PEAK, _LOW, _HIGH, _COUNT = _EXTRA_ROWS = range(-4, 0)
 """A tap gives its picked rows, and then these."""
+_LEAST_ROOM = 96 << 20
 _EARLIER = 2 / 3
 _GOLDEN = (5**0.5 - 1) / 2
 _FLOAT = ir.DataType.FLOAT
@@ -41,18 +42,21 @@ def calibrate(
 ) -> tuple[dict[Tap, Statistics], dict[ir.Value, int]]:
     """Give the statistics of the taps, and the sizes of `measured` in the first sample.
 
-    All rows that are kept take no more room than the model, unless it is very small.
+    The rows that are kept take half as much room as the model, or `_LEAST_ROOM`.
     """
-    kept = stored.size // (4 * sum(tap.channels for tap in taps) + 1)
+    kept = max(stored.size // 2, _LEAST_ROOM) // (4 * sum(tap.channels for tap in taps) + 1)
     kept = min(max(kept, _LEAST_ROWS), _MOST_ROWS)
-    picked = ceil(kept / len(samples))
+    picked, stride = max(kept // len(samples), 1), ceil(len(samples) / kept)
     tapped = _Tapped(to_ir(stored), picked)
     outputs = {tap: name for tap in taps if (name := tapped.summary(tap))}
     # A node that asks for a size stands in the way of fusions, so one speaks for each shape.
     shapes = {value: _shape_or_self(value) for value in measured}
     speakers = {shape: value for value, shape in reversed(shapes.items())}
     counters = {shape: tapped.size(value) for shape, value in speakers.items()}
-    tallies, sizes = {tap: _Tally(picked, kept) for tap in outputs}, dict[ir.Value, int]()
+    tallies, sizes = (
+        {tap: _Tally(np.empty((kept, tap.channels), np.float32), picked) for tap in outputs},
+        dict[ir.Value, int](),
+    )
     with Loaded(tapped.stored(), runtime, [*outputs.values(), *counters.values()]) as loaded:
         for number, sample in enumerate(progress.counted(samples, "calibrating")):
             # Multiples of the golden ratio spread evenly, and fall in step with no image's width.
@@ -60,7 +64,7 @@ def calibrate(
             results = loaded.run({**sample, tapped.places.name or "": places})
             sizes = sizes or {value: int(results[counters[shapes[value]]]) for value in measured}
             for tap, name in outputs.items():
-                tallies[tap].add(results[name], number)
+                tallies[tap].add(results[name], keeps_rows=number % stride == 0)
                 if number + 1 == int(_EARLIER * len(samples)):
                     tallies[tap].earlier = tallies[tap].extremes, tallies[tap].peaks
     return {tap: tally.statistics() for tap, tally in tallies.items() if tally.runs}, sizes
@@ -73,18 +77,16 @@ def _shape_or_self(value: ir.Value) -> Hashable:
 
 @dataclass
 class _Tally:
+    rows: Array
     picked: int
-    kept: int
+    filled: int = 0
     runs: int = 0
     count: float = 0.0
-    rows: list[Array] = field(default_factory=list)
     peaks: list[Array] = field(default_factory=list)
     extremes: Array | None = None
     earlier: tuple[Array | None, Sequence[Array]] = None, ()
-    stride: int = 1
-    """Rows are kept from every so many samples."""
 
-    def add(self, summaries: Array, number: int) -> None:
+    def add(self, summaries: Array, keeps_rows: bool) -> None:
         """Take in one run: a summary for each time that it computed the value."""
         summaries = summaries.reshape(-1, self.picked + len(_EXTRA_ROWS), summaries.shape[-1])
         summaries = summaries[(summaries[:, _COUNT, 0] > 0) & np.isfinite(summaries).all((1, 2))]
@@ -95,17 +97,17 @@ class _Tally:
         ends = np.concatenate([summaries[:, _LOW], summaries[:, _HIGH]])
         ends = ends if self.extremes is None else np.concatenate([ends, self.extremes])
         self.extremes = np.stack([ends.min(0), ends.max(0)])
-        peaks = [*self.peaks, *summaries[:, _PEAK].copy()]
+        peaks = [*self.peaks, *(row.copy() for row in summaries[:, _PEAK])]
         self.peaks = sorted(peaks, key=lambda row: -float(row @ row))[:_MOST_PEAKS]
-        if number % self.stride == 0 or not self.rows:
-            turns = np.arange(min(self.picked, int(summaries[:, _COUNT, 0].sum())))
-            self.rows.append(summaries[(turns + number) % len(summaries), turns])
-        if len(self.rows) > self.kept:
-            self.rows, self.stride = self.rows[::2], 2 * self.stride
+        if keeps_rows or not self.filled:
+            room = self.rows[self.filled :][: min(self.picked, int(summaries[:, _COUNT, 0].sum()))]
+            turns = np.arange(len(room))
+            room[:] = summaries[(turns + self.runs) % len(summaries), turns]
+            self.filled += len(room)
 
     def statistics(self) -> Statistics:
         assert self.extremes is not None
-        rows, self.rows = np.concatenate(self.rows), []
+        rows = self.rows[: self.filled]
         low, high = self.extremes
         whole = Statistics(rows, np.stack(self.peaks), low, high, self.count / self.runs)
         (extremes, peaks), early = self.earlier, rows[: int(_EARLIER * len(rows))]

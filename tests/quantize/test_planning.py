@@ -5,16 +5,18 @@ import itertools
 import numpy as np
 import pytest
 
+from qpasses.execution.copies import program_of
 from qpasses.inference.engine import Inference
-from qpasses.metrics import Distances
+from qpasses.metrics import Budget, Distances
 from qpasses.model.interface import inferred_view
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
 from qpasses.planning.calibration import calibrate
 from qpasses.planning.problem import Choice, Link, Problem, Site, Tap
+from qpasses.planning.sampling import WithPadding
 from qpasses.planning.search import Search
 from qpasses.planning.selection import Selector
-from qpasses.planning.trials import Score
+from qpasses.planning.trials import HeldOut, Loaded, Score
 from qpasses.runtime.client import Runtime
 from tests.support.float_networks import gaussian, with_weights
 
@@ -51,14 +53,44 @@ def test_the_search_meets_the_budget_although_harms_do_not_add_up(surprise):
 
 def test_statistics_are_bounded_and_miss_no_extreme():
     stored = read(with_weights("g (float[n, 4, m] x) => (float[n, 4, m] y) { y = Neg(x) }"))
-    samples = [*gaussian(700, x=(1, 4, 5)), {"x": np.zeros((0, 4, 5), np.float32)}]
+    samples = [*gaussian(2500, x=(1, 4, 5)), {"x": np.zeros((0, 4, 5), np.float32)}]
     samples[333]["x"][0, 2, 4] = 50
     model = to_ir(stored)
     with inferred_view(model, Inference()), Runtime() as runtime:
         tap = Tap(model.graph.inputs[0], axis=1, channels=4)
         seen = calibrate(stored, [tap], [], samples, runtime)[0][tap]
     everything = np.concatenate([sample["x"] for sample in samples])
-    assert 128 <= len(seen.rows) <= 256
+    assert 1024 <= len(seen.rows) <= 2048
     np.testing.assert_array_equal(seen.high, everything.max((0, 2)))
     np.testing.assert_array_equal(seen.peaks[0], samples[333]["x"][0, :, 4])
     assert seen.count == 5
+
+
+def test_full_texts_are_also_calibrated_on_cut_short_and_padded():
+    model = with_weights(
+        """g (int64[n, m] input_ids, int64[n, m] attention_mask) => (float[n, m] y) {
+          x = Gather(table, input_ids)
+          mask = Cast<to = 1>(attention_mask)
+          y = Mul(x, mask)
+        }""",
+        table=(10,),
+    )
+    text = {"input_ids": np.arange(1, 9)[None], "attention_mask": np.ones((1, 8), np.int64)}
+    samples = WithPadding.where_needed([text] * 4, program_of(read(model)))
+    assert [sample["attention_mask"].sum() for sample in samples] == [8, 8, 8, 8, 4]
+    assert samples[4]["input_ids"].tolist() == [[1, 2, 3, 8, 0, 0, 0, 0]]
+
+
+def test_the_margin_goes_by_how_the_error_varies_and_not_by_the_signal():
+    def shifted(shift):
+        return read(
+            with_weights(
+                f"g (float[4] x) => (float[4] y) <float c = {{{shift}}}> {{ y = Add(x, c) }}"
+            )
+        )
+
+    samples = [{"x": np.full(4, size, np.float32)} for size in (0.001, 1, 1, 1)]
+    budget = Budget(min_snr=20)
+    with Runtime() as runtime, Loaded(shifted(0), runtime) as original:
+        score = HeldOut(original, samples, budget, [], runtime).score(shifted(0.01))
+    assert score.spent == pytest.approx(budget.spent(score.distances), rel=1e-3)

@@ -95,7 +95,11 @@ class Linear:
     def weight(self, columns: slice = slice(None)) -> Array:
         matrix = self.stored.tensor.numpy()
         matrix = (matrix.T if self.is_transposed else matrix)[:, columns]
-        return np.asarray(matrix * np.float32(attribute(self.node, "alpha", 1)), order="C")
+        return np.ascontiguousarray(matrix if self.alpha == 1 else matrix * np.float32(self.alpha))
+
+    @property
+    def alpha(self) -> float:
+        return float(attribute(self.node, "alpha", 1))
 
     @property
     def addend(self) -> Value | None:

@@ -102,9 +102,9 @@ def with_twins(groups: Sequence[Readers], seen: Container[Tap]) -> list[Readers]
 def _is_tied(lookup: Lookup, layer: Linear) -> bool:
     if lookup.table.shape != layer.shape[::-1]:
         return False
-    table = lookup.table.tensor.numpy()
-    spans = (slice(start, start + 1024) for start in range(0, len(table), 1024))
-    return all(np.array_equal(table[span].T, layer.weight(span)) for span in spans)
+    if lookup.table.value is layer.stored.value:
+        return layer.is_transposed and layer.alpha == 1
+    return np.array_equal(lookup.table.tensor.numpy().T, layer.weight())
 
 
 def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None:

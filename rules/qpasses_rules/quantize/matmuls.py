@@ -104,7 +104,10 @@ def quantize_table(b: Builder, indices: Value) -> Value:
     """
     lookup = known(Lookup.of(b.root), UNPLANNED)
     recipe = known(planned(b, LookupRecipe), UNPLANNED)
-    intake, (codes, _) = recipe.head.intake, recipe.head.rounded(lambda: lookup.table.array.T)
+    intake, (codes, _) = (
+        recipe.head.intake,
+        recipe.head.rounded(lambda: lookup.table.tensor.numpy().T),
+    )
 
     def result(indices: Array) -> Array:
         rows = intake.conditioner.original_columns(codes.real(indices.ravel()).T)
