@@ -76,14 +76,15 @@ class Probe:
         """Give the first fault, as `verify --runtime` would find it. Raises UnverifiedError."""
         if fault := self.placement_fault(model, samples[0]):
             return fault
-        error = 0.0
+        errors = []
         with self.runtime.session(model.proto.SerializeToString(), model.folder) as session:
             for sample, expected in zip(samples, self._expected(model, samples), strict=True):
                 try:
-                    error = max(error, relative_error(expected, session.run([sample])[0]))
+                    errors.append(relative_error(expected, session.run([sample])[0]))
                 except RunFailure as failure:
                     return self._refused(failure, sample)
-        return None if error <= _ROUNDING else self._fault_in_pieces(model, samples)
+        worst = samples[errors.index(max(errors))]
+        return None if max(errors) <= _ROUNDING else self._fault_in_pieces(model, worst)
 
     def gross_fault(self, model: StoredModel, sample: Sample) -> Fault | None:
         """Give a refusal, or an error well above the quantization noise. Takes one run."""
@@ -113,10 +114,10 @@ class Probe:
         why = f"runs on the CPU instead of webgpu{others}"
         return Fault(Kind.MISPLACED, why, sample, values) if nodes else None
 
-    def _fault_in_pieces(self, model: StoredModel, samples: Sequence[Sample]) -> Fault | None:
+    def _fault_in_pieces(self, model: StoredModel, sample: Sample) -> Fault | None:
         if not copies.program_of(model).operators.isdisjoint(_ALWAYS_RANDOM):
             raise UnverifiedError("it runs there, but draws other random numbers than onnxruntime")
-        options = replace(self.options, inputs=samples, min_snr=None)
+        options = replace(self.options, inputs=[sample], min_snr=None)
         validator = Validator(model, options, self.onnxruntime, candidate_runtime=self.runtime)
         verdict = validator.judge(model, None)
         if verdict.status == "unverified":
@@ -126,12 +127,11 @@ class Probe:
         failure = verdict.details.get("failure") or {}
         if region := failure.get("region"):
             shutil.rmtree(region, ignore_errors=True)
-        shown = (sample for sample in samples if self.gross_fault(model, sample))
         why = f"is computed wrongly by {self.runtime.name}"
         if not failure:
             why += f" ({verdict.summary})"
         values = [failure["value"]] if failure else []
-        return Fault(Kind.WRONG, why, next(shown, samples[0]), values)
+        return Fault(Kind.WRONG, why, sample, values)
 
     def _refused(self, failure: RunFailure, sample: Sample) -> Fault:
         name = self.runtime.name
