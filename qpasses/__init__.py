@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from qpasses.job import Result
     from qpasses.verifier import Verification
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "IllegalNodesError",
     "InvalidModelError",

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from qpasses.cli.main import main
-from tools.example_model import SIDE, float_model, write_example
+from tools.example_model import SIDE, float_model, write_example, write_samples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,6 +22,7 @@ def example_files(tmp_path_factory):
     """The files that the manual's examples take for granted."""
     folder = tmp_path_factory.mktemp("manual")
     write_example(folder / "model.onnx")
+    write_samples(folder / "samples")
     rng = np.random.default_rng(0)
     onnx.save(float_model(rng), folder / "float.onnx")
     np.savez(folder / "sample.npz", image=rng.normal(size=(1, 3, SIDE, SIDE)).astype(np.float32))
@@ -61,7 +62,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("command", ["optimize", "verify", "inspect", "rules"])
+@pytest.mark.parametrize("command", ["optimize", "quantize", "verify", "compare", "inspect", "rules"])
 def test_the_reference_has_every_flag(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
