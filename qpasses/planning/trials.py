@@ -88,7 +88,7 @@ def _switched(rule: Rule, selector: ir.Value, numbers: dict[str, int]) -> Rule:
             built = rule.function(b, **arguments)
             return [b.Identity(v) for v in ([built] if isinstance(built, ir.Value) else built)]
 
-        quantized = b.subgraph(lossy)
+        quantized = b.subgraph(lossy, closed=True)
         b.like_root(*b.root.inputs)
         plain = b.nodes[-1].outputs[: len(quantized.outputs)]
         untouched = b.subgraph(lambda: [b.Identity(value) for value in plain])

@@ -5,8 +5,9 @@ import pytest
 
 from qpasses.planning.problem import Statistics
 from qpasses_rules.quantize.conditioning import Conditioner
-from qpasses_rules.quantize.forms import Conditioning
+from qpasses_rules.quantize.forms import STATIC, Conditioning
 from qpasses_rules.quantize.grids import Grid
+from qpasses_rules.quantize.recipes import Intake
 from qpasses_rules.quantize.weights import carry_for, in_blocks, per_column
 
 
@@ -64,3 +65,11 @@ def test_a_range_gives_up_its_tail_only_where_that_pays():
     gaussian[0, 0] = 7
     assert 4 < 128 * Grid.clipping(gaussian, -7, 7, False).scale < 6.5
     assert 128 * Grid.clipping(flat, -1, 1, False).scale > 1
+
+
+def test_a_product_whose_large_terms_cancel_is_exact():
+    grid, weight = Grid.spanning(-3e4, 3e4), np.float32([[0.7], [0.3], [-1], [1 / 127]])
+    x = np.float32([[100, 100, 100, 1]]) * grid.scale
+    codes = per_column(weight)
+    product = Intake(STATIC[0], grid=grid).product(x, codes)
+    assert product.item() == grid.scale * codes.scales[0, 0]

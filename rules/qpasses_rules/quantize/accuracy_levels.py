@@ -40,7 +40,7 @@ def raise_accuracy_level(b: Builder, x: Value) -> Value:
     require(_multiplies_in_float(b.root), UNPLANNED)
     intake, in_float = Intake(_form(b.root)), as_function(b.root, recipe.runtime)
     stored = [Const.of(value) for value in b.root.inputs[1:]]
-    b.state(lambda x: in_float(intake.rounded(x), *(c.array if c else None for c in stored)), x)
+    b.state(lambda x: in_float(intake.in_blocks(x), *(c.array if c else None for c in stored)), x)
     return b.like_root(*b.root.inputs, accuracy_level=INT8_ACCURACY)
 
 

@@ -68,7 +68,7 @@ def _errors(intake: Intake, rows: Array, seen: Statistics, weight: Array) -> tup
     rows, exact = _spread(rows, _TRIED_ROWS), intake.conditioner.weight(weight)
     x, codes = np.vstack([rows, seen.peaks]), intake.codes(exact)
     conditioned, real = intake.conditioner.activation(x), codes.real()
-    got = intake.rounded(conditioned) @ real + intake.bias(weight, codes)
+    got = intake.product(conditioned, codes) + intake.bias(weight, codes)
     errors = np.square(got - x @ weight, dtype=float).mean(1)
     usual, share = conditioned[: len(rows)], 1 / max(seen.count, 1)
     error = (1 - share) * errors[: len(rows)].mean() + share * errors[len(rows) :].mean()

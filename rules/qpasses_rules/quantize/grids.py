@@ -54,8 +54,12 @@ class Grid:
         codes: Array = np.rint(real / self.scale) + np.float32(self.zero_point)
         return codes.clip(limits.min, limits.max, out=codes)
 
+    def steps(self, real: Array) -> Array:
+        """Give how many steps from zero each value is put."""
+        return self.codes(real) - np.float32(self.zero_point)
+
     def rounded(self, real: Array) -> Array:
-        return (self.codes(real) - np.float32(self.zero_point)) * self.scale
+        return self.steps(real) * self.scale
 
     def quantize(self, b: Builder, x: Value) -> Value:
         return b.QuantizeLinear(x, self.scale, self.zero_point)

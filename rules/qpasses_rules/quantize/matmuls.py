@@ -49,7 +49,7 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
 
     def result(x: Array, *terms: Array) -> Array:
         centered, addends = sum(terms[: len(offsets)], x), terms[len(offsets) :]
-        product = intake.rounded(mixer.activation(centered)) @ codes.real()
+        product = intake.product(mixer.activation(centered), codes)
         return np.asarray(product + (0 if bias is None else bias) + beta * sum(addends), np.float32)
 
     b.state(result, x, *offsets, *filter(None, [layer.addend]))

@@ -42,7 +42,7 @@ def quantize_product(b: Builder, x: Value, y: Value) -> Value:
     require(_is_product(b.root), UNPLANNED)
     recipe = known(planned(b, ProductRecipe), UNPLANNED)
     left, right = recipe.left, recipe.right
-    b.state(lambda x, y: left.rounded(x) @ right.rounded(y), x, y)
+    b.state(lambda x, y: left.steps(x) @ right.steps(y) * (left.scale * right.scale), x, y)
     x, y = left.quantize(b, x), right.quantize(b, y)
     if recipe.has_contrib:
         return b.op(INTEGER_MATMUL, x, y, left.scale, right.scale, left.zero_point)

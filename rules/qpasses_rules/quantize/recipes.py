@@ -56,24 +56,30 @@ class Intake:
             loads = TOKEN_GRID.codes(scaled.max(0)), TOKEN_GRID.codes(usual)
         return cls(form, conditioner, grid, mean, loads if machine.saturates else None)
 
-    def rounded(self, x: Array) -> Array:
-        """Give the values that the kernel multiplies, for a conditioned activation."""
-        match self.form.activation:
-            case Activation.STATIC if self.grid:
-                return self.grid.rounded(x)
-            case Activation.DYNAMIC:
-                return Grid.spanning(x.min(initial=0), x.max(initial=0)).rounded(x)
-            case Activation.PER_TOKEN:
-                peaks = _peaks(x)
-                return TOKEN_GRID.rounded(x * (1 / peaks)) * peaks
-            case Activation.PER_BLOCK:
-                depth, block = x.shape[-1], self.form.block
-                padded = np.pad(x.reshape(-1, depth), [(0, 0), (0, -depth % block)])
-                blocks = padded.reshape(-1, block)
-                steps = _peaks(blocks) / 127
-                real: Array = (np.rint(blocks / steps) * steps).reshape(padded.shape)
-                return real[:, :depth].reshape(x.shape)
-        return x
+    def product(self, x: Array, codes: Codes) -> Array:
+        """Multiply a conditioned activation by a rounded weight, as the kernel does.
+
+        Whole numbers are summed before they are scaled, so sums that cancel stay exact.
+        """
+        if self.form.block:
+            return np.asarray(self.in_blocks(x) @ codes.real())
+        grid, peaks = self.grid, np.ones((), np.float32)
+        if self.form.activation == Activation.PER_TOKEN:
+            grid, peaks = TOKEN_GRID, _peaks(x)
+        grid = grid or Grid.spanning(x.min(initial=0), x.max(initial=0))
+        sums = grid.steps(x * (1 / peaks)) @ codes.codes.astype(np.float32)
+        return np.asarray(sums * (grid.scale * codes.scales[0]) * peaks)
+
+    def in_blocks(self, x: Array) -> Array:
+        """Give the activation as MatMulNBits multiplies it."""
+        if self.form.activation != Activation.PER_BLOCK:
+            return x
+        depth, block = x.shape[-1], self.form.block
+        padded = np.pad(x.reshape(-1, depth), [(0, 0), (0, -depth % block)])
+        blocks = padded.reshape(-1, block)
+        steps = _peaks(blocks) / 127
+        real: Array = (np.rint(blocks / steps) * steps).reshape(padded.shape)
+        return real[:, :depth].reshape(x.shape)
 
     def codes(self, conditioned: Array) -> Codes:
         """Round a conditioned weight."""

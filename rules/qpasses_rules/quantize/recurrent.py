@@ -88,10 +88,10 @@ def _rounded(node: Node, position: int) -> list[Codes]:
 def _one_direction(
     x: Array, is_backward: bool, w: Codes, r: Codes, bias: Array, hidden: Array, cell: Array
 ) -> Array:
-    rounded, order = Intake(DYNAMIC).rounded, slice(None, None, -1 if is_backward else 1)
-    history, recurrence = np.empty((len(x), *hidden.shape), np.float32), r.real()
-    for step, projected in enumerate((rounded(x) @ w.real() + bias)[order]):
-        *gates, update = np.split(projected + rounded(hidden) @ recurrence, 4, axis=1)
+    product, order = Intake(DYNAMIC).product, slice(None, None, -1 if is_backward else 1)
+    history = np.empty((len(x), *hidden.shape), np.float32)
+    for step, projected in enumerate((product(x, w) + bias)[order]):
+        *gates, update = np.split(projected + product(hidden, r), 4, axis=1)
         enter, show, remain = (1 / (1 + np.exp(-gate)) for gate in gates)
         cell = remain * cell + enter * np.tanh(update)
         history[step] = hidden = show * np.tanh(cell)
