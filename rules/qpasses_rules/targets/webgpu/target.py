@@ -86,5 +86,8 @@ WEBGPU = Target(
     ],
     runtime="webgpu",
     fallbacks=(*steps_in(forms), *FALLBACKS),
-    advice="Quantize the float model with `qpasses quantize --target webgpu`",
+    advice=(
+        "`--why drop_activation_quantizer` says why a quantizer stays; "
+        "or start from the float model, with `qpasses quantize --target webgpu`"
+    ),
 )
