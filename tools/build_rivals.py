@@ -19,7 +19,7 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true")  # NNCF sends no telemet
 
 import numpy as np
 import onnx
-from onnxruntime.quantization import QuantType, quant_pre_process
+from onnxruntime.quantization import QuantType
 
 from tools import build_corpus
 from tools.building import inputs, quantizers
@@ -107,7 +107,7 @@ RECIPES: dict[str, build_corpus.Convert] = {
 
 
 def _make_job(name: str, corpus: Path, job: Path) -> None:
-    """Write the samples, and the float model as the recipes' manuals say to prepare it."""
+    """Write the samples, and the float model folded and at an opset that every recipe takes."""
     import onnxslim
 
     for number, sample in enumerate(JOBS[name]()):
@@ -118,7 +118,7 @@ def _make_job(name: str, corpus: Path, job: Path) -> None:
     model = onnxslim.slim(onnx.load(build_corpus.build(f"{name}_f32", corpus)))
     if min(opset.version for opset in model.opset_import if not opset.domain) < _OPSET:
         model = onnx.version_converter.convert_version(model, _OPSET)
-    quant_pre_process(model, job / "float.onnx", skip_symbolic_shape=True)
+    onnx.save(model, job / "float.onnx")
 
 
 def main() -> None:
