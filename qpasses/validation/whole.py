@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -68,7 +69,11 @@ class Noise:
 
     def known(self, name: str) -> float:
         """Give the largest noise of an output that has been measured so far."""
-        return max(errors.get(name, 0.0) for errors in (self.errors(self.deployed), *self._redrawn))
+        return max(errors.get(name, 0.0) for errors in (self._optimized, *self._redrawn))
+
+    @cached_property
+    def _optimized(self) -> Errors:
+        return self.errors(self.deployed)
 
     def drifts(self, outputs: Values, floor: float = tolerances.WHOLE) -> list[Drift]:
         """Hold outputs to the noise. More of that is measured only if what is known falls short."""
