@@ -28,8 +28,8 @@ from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
 
 _SELECTOR = "qpasses.probed_site"
-_MARGIN = 0.7
-"""In standard errors."""
+_MARGIN = 1.5
+"""In standard errors. Samples come in runs of like ones, so they vary more than they show."""
 
 
 class Loaded:
