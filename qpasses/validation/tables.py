@@ -9,11 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from qpasses.execution.program import Node, Program
+from qpasses.graph.constants import Array
 from qpasses.samples.roles import static_shape
 from qpasses.validation.plan import Piece, Plan
 from qpasses.validation.trace import Trace
 
 _ELEMENTS_AT_ONCE = 1 << 23
+_MAX_RUNS = 1024
 
 
 def every_row(plan: Plan) -> Iterator[tuple[Piece, Trace]]:
@@ -29,13 +31,26 @@ def every_row(plan: Plan) -> Iterator[tuple[Piece, Trace]]:
         if is_by_rows and _tables(plan, region, sides.original) - _tables(
             plan, piece.nodes, sides.candidate
         ):
-            like = sides.trace.restarted([0]).get([indices])[indices][0]
-            parts = math.ceil(math.prod(shape) / _ELEMENTS_AT_ONCE)
-            for rows in (
-                np.array_split(np.arange(shape[0], dtype=like.dtype), parts) if like.ndim else ()
-            ):
-                feeds = {indices: [rows.reshape(*[1] * (like.ndim - 1), -1)]}
-                yield piece, Trace(replace(sides.trace.executor, count=1), feeds)
+            seen = sides.trace.restarted().get([indices])[indices]
+            for batch in _covering(seen, *shape):
+                executor = replace(sides.trace.executor, count=len(batch))
+                yield piece, Trace(executor, {indices: batch})
+
+
+def _covering(seen: Sequence[Array], rows: int, width: int) -> Iterator[list[Array]]:
+    """Give batches of indices. Only an axis that was seen to vary grows; rules fix the rest."""
+    shape, at_once = list(max(seen, key=np.size).shape), max(_ELEMENTS_AT_ONCE // width, 1)
+    if not math.prod(shape):
+        return
+    sizes = zip(*(one.shape for one in seen), strict=False)
+    if free := [axis for axis, along in enumerate(sizes) if len(set(along)) > 1]:
+        shape[free[-1]] = 1
+        shape[free[-1]] = math.ceil(min(rows, at_once) / math.prod(shape))
+    size = math.prod(shape)
+    runs = min(math.ceil(rows / size), _MAX_RUNS)
+    indices = np.linspace(0, rows - 1, runs * size).round().astype(seen[0].dtype)
+    samples, step = [np.asarray(one) for one in indices.reshape(runs, *shape)], at_once // size or 1
+    yield from (samples[start : start + step] for start in range(0, runs, step))
 
 
 def _tables(plan: Plan, nodes: Sequence[Node], program: Program) -> set[Hashable]:
