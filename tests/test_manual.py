@@ -62,7 +62,9 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("command", ["optimize", "quantize", "verify", "compare", "inspect", "rules"])
+@pytest.mark.parametrize(
+    "command", ["optimize", "quantize", "verify", "compare", "inspect", "rules"]
+)
 def test_the_reference_has_every_flag(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

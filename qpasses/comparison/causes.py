@@ -89,6 +89,9 @@ def _activation(array: Array, grid: Grid, axis: int) -> _Source:
     if low <= MASKED and grid.scale > np.abs(array[array > MASKED]).max(initial=0) / 16:
         evidence = f"the range reaches {low:.3g}, so one step is {grid.scale:.3g}"
         return _Source(math.inf, Cause(_MASK, evidence))
+    # Quantizers take over a Relu or a ReLU6 before them, and what that cuts off is no error.
+    if low == 0:
+        array = array.clip(0, 6 if math.isclose(high, 6, rel_tol=1e-4) else None)
     live = array[array > MASKED] if array.min() <= MASKED else array
     excess = live - live.clip(low - grid.scale / 2, high + grid.scale / 2)
     rounding = grid.scale**2 / 12
