@@ -45,7 +45,8 @@ def _inlined(program: Program, node: Node, branch: str) -> Program | None:
 
 def _defined(graph: GraphProto) -> Iterator[str]:
     """Name the values of a graph and of its subgraphs."""
-    yield from (entry.name for entry in (*graph.input, *graph.initializer))
+    yield from (declared.name for declared in graph.input)
+    yield from (tensor.name for tensor in graph.initializer)
     for node in graph.node:
         yield from filter(None, node.output)
         for body in bodies_of(node).values():

@@ -153,6 +153,21 @@ def test_a_clipped_range_stands_out_among_quantized_layers(compare, rename):
     assert min(layer["snr_db"] for layer in others) > worst["snr_db"] + 20
 
 
+def test_a_relu_folded_into_a_quantizer_is_no_clipping(compare):
+    net, grid = Network(), (0.04, np.uint8(0))
+
+    def folded(x):
+        codes = net.node("QuantizeLinear", float_layer(net, x, 1), *grid, name="folded")
+        return net.node("DequantizeLinear", codes, *grid, name="back")
+
+    net.steps["fc1"] = folded
+    model = net.model()
+    relu = next(node for node in model.graph.node if node.name == "relu1")
+    relu.op_type = "Identity"
+    (layer,) = compare(Network(), model)["layers"]
+    assert layer["cause"] != "a clipped range"
+
+
 def test_harm_is_judged_at_the_outputs(compare):
     def network():
         net = Network()

@@ -1,5 +1,7 @@
 """A standard operator as the function by which ONNX defines it."""
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -31,7 +33,8 @@ def _definition(node: ir.Node) -> ir.Function | None:
     """Give the body for this node's opset, attributes and types, if the schema has one."""
     if (formal := signature_of(node)) is None:
         return None
-    schema, opset = formal.schema, node.version or 0
+    schema: Any = formal.schema  # onnx's stubs lack the methods that give a body.
+    opset = node.version or 0
     if versions := [at for at in schema.context_dependent_function_opset_versions if at <= opset]:
         if any(value is not None and value.type is None for value in node.inputs):
             return None

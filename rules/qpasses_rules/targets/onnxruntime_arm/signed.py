@@ -64,7 +64,7 @@ def _can_change(editor: Editor, region: Region) -> bool:
 
 def _groups(found: Sequence[Region]) -> Iterator[tuple[list[Region], list[Node]]]:
     """Join the regions that meet at a node; give each group with those nodes."""
-    joined = UnionFind()
+    joined: UnionFind[object] = UnionFind()
     for region in found:
         joined.union(region, *_neighbours(region))
     groups: dict[object, list[Region]] = {}

@@ -60,7 +60,7 @@ def _free_windows(node: Node) -> list[Window]:
 
 def _is_far(end: Dim) -> bool:
     """tract knows only the largest integer for the end of an axis."""
-    return isinstance(end, int) and _FAR <= end < DataType.INT64.max
+    return isinstance(end, int) and _FAR <= end < int(DataType.INT64.max)
 
 
 def _position(b: Builder, bound: Dim, size: Value, low: int, high: Value) -> Value:

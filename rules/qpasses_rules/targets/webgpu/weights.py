@@ -106,9 +106,10 @@ def _dequantized_rows(
 
 def _block_size(params: QuantParams, depth: int) -> int | None:
     if params.block_size:
-        fitting = {params.block_size}.intersection(_KERNEL_BLOCKS) if params.axis % 2 == 0 else ()
+        fits = params.block_size in _KERNEL_BLOCKS and params.axis % 2 == 0
+        fitting = [params.block_size] if fits else []
     else:
-        fitting = _CHOSEN_BLOCKS if params.per_tensor or params.axis % 2 == 1 else ()
+        fitting = [*_CHOSEN_BLOCKS] if params.per_tensor or params.axis % 2 == 1 else []
     return next((size for size in fitting if depth and depth % size == 0), None)
 
 
@@ -118,4 +119,4 @@ def _packed(codes: Array, bits: int) -> Array:
     if bits == 8:
         return codes
     even = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
-    return even[:, ::2] | even[:, 1::2] << 4
+    return np.asarray(even[:, ::2] | even[:, 1::2] << 4)
