@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from math import inf
 
-import networkx as nx
 import numpy as np
 from onnx_ir import Node, Value
 
@@ -130,6 +129,8 @@ class Network:
 
     def _codings(self, seen: Mapping[Value, Statistics]) -> dict[Value, Coding]:
         """Tensors that sums and pools join must share their factors."""
+        import networkx as nx  # Late, since every run loads this module.
+
         joined: nx.Graph[Value] = nx.Graph()
         joined.add_nodes_from(seen)
         carriers = [unit for unit in self._writers.values() if not unit.is_convolution]

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from networkx.utils import UnionFind
 from onnx_ir import Node
 
 from qpasses.graph.operators import definition, operand, producer
@@ -64,6 +63,8 @@ def _can_change(editor: Editor, region: Region) -> bool:
 
 def _groups(found: Sequence[Region]) -> Iterator[tuple[list[Region], list[Node]]]:
     """Join the regions that meet at a node; give each group with those nodes."""
+    from networkx.utils import UnionFind  # Late, since every run loads this module.
+
     joined: UnionFind[object] = UnionFind()
     for region in found:
         joined.union(region, *_neighbours(region))
