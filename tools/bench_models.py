@@ -25,6 +25,7 @@ import numpy as np
 import onnxruntime
 
 import qpasses
+from qpasses.metrics import Distances
 from qpasses_rules.targets.onnxruntime.analysis.layers import INTEGER_KERNELS
 from tools import corpus
 from tools.chart import chart
@@ -48,6 +49,8 @@ class Row:
     seconds: dict[str, list[float]]
     """Each variant's time in each turn."""
     integer_share: float
+    snr_db: dict[str, float]
+    """Of each variant against the float model, on the stored input."""
 
     def speedup(self, variant: str) -> float | None:
         if variant not in self.seconds:
@@ -123,12 +126,22 @@ def time_by_operator(path: Path, feeds: Feeds, scratch: Path) -> Counter[str]:
     return totals
 
 
+def errors(paths: Mapping[str, Path], feeds: Feeds) -> dict[str, float]:
+    if FLOAT not in paths:
+        return {}
+    outputs = {name: load(paths[name], 1).run(None, feeds) for name in (FLOAT, ORIGINAL, OURS)}
+    found = {name: Distances() for name in (ORIGINAL, OURS)}
+    for name, distances in found.items():
+        distances.add(*({str(k): y for k, y in enumerate(outputs[one])} for one in (FLOAT, name)))
+    return {name: distances.snr_db for name, distances in found.items()}
+
+
 def measure(model: corpus.Model, arguments: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     optimized = scratch / "optimized.onnx"
     qpasses.optimize(model.path, target="onnxruntime", verify=arguments.verify).save(optimized)
     paths = variants(model, optimized, arguments.peers)
     inputs = {size: feeds for size, feeds in sized_inputs(model).items() if size in arguments.sizes}
-    shares = {}
+    shares, snr_db = {}, errors(paths, model.inputs())
     for size, feeds in inputs.items():
         totals = time_by_operator(optimized, feeds, scratch)
         shares[size] = sum(totals[kernel] for kernel in INTEGER_KERNELS) / totals.total()
@@ -136,24 +149,28 @@ def measure(model: corpus.Model, arguments: argparse.Namespace, scratch: Path) -
     for threads in arguments.threads:
         for size, feeds in inputs.items():
             seconds = take_turns(warmed_up(paths, threads, feeds), feeds, arguments.seconds)
-            yield Row(model.name, size, threads, seconds, shares[size])
+            yield Row(model.name, size, threads, seconds, shares[size], snr_db)
 
 
 def report(rows: Sequence[Row], compared: Sequence[str]) -> str:
-    header = ["model", "input", "threads", "original (ms)", *compared, "time in integer kernels"]
+    """Give a line for each model, with the geometric mean over its settings."""
+    header = ["model", "original (ms)", "SNR (dB)", *compared, "in integer kernels"]
     lines = [
         [
-            row.model,
-            row.size,
-            row.threads,
-            f"{median(row.seconds[ORIGINAL]) * 1e3:.1f}",
-            *(_cell([row], variant) for variant in compared),
-            f"{row.integer_share:.0%}",
+            name,
+            f"{median(own[0].seconds[ORIGINAL]) * 1e3:.1f}",
+            " → ".join(f"{snr_db:.1f}" for snr_db in own[0].snr_db.values()) or "-",
+            *(_cell(own, variant) for variant in compared),
+            f"{own[0].integer_share:.0%}",
         ]
-        for row in rows
+        for name, own in _by_model(rows).items()
     ]
-    means = ["geometric mean", "", "", "", *(_cell(rows, variant) for variant in compared), ""]
+    means = ["geometric mean", "", "", *(_cell(rows, variant) for variant in compared), ""]
     return table(header, [*lines, means])
+
+
+def _by_model(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    return {name: list(group) for name, group in groupby(rows, lambda row: row.model)}
 
 
 def mean_speedup(rows: Sequence[Row], variant: str) -> float | None:
@@ -169,8 +186,7 @@ def _cell(rows: Sequence[Row], variant: str) -> str:
 def _bars(rows: Sequence[Row], peers: Sequence[str]) -> dict[str, tuple[float, float]]:
     """For each model, our mean speed-up and the best peer's."""
     bars = {}
-    for name, group in groupby(rows, lambda row: row.model):
-        own = list(group)
+    for name, own in _by_model(rows).items():
         ours, *theirs = (mean_speedup(own, variant) or 0 for variant in (OURS, *peers))
         bars[name] = ours, max(theirs, default=0)
     return bars
