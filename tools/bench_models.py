@@ -71,7 +71,8 @@ def load(path: Path, threads: int, profile: Path | None = None) -> Any:
 
 def variants(model: corpus.Model, optimized: Path, peers: Sequence[str]) -> dict[str, Path]:
     found: dict[str, Path | None] = {ORIGINAL: model.path, OURS: optimized}
-    found[FLOAT] = model.path.with_stem(f"{model.name.partition('_')[0]}_f32")
+    family = model.name.removesuffix("_sym").rpartition("_")[0]
+    found[FLOAT] = model.path.with_stem(f"{family}_f32")
     found |= {peer: output_of(peer, model.path) for peer in peers}
     return {name: path for name, path in found.items() if path and path.exists()}
 
@@ -79,7 +80,7 @@ def variants(model: corpus.Model, optimized: Path, peers: Sequence[str]) -> dict
 def sized_inputs(model: corpus.Model) -> dict[str, Feeds]:
     """The stored inputs, beside a shorter text or a larger batch where the model allows one."""
     stored = model.inputs()
-    if all(array.ndim == 2 and array.dtype.kind == "i" for array in stored.values()):
+    if "input_ids" in stored and all(array.dtype.kind == "i" for array in stored.values()):
         short = {name: array[:, :_SHORT_TEXT] for name, array in stored.items()}
         return {"small": short, "large": stored}
     if len(stored) == 1:

@@ -9,15 +9,12 @@ export of SmolLM2-135M. What is there already is kept.
 
 import argparse
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 

@@ -1,6 +1,6 @@
 """Quantize a float model by each public recipe, for `tools.bench_quantize` to measure against.
 
-    pip install -e ".[corpus]" nncf onnxsim
+    pip install -e ".[corpus]"
     python -m tools.build_rivals [JOB ...]
 
 A job is a folder frontier/JOB of the corpus, with float.onnx and samples in calibration/ and test/.

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,7 +61,6 @@ class _Images:
 def write_example(path: Path) -> None:
     """Write the network in int8."""
     onnxruntime_version()
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     from onnxruntime import quantization
 
     rng = np.random.default_rng(0)

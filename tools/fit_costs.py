@@ -6,14 +6,11 @@ Each rate is the median, over some usual shapes, of the least time of a one-laye
 thread. The result is printed beside the rates in targets/onnxruntime/costs.py.
 """
 
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from statistics import median
 from typing import Any
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime
