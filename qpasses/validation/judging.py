@@ -62,7 +62,7 @@ class Judge:
         def is_rounding(sample: int, wanted: Array, got: Array) -> bool:
             moved = (sensitivity.trials_of(one, tolerances.ROUNDING_NUDGE) for one in rows[sample])
             trials = [_evaluate(statement, row) for row in zip(*moved, strict=True)]
-            return sensitivity.is_within_response(
+            return bool(trials) and sensitivity.is_within_response(
                 wanted, got, trials, rounding, _channels(piece.nodes)
             )
 
