@@ -25,7 +25,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from qpasses import MismatchError, optimizer
+from qpasses import MismatchError, UnverifiedError, optimizer
 from qpasses.model.stored import StoredModel, read
 from qpasses.numerics import Numerics
 from qpasses.options import Options
@@ -83,6 +83,9 @@ def our_rewrite(stored: StoredModel, runtime: Runtime, target: str, seed: int = 
         except MismatchError as error:
             assert error.report is not None
             _remove_region(error.report["validation"])
+            return False
+        except UnverifiedError:
+            print("optimize stopped as unverified", file=sys.stderr)
             return False
         return True
 

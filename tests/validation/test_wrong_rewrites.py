@@ -6,7 +6,7 @@ import pytest
 from onnx_ir import DataType, Value
 
 import qpasses
-from qpasses.rewrite import EXACT, ONE_STEP, ROUNDING, Builder, Const, any_of, require, rule
+from qpasses.rewrite import EXACT, LOSSY, ONE_STEP, ROUNDING, Builder, Const, any_of, require, rule
 from qpasses.testing import parse_model
 
 RNG = np.random.default_rng(0)
@@ -235,3 +235,15 @@ def test_a_quantized_candidate_is_sent_to_compare():
     pair = "q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)"
     with pytest.raises(qpasses.MismatchError, match="qpasses compare"):
         qpasses.verify(model(text % "y = Relu(x)"), model(text % pair, s=np.float32(0.1)))
+
+
+def test_a_lossy_rule_is_held_to_a_statement_without_operands():
+    @rule(any_of("Neg"), numerics=LOSSY)
+    def halve(b: Builder, x: Const) -> Value:
+        """States the right numbers, and builds others."""
+        b.state(lambda: -x.array)
+        return b.Mul(x.value, -0.5)
+
+    negated = model("(float[4] x) => (float[4] y) { n = Neg(w)  y = Add(x, n) }", w=weight(4))
+    with pytest.raises(qpasses.MismatchError):
+        qpasses.optimize(negated, rules=[halve], only=["halve"])
