@@ -126,7 +126,9 @@ class Judge:
                 if not (count := beyond(found)):
                     return True
                 if count <= math.ceil(tolerances.TAIL_SHARE * wanted.size):
-                    return not beyond(found + trials(tolerances.TAIL_FACTOR))
+                    # A smaller nudge too: a larger one may tip a dynamic zero point the other way.
+                    found += trials(1 / tolerances.TAIL_FACTOR, steps_only=True)
+                    return not beyond(found) or not beyond(found + trials(tolerances.TAIL_FACTOR))
                 # After a step that only handles sizes or masks, a sum may cancel all the same.
                 if any(map(quantizes, region)) or not tensors.is_float(wanted):
                     return False
