@@ -150,9 +150,13 @@ class _Run:
         least, opset = self._planner.opset, self._options.opset
         if opset is not None and opset < least:
             raise UsageError(f"quantize needs opset {least}; raise --opset or leave it out")
-        if opset is None and self._program.opsets.get("", least) < least:
-            opset = least
-        return self._lowered(self._original, target=self._planner.preparation, opset=opset)
+        must_rise = opset is None and self._program.opsets.get("", least) < least
+        prepared = self._lowered(
+            self._original, target=self._planner.preparation, opset=least if must_rise else opset
+        )
+        for rise in self._report.get("opset", [])[:1] if must_rise else ():
+            rise["reason"] = "quantizing needs it"
+        return prepared
 
     def _problem(self, prepared: StoredModel) -> Problem:
         model = to_ir(prepared)
