@@ -53,6 +53,7 @@ from qpasses.runtime.client import RunFailure
 from qpasses.samples.completion import is_cache
 from qpasses.samples.declared import declared_inputs
 from qpasses.samples.given import GivenSamples
+from qpasses.validation.wording import without_deployed
 
 _PLAIN_TARGET = "generic"
 """It objects to no node, so the lossy rules can run under it alone."""
@@ -140,6 +141,7 @@ class _Run:
             "outputs": score.distances.to_report(),
             "budget": self._budget.to_report(),
             "samples": self._counts,
+            "validation": without_deployed(self._report["validation"]),
         }
         self._report.setdefault("remarks", []).extend(remarks(plan, search.selector, probed))
         if misses := self._budget.misses(score.distances):

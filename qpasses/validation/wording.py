@@ -17,6 +17,7 @@ from qpasses.validation.findings import Finding, Uncheckable
 from qpasses.validation.structure import quantizes
 from qpasses.validation.whole import Drift, Noise
 
+_DEPLOYED = "As deployed, with onnxruntime's default options,"
 _NOTICEABLE = 1e-3
 
 
@@ -101,13 +102,18 @@ def deployed_notes(entries: Sequence[dict[str, Any]], is_lossy: bool) -> list[st
     worst = max(
         entries, key=lambda entry: math.inf if entry["distance"] is None else entry["distance"]
     )
-    setting = "As deployed, with onnxruntime's default options,"
     if not (apart := worst["distance"]):
-        return [f"{setting} the outputs are equal."] if apart == 0 else []
-    note = f"{setting} output {worst['name']!r} differs by {_percent(apart)}."
+        return [f"{_DEPLOYED} the outputs are equal."] if apart == 0 else []
+    note = f"{_DEPLOYED} output {worst['name']!r} differs by {_percent(apart)}."
     if not is_lossy and apart > _NOTICEABLE and (noise := worst["noise"]) and 3 * noise >= apart:
         note += f" Rounding alone moves the original's by {_percent(noise)}."
     return [note]
+
+
+def without_deployed(validation: dict[str, Any]) -> dict[str, Any]:
+    """Drop the distance as deployed from a report, where it is not from the user's own model."""
+    notes = [note for note in validation.get("notes", ()) if not note.startswith(_DEPLOYED)]
+    return {key: value for key, value in validation.items() if key != "deployed"} | {"notes": notes}
 
 
 def _percent(share: float) -> str:
