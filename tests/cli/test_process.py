@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -38,9 +39,12 @@ def slowed(tmp_path, seconds):
 def test_a_signal_leaves_the_model_and_nothing_else(tmp_path, name):
     model = save(tmp_path / "models" / "m.onnx", data="m.onnx.data")
     before = contents(model.parent)
-    process = start(model, model, *slowed(tmp_path, 60))
+    number = signal.Signals[name]
+    # A background job inherits SIGINT as ignored, and the command would respect that.
+    heeded = partial(signal.signal, number, signal.SIG_DFL)
+    process = start(model, model, *slowed(tmp_path, 60), preexec_fn=heeded)
     assert process.stdout.readline() == "started\n"
-    process.send_signal(number := signal.Signals[name])
+    process.send_signal(number)
     assert process.communicate() == ("", "") and process.returncode == -number
     assert contents(model.parent) == before
     with pytest.raises(ProcessLookupError):
