@@ -122,7 +122,9 @@ class Judge:
         try:
             if steps and not spreads:
                 found = trials(steps_only=True)  # The quickest look, which nearly always serves.
-                found += trials() if beyond(found) else []
+                if not beyond(found):
+                    return True
+                found += trials()
                 if not (count := beyond(found)):
                     return True
                 if count <= math.ceil(tolerances.TAIL_SHARE * wanted.size):
