@@ -177,10 +177,6 @@ class Program:
         return names
 
     @cached_property
-    def static_nodes(self) -> list[Node]:
-        return [node for node in self.nodes if node.writes[0] in self.static]
-
-    @cached_property
     def nested(self) -> list[Program]:
         """This program and those of its subgraphs, at any depth."""
         bodies = (self.body(node, name) for node in self.nodes for name in node.bodies)
