@@ -10,9 +10,9 @@ from enum import Enum, auto
 
 from qpasses.deployment.noise import relative_error, with_other_rounding
 from qpasses.deployment.placement import misplaced
-from qpasses.deployment.sizes import sample_sets, size_of
+from qpasses.deployment.sizes import sample_sets
 from qpasses.errors import UnverifiedError
-from qpasses.execution import copies
+from qpasses.execution import copies, tensors
 from qpasses.graph.operators import RANDOM
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
@@ -66,7 +66,7 @@ class Probe:
         """
         fault = None
         for samples in sample_sets(model, self.options, self.onnxruntime):
-            samples = [min(samples, key=size_of)] if self.is_emulated else samples
+            samples = [min(samples, key=tensors.total_size)] if self.is_emulated else samples
             fault = self.fault(model, samples)
             if fault is None or not fault.may_be_the_size:
                 break

@@ -61,9 +61,9 @@ def sample_sets(model: StoredModel, options: Options, runtime: Runtime) -> Itera
             yield given + usable([_doubled(given[0], free, at) for at in (0, -1)] if free else [])
             return
         largest = -1
-        larger = (samples for samples in attempts if size_of(samples[0]) > largest)
+        larger = (samples for samples in attempts if tensors.total_size(samples[0]) > largest)
         for samples in islice(filter(None, map(usable, larger)), _MAX_SETS):
-            largest = max(map(size_of, samples))
+            largest = max(map(tensors.total_size, samples))
             yield samples
     if largest < 0:
         why = f": {failures[0]}" if failures else ""
@@ -82,10 +82,6 @@ def free_axes(program: Program) -> dict[str, list[int]]:
         for name, shape in shapes.items()
     }
     return {name: free for name, free in axes.items() if free}
-
-
-def size_of(sample: Sample) -> int:
-    return sum(map(tensors.size_of, sample.values()))
 
 
 def _doubled(sample: Sample, free: Mapping[str, Sequence[int]], which: int) -> Sample:

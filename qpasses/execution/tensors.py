@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,11 @@ def type_of(values: Sequence[Any], shaped: bool = False) -> onnx.TypeProto:
 def size_of(value: Any) -> int:
     """Bytes."""
     return sum(map(size_of, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
+
+
+def total_size(values: Mapping[str, Any]) -> int:
+    """Give the bytes of a sample, or of any values by name."""
+    return sum(map(size_of, values.values()))
 
 
 def shows_nothing(value: Any) -> bool:

@@ -203,7 +203,7 @@ class Baseline:
 
 
 def _cost(outcome: _Outcome) -> int:
-    return sum(map(tensors.size_of, outcome.sample.values()))
+    return tensors.total_size(outcome.sample)
 
 
 def samples_for(stored: StoredModel, options: Options, runtime: Runtime) -> list[Sample]:

@@ -75,7 +75,7 @@ class Checker:
             )
             if live:
                 self._check_live([piece for piece in batch if piece in lively], live, values)
-            size = max(sum(map(tensors.size_of, values.values())), 1)
+            size = max(tensors.total_size(values), 1)
             count = max(1, min(_BATCH_BYTES * len(batch) // size, 2 * count, _MAX_BATCH))
 
     def _needs(self, piece: Piece) -> list[str]:

@@ -315,7 +315,7 @@ def _check_tables(plan: Plan, planner: Planner) -> None:
 
 def _by_weight(samples: Sequence[Sample]) -> tuple[list[int], list[int]]:
     """Part the samples into the small ones, or else the smallest, and the rest."""
-    sizes = [sum(map(tensors.size_of, sample.values())) for sample in samples]
+    sizes = [tensors.total_size(sample) for sample in samples]
     light = [at for at, size in enumerate(sizes) if size < _HEAVY_BYTES] or [
         sizes.index(min(sizes))
     ]

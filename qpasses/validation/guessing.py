@@ -117,7 +117,7 @@ class Guesser:
             actual = self._compute(node, names, keep)
         except RunFailure:
             return names
-        size = max(sum(map(tensors.size_of, actual.values())), 1)
+        size = max(tensors.total_size(actual), 1)
         nearby = self._nearby(node, nodes, origins) if widely else []
         others = iter([name for name in nearby if name not in hints])
         groups = iter(lambda: list(itertools.islice(others, max(1, _GROUP_BYTES // size))), [])
