@@ -1,6 +1,6 @@
-"""Operators between two quantizers that are quickest as a depthwise Conv.
+"""Which operators between two quantizers are quickest as an integer depthwise Conv.
 
-That fuses into an integer kernel with channels last, like the convolutions around it.
+That kernel has its channels last, like the convolutions around it.
 """
 
 from math import prod
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import Quantized
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import dims, static_dims
 from qpasses.ops import MICROSOFT
 from qpasses.rewrite import (
     EXACT,
@@ -36,10 +36,18 @@ from qpasses_rules.targets.onnxruntime.analysis.node_units import (
     fits_accumulator,
     quantizer,
 )
-from qpasses_rules.targets.onnxruntime.node_units.operands import constant_bias
+from qpasses_rules.targets.onnxruntime.node_units.operands import (
+    any_layer,
+    constant_bias,
+    in_arithmetic,
+)
 
 _FACTOR_CODE = 127
 """Stands for a channel's whole factor. The larger it is, the finer the steps of the bias."""
+_INTEGER_ALIGNMENT, _FLOAT_ALIGNMENT = 16, 4
+"""The quick depthwise kernels on x86 take only multiples of these numbers of channels."""
+_MANY_PRODUCTS = 12
+"""From so many for each element of the input, the float kernel pays for the conversions."""
 
 
 def _unit(node: Node, x: Dequantized) -> tuple[int, Quantized]:
@@ -144,3 +152,24 @@ def batch_norm_as_conv(
     shape = (channels, *[1] * (len(dims(x.value) or ()) - 1))
     codes = _FACTOR_CODE * np.sign(factor).reshape(shape)
     return _depthwise(b, x.value, codes, scales, b.constant(shift, DataType.FLOAT))
+
+
+@rule(any_layer("Conv"), numerics=EXACT)
+def keep_depthwise_conv_in_float(b: Builder, x: Dequantized, w: Dequantized) -> Value:
+    """Part a depthwise Conv with a large window from its quantizer, if no quick kernel takes it.
+
+    The general integer kernel is slower than the float one on x86, and in wasm it has no vector
+    code at all. The weight keeps its codes, and is dequantized at load.
+    """
+    channels, _ = _unit(b.root, x)
+    shape = static_dims(w.codes) or ()
+    is_depthwise = len(shape) == 4 and shape[:2] == (channels, 1) and channels > 1
+    require(is_depthwise and Const.of(w.codes), "it is no depthwise Conv of a stored 2-D window")
+    require(channels % _INTEGER_ALIGNMENT, "the quick integer kernel takes these channels")
+    require(channels % _FLOAT_ALIGNMENT == 0, "the quick float kernel does not take these channels")
+    products = prod(shape[2:]) / prod(attribute(b.root, "strides") or ())
+    require(products >= _MANY_PRODUCTS, "the window is too small to pay for the conversions")
+    bias = input_at(b.root, 2)
+    if stored := Dequantized.of(bias):
+        bias = in_arithmetic(b, stored)
+    return b.Max(-np.inf, b.like_root(x, in_arithmetic(b, w), bias))
