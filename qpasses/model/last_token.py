@@ -10,25 +10,17 @@ import onnx_ir as ir
 from onnx import helper
 
 from qpasses.errors import UsageError
-from qpasses.graph.elementwise import BROADCASTING, UNARY
 from qpasses.graph.names import Names
-from qpasses.graph.operators import attribute, operand, operator, producer, weight_position
-from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
-from qpasses.graph.sizes import rank, static_size
+from qpasses.graph.operators import attribute, operand, operator, producer
+from qpasses.graph.positions import MATMULS, input_axes
+from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.graph.structure import defined_in, graphs, is_read_once, use_count
 from qpasses.inference.engine import Inference
 from qpasses.model.normalize import former_names, to_ir
 from qpasses.model.stored import StoredModel
-from qpasses.ops import MICROSOFT
 
 _POSITIONS = 1
 """The axis, in `[batch, positions, vocabulary]`."""
-_ELEMENTWISE = frozenset({*UNARY, *BROADCASTING, "Cast", "Clip", "Identity"})
-# DynamicQuantizeMatMul is missing on purpose: its scale depends on every position.
-_HEADS = frozenset({
-    "MatMul", "MatMulInteger", "QLinearMatMul", f"{MICROSOFT}.MatMulIntegerToFloat",
-    f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.MatMulBnb4",
-})  # fmt: skip
 
 
 def keep_last_token(stored: StoredModel) -> StoredModel:
@@ -106,7 +98,7 @@ class _Narrowing:
             return False
         for position in varying:
             source = operand(node, position)
-            goes_on = operator(node) not in _HEADS or producer(source, *DEQUANTIZE)
+            goes_on = operator(node) not in MATMULS or producer(source, *DEQUANTIZE)
             if goes_on and is_read_once(source) and self._narrow_producer(source):
                 self._forget(stored.input[position])
             else:
@@ -134,22 +126,5 @@ class _Narrowing:
 
 def _inputs_by_position(node: ir.Node) -> list[int] | None:
     """List the inputs that have a row for each position. None if the node may mix positions."""
-    name = operator(node)
-    inputs = {position: value for position, value in enumerate(node.inputs) if value}
-    if name in _HEADS:
-        weight = weight_position(node) or 1
-        is_packed = attribute(node, "N") is not None
-        if not is_packed and rank(inputs.pop(weight)) != 2:
-            return None
-        inputs = {0: inputs[0]} if is_packed else inputs
-    elif name in (*QUANTIZE, *DEQUANTIZE):
-        if not QuantParams.of(node).per_tensor:
-            return None
-    elif name not in _ELEMENTWISE:
-        return None
-    varying = [
-        position
-        for position, value in inputs.items()
-        if rank(value) not in (0, 1) and static_size(value, -2) != 1
-    ]
-    return varying if all(rank(inputs[position]) == 3 for position in varying) else None
+    axes = None if node.op_type == "Reshape" else input_axes(node, _POSITIONS)
+    return list(axes) if axes is not None and {*axes.values()} <= {_POSITIONS} else None

@@ -10,6 +10,7 @@ from qpasses_rules.targets.onnxruntime.floats import (
     activations,
     attention,
     normalization,
+    one_position,
     residuals,
 )
 from qpasses_rules.targets.onnxruntime.kernels import (
@@ -39,7 +40,7 @@ ONNXRUNTIME = Target(
         # A tied head goes first, while its scale still shows whether onnxruntime would fuse it.
         (*CLEAN_UP, *LOWERINGS, *steps_in(head)),
         (
-            *steps_in(pairs, embeddings, movement, clamps),
+            *steps_in(one_position, pairs, embeddings, movement, clamps),
             scales.batch_norm_into_quantized_layer,
             scales.arithmetic_into_quantized_layer,
             weights.widen_weight_at_load,
