@@ -167,10 +167,10 @@ class _Run:
             values = (value for node in model.graph for value in node.outputs if value.name)
             floats = [value for value in values if value.type == ir.TensorType(ir.DataType.FLOAT)]
             samples = sampling.WithPadding.where_needed(self._samples, self._program)
-            statistics, sizes = calibrate(prepared, taps, floats, samples, self._job.runtime)
+            statistics, shapes = calibrate(prepared, taps, floats, samples, self._job.runtime)
             has_cache = any(map(is_cache, declared_inputs(self._program).values()))
             seen = Observations(
-                statistics, sizes, has_cache and bool(self._logits), self._job.runtime
+                statistics, shapes, has_cache and bool(self._logits), self._job.runtime
             )
             return self._planner.problem(model, self._options, seen)
 

@@ -39,8 +39,8 @@ def calibrate(
     measured: Sequence[ir.Value],
     samples: Sequence[Sample],
     runtime: Runtime,
-) -> tuple[dict[Tap, Statistics], dict[ir.Value, int]]:
-    """Give the statistics of the taps, and the sizes of `measured` in the first sample.
+) -> tuple[dict[Tap, Statistics], dict[ir.Value, list[int]]]:
+    """Give the statistics of the taps, and the shapes of `measured` in the first sample.
 
     The rows that are kept take half as much room as the model, or `_LEAST_ROOM`.
     """
@@ -49,25 +49,23 @@ def calibrate(
     picked, stride = max(kept // len(samples), 1), ceil(len(samples) / kept)
     tapped = _Tapped(to_ir(stored), picked)
     outputs = {tap: name for tap in taps if (name := tapped.summary(tap))}
-    # A node that asks for a size stands in the way of fusions, so one speaks for each shape.
-    shapes = {value: _shape_or_self(value) for value in measured}
-    speakers = {shape: value for value, shape in reversed(shapes.items())}
-    counters = {shape: tapped.size(value) for shape, value in speakers.items()}
-    tallies, sizes = (
-        {tap: _Tally(np.empty((kept, tap.channels), np.float32), picked) for tap in outputs},
-        dict[ir.Value, int](),
-    )
+    # A node that asks for a shape stands in the way of fusions, so one speaks for all alike.
+    inferred = {value: _shape_or_self(value) for value in measured}
+    speakers = {shape: value for value, shape in reversed(inferred.items())}
+    counters = {shape: tapped.shape(value) for shape, value in speakers.items()}
+    tallies = {tap: _Tally(np.empty((kept, tap.channels), np.float32), picked) for tap in outputs}
+    shapes: dict[ir.Value, list[int]] = {}
     with Loaded(tapped.stored(), runtime, [*outputs.values(), *counters.values()]) as loaded:
         for number, sample in enumerate(progress.counted(samples, "calibrating")):
             # Multiples of the golden ratio spread evenly, and fall in step with no image's width.
             places = (np.arange(picked) + number * picked) * _GOLDEN % 1
             results = loaded.run({**sample, tapped.places.name or "": places})
-            sizes = sizes or {value: int(results[counters[shapes[value]]]) for value in measured}
+            shapes = shapes or {v: results[counters[inferred[v]]].tolist() for v in measured}
             for tap, name in outputs.items():
                 tallies[tap].add(results[name], keeps_rows=number % stride == 0)
                 if number + 1 == int(_EARLIER * len(samples)):
                     tallies[tap].earlier = tallies[tap].extremes, tallies[tap].peaks
-    return {tap: tally.statistics() for tap, tally in tallies.items() if tally.runs}, sizes
+    return {tap: tally.statistics() for tap, tally in tallies.items() if tally.runs}, shapes
 
 
 def _shape_or_self(value: ir.Value) -> Hashable:
@@ -140,10 +138,10 @@ class _Tapped:
     def stored(self) -> StoredModel:
         return read(self._model)
 
-    def size(self, value: ir.Value) -> str:
+    def shape(self, value: ir.Value) -> str:
         b = self._builder()
-        size = b.Size(self._values[value.name])
-        return self._output(b, size, self._model.graph, ir.DataType.INT64).name or ""
+        shape = b.Shape(self._values[value.name])
+        return self._output(b, shape, self._model.graph, ir.DataType.INT64).name or ""
 
     def summary(self, tap: Tap) -> str | None:
         """Name the output that sums the tap up. None if it is where no value can leave."""

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -60,11 +61,15 @@ class Statistics:
 class Observations:
     statistics: Mapping[Tap, Statistics]
     """Leaves out the taps that no sample reached."""
-    sizes: Mapping[ir.Value, int]
-    """The elements of the main graph's float values in the first sample."""
+    shapes: Mapping[ir.Value, Sequence[int]]
+    """Of the main graph's float values in the first sample."""
     is_decoder: bool
     """The model gives logits and keeps a cache, so it also runs a token at a time."""
     runtime: Runtime
+
+    @cached_property
+    def sizes(self) -> Mapping[ir.Value, int]:
+        return {value: prod(shape) for value, shape in self.shapes.items()}
 
 
 @dataclass(frozen=True, eq=False)

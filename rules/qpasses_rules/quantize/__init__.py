@@ -10,6 +10,7 @@ planner                         gathers the choices for one target
 """
 
 from qpasses_rules.quantize.accuracy_levels import raise_accuracy_level
+from qpasses_rules.quantize.attention import quantize_attention
 from qpasses_rules.quantize.filters import quantize_filters
 from qpasses_rules.quantize.matmuls import quantize_matmul, quantize_table
 from qpasses_rules.quantize.products import quantize_product
@@ -18,6 +19,7 @@ from qpasses_rules.quantize.units import cancel_equalization, quantize_unit
 
 __all__ = [
     "cancel_equalization",
+    "quantize_attention",
     "quantize_filters",
     "quantize_lstm",
     "quantize_matmul",

@@ -20,7 +20,7 @@ from qpasses.planning.problem import (
     merged,
 )
 from qpasses.rewrite import Rule
-from qpasses_rules.quantize import matmul_sites, products, recurrent
+from qpasses_rules.quantize import attention, matmul_sites, products, recurrent
 from qpasses_rules.quantize.accuracy_levels import level_sites, raise_accuracy_level
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.filters import filter_sites, quantize_filters
@@ -46,6 +46,7 @@ class MachinePlanner(Planner):
         quantize_unit,
         quantize_filters,
         products.quantize_product,
+        attention.quantize_attention,
         recurrent.quantize_lstm,
         raise_accuracy_level,
     )
@@ -58,6 +59,7 @@ class MachinePlanner(Planner):
             taps += (tap for pair in products.find(nodes).values() for tap in pair)
         if machine.has_contrib:
             taps += recurrent.find(nodes).values()
+            taps += (tap for operands in attention.find(nodes).values() for tap in operands)
         return list(dict.fromkeys(taps))
 
     def problem(self, model: Model, options: Options, seen: Observations) -> Problem:
@@ -92,5 +94,7 @@ def _unlinked_sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> It
     if machine.has_contrib:
         yield from in_groups(level_sites(nodes, costs), _GROUP)
         yield from (recurrent.lstm_site(*layer, costs) for layer in recurrent.find(nodes).items())
+        for node, taps in attention.find(nodes).items():
+            yield attention.attention_site(node, taps, costs)
     if not machine.has_int8_activations:
         yield from filter_sites(nodes, costs)

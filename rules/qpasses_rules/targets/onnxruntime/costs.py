@@ -26,4 +26,5 @@ ONNXRUNTIME_PLANNER = MachinePlanner(
         saturates=True,
     ),
     preparation="onnxruntime",
+    opset=14,
 )
