@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import pickle
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import wraps
-from math import sqrt
 from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
 from qpasses import progress
+from qpasses.execution.tensors import is_float
+from qpasses.graph.constants import Array
 from qpasses.metrics import Budget, Distance, Distances
 from qpasses.model.normalize import to_ir
 from qpasses.model.scratch import Scratch
 from qpasses.model.stored import StoredModel, read
 from qpasses.options import Options
+from qpasses.planning.margin import margin
 from qpasses.planning.problem import PLAN, Recipes, Site
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.manager import rewrite
@@ -28,8 +31,8 @@ from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
 
 _SELECTOR = "qpasses.probed_site"
-_MARGIN = 1.5
-"""In standard errors. Samples come in runs of like ones, so they vary more than they show."""
+_LONGEST_ROW = 1 << 15
+"""One that is longer is a signal, such as a waveform, and has many positions."""
 
 
 class Loaded:
@@ -146,9 +149,14 @@ class HeldOut:
     ) -> None:
         self._samples, self._budget, self._logits, self._runtime = samples, budget, logits, runtime
         self._scratch = Scratch()
+        self._rows: dict[str, list[Array]] = defaultdict(list)
         for number, sample in enumerate(progress.counted(samples, "running the original")):
+            outputs = original.run(sample)
             with (self._scratch.path / str(number)).open("wb") as file:
-                pickle.dump(original.run(sample), file, pickle.HIGHEST_PROTOCOL)
+                pickle.dump(outputs, file, pickle.HIGHEST_PROTOCOL)
+            for name, value in outputs.items():
+                if is_float(value) and value.size == max(value.shape, default=1) <= _LONGEST_ROW:
+                    self._rows[name].append(value.ravel())
 
     def score(self, model: StoredModel, outputs: Collection[str] = ()) -> Score:
         """Measure the model on these outputs, or on all."""
@@ -162,9 +170,9 @@ class HeldOut:
                 sums.append({output.name: self._harm(output, number + 1) for output in total})
         worst = max(total.judged, key=lambda output: output.noise).name
         each = np.diff([0, *(so_far[worst] for so_far in sums)])
-        is_spread = np.isfinite(each).all() and each.sum() > 0
-        uncertainty = each.std(ddof=1) / each.mean() / sqrt(len(each)) if is_spread else 0
-        return Score(total, self._budget.spent(total) * (1 + _MARGIN * float(uncertainty)))
+        rows = self._rows[worst]
+        is_one_row = len(rows) == len(each) and len({row.size for row in rows}) == 1
+        return Score(total, self._budget.spent(total) * margin(each, rows if is_one_row else ()))
 
     def _harm(self, output: Distance, samples: int) -> float:
         """Give what the samples so far add up to, in the terms of the budget."""

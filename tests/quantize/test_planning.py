@@ -12,6 +12,7 @@ from qpasses.model.interface import inferred_view
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
 from qpasses.planning.calibration import calibrate
+from qpasses.planning.margin import margin
 from qpasses.planning.problem import Choice, Link, Problem, Site, Tap
 from qpasses.planning.sampling import WithPadding
 from qpasses.planning.search import Search
@@ -85,12 +86,19 @@ def test_the_margin_goes_by_how_the_error_varies_and_not_by_the_signal():
     def shifted(shift):
         return read(
             with_weights(
-                f"g (float[4] x) => (float[4] y) <float c = {{{shift}}}> {{ y = Add(x, c) }}"
+                f"g (float[2,2] x) => (float[2,2] y) <float c = {{{shift}}}> {{ y = Add(x, c) }}"
             )
         )
 
-    samples = [{"x": np.full(4, size, np.float32)} for size in (0.001, 1, 1, 1)]
+    samples = [{"x": np.full((2, 2), size, np.float32)} for size in (0.001, 1, 1, 1)]
     budget = Budget(min_snr=20)
     with Runtime() as runtime, Loaded(shifted(0), runtime) as original:
         score = HeldOut(original, samples, budget, [], runtime).score(shifted(0.01))
     assert score.spent == pytest.approx(budget.spent(score.distances), rel=1e-3)
+
+
+def test_a_classifiers_samples_count_for_less_where_neighbours_are_alike():
+    rng, harms = np.random.default_rng(0), np.ones(8)
+    unrelated = rng.normal(size=(8, 100))
+    crops = unrelated[:2].repeat(4, 0) + rng.normal(0, 0.1, (8, 100))
+    assert margin(harms, ()) == 1 < margin(harms, [*unrelated]) < 1.3 < 2 < margin(harms, [*crops])
