@@ -11,9 +11,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+from onnx.external_data_helper import uses_external_data
 
 from qpasses.graph.constants import Array
+from qpasses.model.tensors import byte_count
 
 HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
@@ -42,19 +43,20 @@ def fingerprint(tensor: onnx.TensorProto, folder: Path) -> Hashable:
     return tensor.data_type, tuple(tensor.dims), digest.digest()
 
 
-def chunks(tensor: onnx.TensorProto, folder: Path) -> Iterator[bytes]:
-    """The raw data, `CHUNK_BYTES` at a time."""
+def chunks(tensor: onnx.TensorProto, folder: Path, size: int = CHUNK_BYTES) -> Iterator[bytes]:
+    """The raw data, `size` bytes at a time."""
+    if uses_external_data(tensor):
+        where, length = {pair.key: pair.value for pair in tensor.external_data}, byte_count(tensor)
+        with (folder / where["location"]).open("rb") as file:
+            file.seek(int(where.get("offset", 0)))
+            for start in range(0, length, size):
+                yield file.read(min(size, length - start))
+        return
     if tensor.data_type == onnx.TensorProto.STRING:
-        yield repr(list(tensor.string_data)).encode()
-    elif uses_external_data(tensor):
-        where, length = ExternalDataInfo(tensor), ir.serde.TensorProtoTensor(tensor).nbytes
-        with (folder / where.location).open("rb") as file:
-            file.seek(where.offset or 0)
-            for start in range(0, length, CHUNK_BYTES):
-                yield file.read(min(CHUNK_BYTES, length - start))
+        data = repr(list(tensor.string_data)).encode()
     else:
         data = tensor.raw_data or onnx.numpy_helper.from_array(load(tensor, folder)).raw_data
-        yield from (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+    yield from (data[start : start + size] for start in range(0, len(data), size))
 
 
 def element_type(array: Array) -> ir.DataType:

@@ -49,6 +49,7 @@ class Comparison:
     elsewhere: Runtime | None
     """The runtime that runs the candidate, if that is not onnxruntime."""
     _findings: list[Finding] = field(default_factory=list)
+    _numbering: Numbering = field(default_factory=Numbering)
     _details: dict[str, Any] = field(default_factory=dict)
 
     def verdict(self, deployed: bool, beside: Path | None) -> Verdict:
@@ -215,7 +216,7 @@ class Comparison:
             {name: Match(name) for name in fed},
             {name: name for name in candidate.outputs},
         )
-        plan = planner(Sides(trace, executor, inputs, outputs, Numbering()))
+        plan = planner(Sides(trace, executor, inputs, outputs, self._numbering))
         Checker(plan, planner, self._findings, goes_live).run()
         return plan
 

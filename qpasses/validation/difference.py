@@ -82,7 +82,8 @@ def distance(expected: Sequence[Any], actual: Sequence[Any]) -> float:
                 apart += 0 if is_equal else math.inf
             else:
                 apart += 0 if is_equal else energy(gap(wanted, got))
-                whole += energy(np.nan_to_num(real(wanted), posinf=0, neginf=0))
+                own = energy(wanted)
+                whole += own if math.isfinite(own) else energy(wanted[np.isfinite(real(wanted))])
     except ValueError:
         return math.inf
     return math.sqrt(apart / whole) if whole else math.inf if apart else 0.0

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from functools import cache
+from itertools import starmap, zip_longest
+from operator import eq
+from pathlib import Path
 
 import onnx
 
@@ -11,11 +15,17 @@ from qpasses.execution import tensors
 from qpasses.execution.program import Node, Program, domain_of
 from qpasses.graph.operators import COMMUTATIVE
 
+_HEAD_BYTES = 1024
+_MAX_LOOKALIKES = 4
+"""Further constants that begin alike are hashed, so that none is compared with all the rest."""
+
 
 class Numbering:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._constants: dict[int, tuple[onnx.TensorProto, int]] = {}
+        self._lookalikes: dict[Hashable, list[tuple[onnx.TensorProto, Path]]] = defaultdict(list)
+        """Distinct constants, by their type, shape and first bytes."""
 
     def of(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -59,9 +69,24 @@ class Numbering:
     def _constant(self, tensor: onnx.TensorProto, program: Program) -> int:
         """Subgraphs share the constants around them, which are read only once."""
         if id(tensor) not in self._constants:
-            number = self.of(tensors.fingerprint(tensor, program.folder))
-            self._constants[id(tensor)] = tensor, number
+            self._constants[id(tensor)] = tensor, self.of(self._identity(tensor, program.folder))
         return self._constants[id(tensor)][1]
+
+    def _identity(self, tensor: onnx.TensorProto, folder: Path) -> Hashable:
+        """Give what only equal constants share. Comparing weights is quicker than hashing them."""
+        head = next(tensors.chunks(tensor, folder, _HEAD_BYTES), b"")
+        key = tensor.data_type, tuple(tensor.dims), head
+        if len(head) < _HEAD_BYTES:
+            return key
+        earlier = self._lookalikes[key]
+        for at, other in enumerate(earlier):
+            pairs = zip_longest(tensors.chunks(tensor, folder), tensors.chunks(*other))
+            if all(starmap(eq, pairs)):
+                return key, at
+        if len(earlier) == _MAX_LOOKALIKES:
+            return tensors.fingerprint(tensor, folder)
+        earlier.append((tensor, folder))
+        return key, len(earlier) - 1
 
 
 def operation(node: Node, program: Program, bodies: bool = True) -> Hashable:

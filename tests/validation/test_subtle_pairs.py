@@ -1,6 +1,7 @@
 """Small pairs, each right or only just wrong, as another tool might make them."""
 
 import numpy as np
+import onnx
 import pytest
 
 import qpasses
@@ -206,3 +207,20 @@ def test_verify_refuses_what_it_would_ignore(option):
 def test_optimize_refuses_another_runtime():
     with pytest.raises(qpasses.UsageError, match=r"optimize cannot honour .*runtime"):
         qpasses.optimize(parse_model(BIASED), runtime="tract")
+
+
+@pytest.mark.parametrize("changed", [0, 5])
+def test_weights_that_differ_only_in_their_last_element_are_told_apart(judge, changed):
+    def chain(ends):
+        steps = " ".join(f"x{at + 1} = Add(x{at}, w{at})" for at in range(6))
+        model = parse_model(f"g (float[600] x0) => (float[600] x6) {{ {steps} }}")
+        weights = (np.float32([*np.ones(599), end]) for end in ends)
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(weight, f"w{at}") for at, weight in enumerate(weights)
+        )
+        return model
+
+    ends = np.arange(6)
+    assert judge(chain(ends), chain(ends)).details["layers"] == []
+    verdict = judge(chain(ends), chain(ends + 0.5 * (ends == changed)))
+    assert verdict.details["failure"]["value"] == f"x{changed + 1}"
