@@ -29,8 +29,9 @@ class Runtime:
     ) -> None:
         self.name, self._worker = name, worker
         self._child: Child | None = None
-        self._closed = False
+        self._closed = self._has_aborted = False
         self._lock = threading.Lock()
+        self._turn = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -46,6 +47,12 @@ class Runtime:
             if self._child is None or not self._child.alive:
                 self._child = Child(self._worker)
             return self._child
+
+    def turn(self) -> contextlib.AbstractContextManager[object]:
+        """Give what a run holds. After an abort runs take turns, so the next has one suspect."""
+        if self._child and not self._child.alive:
+            self._has_aborted = True
+        return self._turn if self._has_aborted else contextlib.nullcontext()
 
     def session(self, model: bytes, folder: Path = Path(), **settings: Any) -> Session:
         """A model to run more than once. The keywords are those of `Load`."""
@@ -89,7 +96,8 @@ class Session:
         request = [{name: pack(value) for name, value in one.items()} for one in samples]
         for _ in range(_ATTEMPTS):
             try:
-                replies = self._loaded().ask(self._number, request)
+                with self._runtime.turn():
+                    replies = self._loaded().ask(self._number, request)
                 return [{name: unpack(value) for name, value in one.items()} for one in replies]
             except Died as death:
                 if death.alone:

@@ -14,7 +14,8 @@ from qpasses.runtime.messages import Cause, Load, RunFailure, Sample
 Loader: TypeAlias = Callable[[Load], Callable[[Sample], dict[str, Any]]]
 """Loads a model and gives the function that runs it."""
 
-_CONCURRENT_REQUESTS = 3
+_CONCURRENT_REQUESTS = 4
+"""Each model whole, the original's trace, and a batch of pieces."""
 
 
 def serve(load: Loader) -> NoReturn:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -22,3 +23,21 @@ def in_background(work: Callable[[], _T]) -> Future[_T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+@contextmanager
+def one_ahead(items: Iterator[_T]) -> Iterator[Iterator[_T]]:
+    """Give the items, each made in the background while the caller works on the one before."""
+    coming = in_background(lambda: next(items, None))
+
+    def arrivals() -> Iterator[_T]:
+        nonlocal coming
+        while (item := coming.result()) is not None:
+            coming = in_background(lambda: next(items, None))
+            yield item
+
+    try:
+        yield arrivals()
+    except Exception:  # Not an interrupt, which waits for nothing.
+        wait([coming])
+        raise

@@ -5,7 +5,7 @@ An error therefore never outlives the piece that made it, and every bound can be
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from qpasses.execution.executor import Values
 from qpasses.execution.program import Node
 from qpasses.numerics import Numerics
 from qpasses.runtime.messages import Cause, RunFailure
+from qpasses.validation.background import one_ahead
 from qpasses.validation.bodies import Bodies
 from qpasses.validation.difference import Difference, distance
 from qpasses.validation.findings import Finding, Mismatch, Uncheckable
@@ -58,25 +59,23 @@ class Checker:
         self._run(computed, trace, Live(self.plan) if self.goes_live and computed else None)
 
     def _run(self, pieces: Sequence[Piece], trace: Trace, live: Live | None) -> None:
+        if not pieces:
+            return
         lively = {piece for piece in pieces if live and live.suits(piece)}
         needs = [
             [*self._needs(piece), *(live.needs([piece]) if live and piece in lively else ())]
             for piece in pieces
         ]
-        last_use = {name: at for at, names in enumerate(needs) for name in names}
-        start, count = 0, _FIRST_BATCH
-        while batch := pieces[start : start + count]:
-            progress.doing(f"validating: piece {start + 1:,} of {len(pieces):,}")
-            names = [name for some in needs[start : start + count] for name in some]
-            start += len(batch)
-            values = trace.get(names, {name for name, at in last_use.items() if at >= start})
-            self._check(
-                [one for one in batch if not self._agrees_inside(one, trace)], trace, values
-            )
-            if live:
-                self._check_live([piece for piece in batch if piece in lively], live, values)
-            size = max(tensors.total_size(values), 1)
-            count = max(1, min(_BATCH_BYTES * len(batch) // size, 2 * count, _MAX_BATCH))
+        with one_ahead(_batches(pieces, needs, trace)) as batches:
+            done = 0
+            for batch, held, values in batches:
+                progress.doing(f"validating: piece {done + 1:,} of {len(pieces):,}")
+                done += len(batch)
+                self._check(
+                    [piece for piece in batch if not self._agrees_inside(piece, held)], held, values
+                )
+                if live:
+                    self._check_live([piece for piece in batch if piece in lively], live, values)
 
     def _needs(self, piece: Piece) -> list[str]:
         """List the original's values that checking the piece takes."""
@@ -228,3 +227,18 @@ class Checker:
             Finding(node.writes[0], node, piece.rules, fault),
             partial(save_region, self.plan, piece, trace, 0),
         )
+
+
+def _batches(
+    pieces: Sequence[Piece], needs: Sequence[Sequence[str]], trace: Trace
+) -> Iterator[tuple[Sequence[Piece], Trace, Values]]:
+    """Run the original on, and give each batch with the trace as it then stands and its `needs`."""
+    last_use = {name: at for at, names in enumerate(needs) for name in names}
+    start, count = 0, _FIRST_BATCH
+    while batch := pieces[start : start + count]:
+        names = [name for some in needs[start : start + count] for name in some]
+        start += len(batch)
+        values = trace.get(names, {name for name, at in last_use.items() if at >= start})
+        yield batch, trace.copy(), values
+        size = max(tensors.total_size(values), 1)
+        count = max(1, min(_BATCH_BYTES * len(batch) // size, 2 * count, _MAX_BATCH))

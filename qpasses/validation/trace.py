@@ -44,6 +44,12 @@ class Trace:
         feeds = {name: [values[at] for at in chosen] for name, values in self.feeds.items()}
         return Trace(replace(self.executor, count=len(chosen)), feeds)
 
+    def copy(self) -> Trace:
+        """Give a trace that holds the same values, and goes on by itself."""
+        other = Trace(self.executor, self.feeds)
+        other.made_up, other._held, other._done = {**self.made_up}, {**self._held}, {*self._done}
+        return other
+
     def get(self, names: Collection[str], keep: Container[str] | None = None) -> Values:
         """Give these values. With `keep`, let go of all that neither it nor a later node needs."""
         program, static, names = self.program, self.program.static, dict.fromkeys(names)

@@ -70,6 +70,21 @@ def test_a_long_run_holds_up_no_other_and_ends_on_close():
         assert isinstance(endless.exception(), RunFailure)
 
 
+def test_a_run_outlives_the_aborts_of_another_thread():
+    slow = serialized("""g (int64 n) => (int64 y) <bool yes = {1}, int64 x = {1}> {
+      y = Loop<body = b (int64 i, bool go, int64 v) => (bool on, int64 w) {
+        on = Identity(go)
+        w = Neg(v)
+      }>(n, yes, x)
+    }""")
+    with Runtime() as runtime, ThreadPoolExecutor(1) as pool:
+        innocent = pool.submit(runtime.run, slow, [{"n": np.array(50_000)}])
+        for _ in range(3):
+            with pytest.raises(RunFailure):
+                runtime.run(ABORTS, [{}])
+        assert innocent.result()[0]["y"] == 1
+
+
 def test_a_session_is_loaded_again_after_an_abort(runtime):
     sample = {"x": np.ones(2, np.float32)}
     with runtime.session(NEGATE) as session:
