@@ -32,6 +32,7 @@ from qpasses.validation.structure import CLAMPS, MEASURES, is_layer
 from qpasses.validation.trace import Trace
 
 _AFFINE = frozenset({"Add", "Cast", "Div", "Mul", "Reshape", "Sub", "Sum", "Transpose"})
+_SUMMING_CODES = ("ConvInteger", "MatMulInteger")
 _SIZED_BY_DATA = frozenset({"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"})
 _ENOUGH_ELEMENTS, _MAX_SAMPLES = 4096, 16
 _LARGE_ELEMENTS = 1 << 17
@@ -148,8 +149,13 @@ class Live:
             if usage_of(name, program, True).role in (Role.DATA, Role.FACTOR, Role.QUANTIZED)
         }
         matched = {match.name for match in self._plan.matches.values()}
+        sums: set[str] = set()
         for node in (node for node in program.nodes if node.writes[0] not in program.static):
             data = program.leaves([node])
+            # A layer that sums codes has its result only once a Mul has scaled the sums.
+            reads_sums = not sums.isdisjoint(data)
+            if node.op in _SUMMING_CODES or (reads_sums and node.op in ("Add", "Cast")):
+                sums.add(node.writes[0])
             is_sum = node.op in ("Add", "Sum") and len(data) > 1
             sources = [program.producers.get(name) for name in data]
             is_residual = is_sum and all(one and one.op == "DequantizeLinear" for one in sources)
@@ -163,6 +169,7 @@ class Live:
                 is_layer(node)
                 or "Norm" in node.op
                 or is_residual
+                or (reads_sums and node.op == "Mul")
                 or (node.op in _AFFINE and follows)
             ):
                 free.add(node.writes[0])

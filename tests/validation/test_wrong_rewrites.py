@@ -132,6 +132,14 @@ WRONG = {
               "{ h = Gemm(x, w, c) a = Relu(h) y = MatMul(a, v) }",
               w=weight(400, 300), v=weight(300, 8), c=np.float32(-50) * (np.arange(300) == 0)),
     ),
+    "the same after an integer layer": (
+        lose_a_row,
+        model("(float[n,400] x) => (float[n,8] y) { q, s, z = DynamicQuantizeLinear(x) "
+              "i = MatMulInteger(q, w, z) j = Add(i, c) f = Cast<to=1>(j) h = Mul(f, s) "
+              "a = Relu(h) y = MatMul(a, v) }",
+              w=np.ones((400, 300), np.int8), v=weight(300, 8),
+              c=np.int32(-50_000 * (np.arange(300) == 0))),
+    ),
     "one row of a table": (
         lose_a_word,
         model("(int64[n,s] ids) => (float[n,s,32] y) { y = Gather(t, ids) }", t=weight(5000, 32)),
