@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -15,6 +15,7 @@ from qpasses.report.data import Report
 from qpasses.rewrite.library import Library
 from qpasses.rewrite.observer import Observer
 from qpasses.runtime.client import Runtime
+from qpasses.validation.handover import Handover
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Job:
     observers: Sequence[Observer] = ()
     reserved: Sequence[Path] = ()
     """Other files that the caller will write."""
+    handover: Handover = field(default_factory=Handover)
 
     @classmethod
     def of(cls, options: Options, runtime: Runtime) -> Job:

@@ -35,10 +35,17 @@ class Pipeline:
     """Holds the latest model, staged beside `output`, and adds each rewrite to the report."""
 
     def __init__(
-        self, original: StoredModel, output: StrPath | None, job: Job, report: Report
+        self,
+        original: StoredModel,
+        output: StrPath | None,
+        job: Job,
+        report: Report,
+        *,
+        is_inner: bool = False,
     ) -> None:
+        """One that `is_inner` is a part of a longer way, and reports no distance of its own."""
         self.original, self.current, self.report = original, original, report
-        self._output, self._job = output, job
+        self._output, self._job, self._is_inner = output, job, is_inner
         self.staging = self._new_staging()
         self._is_lossy = False
 
@@ -83,8 +90,15 @@ class Pipeline:
         job = self._job
         if not job.options.verify:
             return None
-        deployed, beside = target.check_deployed, Path(self._output) if self._output else None
-        return Validator(self.current, job.options, job.runtime, deployed=deployed, beside=beside)
+        return Validator(
+            self.current,
+            job.options,
+            job.runtime,
+            deployed=target.check_deployed,
+            beside=Path(self._output) if self._output else None,
+            is_inner=self._is_inner,
+            handover=job.handover,
+        )
 
     def _rewrite(self, model: ir.Model, target: Target, must_be_legal: bool) -> History:
         job, report, recorded = self._job, self.report, dict[str, Report]()

@@ -81,6 +81,8 @@ class Session:
         self._runtime, self._load = runtime, load
         self._number = next(self._numbers)
         self._host: Child | None = None
+        self.runs = 0
+        """How many samples it has been given since it was last loaded."""
 
     def __enter__(self) -> Self:
         return self
@@ -97,7 +99,9 @@ class Session:
         for _ in range(_ATTEMPTS):
             try:
                 with self._runtime.turn():
-                    replies = self._loaded().ask(self._number, request)
+                    child = self._loaded()
+                    self.runs += len(request)
+                    replies = child.ask(self._number, request)
                 return [{name: unpack(value) for name, value in one.items()} for one in replies]
             except Died as death:
                 if death.alone:
@@ -108,5 +112,5 @@ class Session:
         child = self._runtime.start()
         if child is not self._host:
             child.ask(self._number, self._load)
-            self._host = child
+            self._host, self.runs = child, 0
         return child

@@ -23,6 +23,7 @@ from qpasses.runtime.messages import Cause, RunFailure, Sample
 from qpasses.samples.declared import declared_inputs
 from qpasses.samples.generator import Generator
 from qpasses.samples.given import GivenSamples, check_named_sizes
+from qpasses.validation.handover import Handover
 from qpasses.validation.whole import Noise
 
 _TRIES_FOR_NUMBERS = 4
@@ -52,6 +53,8 @@ class Run:
 class _Outcome(NamedTuple):
     sample: Sample
     outputs: dict[str, Any] | RunFailure
+    turn: int = 0
+    """Which of its session's runs it was, counting from 1."""
 
     @property
     def rank(self) -> int:
@@ -71,7 +74,14 @@ _Attempt: TypeAlias = Callable[[Sample], _Outcome]
 class Baseline:
     """Making one checks the caller's samples, and is quick; `run` does the work."""
 
-    def __init__(self, stored: StoredModel, options: Options, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        stored: StoredModel,
+        options: Options,
+        runtime: Runtime,
+        handover: Handover | None = None,
+    ) -> None:
+        self.handover = handover or Handover()
         self.runtime, self.is_large = runtime, stored.size > _LARGE_BYTES
         program = copies.program_of(stored)
         self.given = list(GivenSamples(options.inputs, program))
@@ -85,7 +95,7 @@ class Baseline:
         with self._attempts() as (program, attempt):
             return self._joined(program, self._given(attempt) or self._search(attempt))
 
-    def run_for_validation(self) -> Run:
+    def run_for_validation(self, as_deployed: bool) -> Run:
         """Run the generated samples, those at the edges of what deployments see, and the given."""
         with self._attempts() as (program, attempt):
             given = self._given(attempt)
@@ -104,6 +114,8 @@ class Baseline:
             run = self._joined(program, found + given)
         if isinstance(run.outputs, RunFailure):
             return run
+        if not as_deployed:
+            return replace(run, edges=edges)
         # A user's own sample says most about what they will see.
         at = (
             len(found)
@@ -152,7 +164,8 @@ class Baseline:
 
             def attempt(sample: Sample) -> _Outcome:
                 try:
-                    return _Outcome(sample, loaded.run([sample])[0])
+                    known = self.handover.outputs(program, sample)
+                    return _Outcome(sample, known or loaded.run([sample])[0], loaded.runs)
                 except RunFailure as failure:
                     return _Outcome(sample, failure)
 
@@ -163,14 +176,15 @@ class Baseline:
         results = [outcome.outputs for outcome in outcomes]
         if failure := next((one for one in results if isinstance(one, RunFailure)), None):
             return Run(program, samples, failure)
-        if not program.operators.isdisjoint(RANDOM):
+        in_turn = all(outcome.turn == at for at, outcome in enumerate(outcomes, 1))
+        if not in_turn and not program.operators.isdisjoint(RANDOM):
             # Random nodes go on drawing from run to run, and the candidate's start afresh.
             return Run(program, samples, run_whole(program, samples, self.runtime))
         return Run(program, samples, by_name([one for one in results if isinstance(one, dict)]))
 
     def _given(self, attempt: _Attempt) -> list[_Outcome]:
         outcomes = [attempt(sample) for sample in self.given]
-        for sample, failure in outcomes:
+        for sample, failure, _ in outcomes:
             if isinstance(failure, RunFailure) and failure.cause == Cause.INPUTS:
                 check_named_sizes(sample, declared_inputs(self.written))
                 raise UnverifiedError(f"the original fails on the inputs given: {failure}")

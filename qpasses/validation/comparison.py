@@ -48,6 +48,8 @@ class Comparison:
     history: History | None
     elsewhere: Runtime | None
     """The runtime that runs the candidate, if that is not onnxruntime."""
+    is_inner: bool
+    """Its distance as deployed is not one that the user will see."""
     _findings: list[Finding] = field(default_factory=list)
     _numbering: Numbering = field(default_factory=Numbering)
     _details: dict[str, Any] = field(default_factory=dict)
@@ -110,6 +112,7 @@ class Comparison:
                     "candidate", actual
                 )  # It may be for another runtime.
             return "failed", wording.broken(actual, self._findings)
+        self.baseline.handover.keep(candidate, self.run.samples, actual)
         faults = (
             *misdeclared_outputs(self.run.program, candidate, expected),
             *self._accumulated(expected, actual),
@@ -282,9 +285,10 @@ class Comparison:
         if is_lossy:  # Its error was asked for. What counts is what the optimizer adds to that.
             noise = self.baseline.noise_of(self.written, noise.samples)
         drifts = noise.drifts(outputs)
-        entries = wording.deployed_entries(self.run.noise or noise, outputs, drifts)
-        self._details["deployed"] = entries
-        self._details["notes"][:0] = wording.deployed_notes(entries, is_lossy)
+        if not self.is_inner:
+            entries = wording.deployed_entries(self.run.noise or noise, outputs, drifts)
+            self._details["deployed"] = entries
+            self._details["notes"][:0] = wording.deployed_notes(entries, is_lossy)
         for drift in (drift for drift in drifts if not drift.is_within):
             return f"with onnxruntime's optimizer on, {drift}; use another target"
         return None

@@ -16,6 +16,7 @@ from qpasses.validation import wording
 from qpasses.validation.background import in_background
 from qpasses.validation.baseline import Baseline
 from qpasses.validation.comparison import Comparison
+from qpasses.validation.handover import Handover
 from qpasses.validation.interface import interface_faults
 from qpasses.validation.verdict import Verdict
 
@@ -32,17 +33,21 @@ class Validator:
         deployed: bool = False,
         candidate_runtime: Runtime | None = None,
         beside: Path | None = None,
+        is_inner: bool = False,
+        handover: Handover | None = None,
     ) -> None:
         """With `deployed`, a candidate must also be right with onnxruntime's optimizer on.
 
         With `candidate_runtime`, it runs there, as written. The region that shows a failure is
-        saved next to the file `beside`, or else in a temporary folder.
+        saved next to the file `beside`, or else in a temporary folder. A rewrite that `is_inner`
+        is not all the way from the user's model to the result, so its distance is not reported.
         """
         self._stored = original  # Its folder may be a temporary one that lasts as long as it does.
         self._min_snr, self._beside, self._deployed = options.min_snr, beside, deployed
-        self._candidate_runtime = candidate_runtime
-        self._baseline = Baseline(original, options, runtime)
-        self._run = in_background(self._baseline.run_for_validation)
+        self._candidate_runtime, self._is_inner = candidate_runtime, is_inner
+        self._baseline = Baseline(original, options, runtime, handover)
+        as_deployed = not candidate_runtime and (deployed or not is_inner)
+        self._run = in_background(lambda: self._baseline.run_for_validation(as_deployed))
 
     def judge(self, candidate: StoredModel, history: History | None) -> Verdict:
         """`history` is that of the rewrite which made the candidate; None if another tool did."""
@@ -52,7 +57,9 @@ class Validator:
         copies.pin_seeds(program, self._baseline.seeds)
         try:
             run = self._run.result()
-            comparison = Comparison(self._baseline, run, program, history, self._candidate_runtime)
+            comparison = Comparison(
+                self._baseline, run, program, history, self._candidate_runtime, self._is_inner
+            )
             verdict = comparison.verdict(self._deployed, self._beside)
         except UnverifiedError as error:
             return Verdict("unverified", str(error))
