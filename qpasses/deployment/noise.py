@@ -1,22 +1,24 @@
-"""How far a runtime's outputs are off, and how far another rounding alone would move them."""
+"""How far a runtime's outputs are off, and a model's random numbers held still."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 import onnx
 
 from qpasses.execution import copies, tensors
-from qpasses.execution.executor import fed_to
-from qpasses.graph.constants import Array
 from qpasses.metrics import Distances
 from qpasses.model.stored import StoredModel
 from qpasses.runtime.messages import Sample
 
-_NUDGE = 2.0**-7
-"""Moving scales and inputs by up to this share makes the quantizers round anew."""
+_DISTRIBUTIONS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_PLACE = 0.625
+"""Where a fixed draw lies: in deviations from the mean, or as a share of the range."""
+_NO_DEVIATION = 1e-20
+"""Not 0, which some runtimes refuse."""
 
 
 def relative_error(expected: Sample, actual: Sample) -> float:
@@ -38,21 +40,22 @@ def _as_floats(values: Sample) -> Sample:
     }
 
 
-def with_other_rounding(model: StoredModel, sample: Sample) -> tuple[StoredModel, Sample]:
-    """Move each scale and float input a little, to see what another rounding does."""
+def with_fixed_draws(model: StoredModel) -> StoredModel:
+    """Narrow each normal or uniform distribution to one number, so that runtimes draw the same.
+
+    The nodes stay, so they must still run, and give the right shape.
+    """
     program = copies.program_of(model)
-    rng = np.random.default_rng(0)
-
-    def nudged(array: Array) -> Array:
-        return np.asarray(array * (1 + _NUDGE * rng.uniform(-1, 1, array.shape)), array.dtype)
-
-    scales = (node.input(at) for node in program.nodes for at in node.definition.scale_positions)
-    for name in dict.fromkeys(scales):
-        if (scale := program.array(name)) is not None:
-            tensor = program.constants[name]
-            tensor.CopyFrom(onnx.numpy_helper.from_array(nudged(scale), tensor.name))
-    moved = {
-        name: nudged(value) if tensors.is_float(value) else value
-        for name, value in fed_to(program, sample).items()
-    }
-    return replace(model, proto=program.model), moved
+    nodes = [node for part in program.nested for node in part.nodes if node.op in _DISTRIBUTIONS]
+    for node in nodes:
+        if "Normal" in node.op:
+            mean, scale = node.attribute("mean", 0.0), node.attribute("scale", 1.0)
+            narrow = {"mean": mean + _PLACE * scale, "scale": _NO_DEVIATION}
+        else:
+            low, high = node.attribute("low", 0.0), node.attribute("high", 1.0)
+            drawn = np.float32(low + _PLACE * (high - low))
+            narrow = {"low": float(drawn), "high": float(np.nextafter(drawn, np.float32(np.inf)))}
+        others = [stated for stated in node.proto.attribute if stated.name not in narrow]
+        node.proto.ClearField("attribute")
+        node.proto.attribute.extend([*others, *starmap(onnx.helper.make_attribute, narrow.items())])
+    return replace(model, proto=program.model) if nodes else model

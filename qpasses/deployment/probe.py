@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from qpasses.deployment.noise import relative_error, with_other_rounding
+from qpasses.deployment.noise import relative_error
 from qpasses.deployment.placement import misplaced
 from qpasses.deployment.sizes import sample_sets
 from qpasses.errors import UnverifiedError
 from qpasses.execution import copies, tensors
-from qpasses.graph.operators import RANDOM
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
@@ -21,8 +20,10 @@ from qpasses.runtime.extras import reason
 from qpasses.runtime.messages import Cause, RunFailure, Sample
 from qpasses.validation.baseline import observe
 from qpasses.validation.validator import Validator
+from qpasses.validation.whole import redrawn
 
-_ALWAYS_RANDOM = set(RANDOM) - {"Dropout"}
+_STILL_RANDOM = ("Bernoulli", "Multinomial")
+"""What `with_fixed_draws` cannot hold still."""
 _ROUNDING = 1e-4
 """Outputs this close in relative L2 are right, with no look at the pieces."""
 _NOISE_MARGIN, _NOISE_FLOOR = 3.0, 2e-3
@@ -95,8 +96,9 @@ class Probe:
         (expected,) = self._expected(model, [sample])
         if (error := relative_error(expected, actual)) <= _NOISE_FLOOR:
             return None
-        nudged, nudged_sample = with_other_rounding(model, sample)
-        noise = relative_error(expected, self._expected(nudged, [nudged_sample])[0])
+        moved, samples = redrawn(copies.program_of(model), [sample], seed=0)
+        (other,) = self._expected(replace(model, proto=moved.model), samples)
+        noise = relative_error(expected, other)
         if error <= _NOISE_FLOOR + _NOISE_MARGIN * noise:
             return None
         size = f"off by {error:.1%}" if math.isfinite(error) else "wrong in shape or not finite"
@@ -115,7 +117,7 @@ class Probe:
         return Fault(Kind.MISPLACED, why, sample, values) if nodes else None
 
     def _fault_in_pieces(self, model: StoredModel, sample: Sample) -> Fault | None:
-        if not copies.program_of(model).operators.isdisjoint(_ALWAYS_RANDOM):
+        if not copies.program_of(model).operators.isdisjoint(_STILL_RANDOM):
             raise UnverifiedError("it runs there, but draws other random numbers than onnxruntime")
         options = replace(self.options, inputs=[sample], min_snr=None)
         validator = Validator(model, options, self.onnxruntime, candidate_runtime=self.runtime)

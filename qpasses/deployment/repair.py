@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from qpasses import progress
 from qpasses.deployment.localize import Finding, localize
+from qpasses.deployment.noise import with_fixed_draws
 from qpasses.deployment.probe import Fault, Kind, Probe
 from qpasses.deployment.regions import Cutter
 from qpasses.deployment.sizes import free_axes
@@ -64,7 +65,8 @@ def prove(model: StoredModel, target: Target, job: Job, report: Report, apply: A
     outcome["status"] = "passed"
     for repair in outcome["repairs"]:
         remarks.append("Repaired by {rule} ({nodes} alike): {fault}.".format(**repair))
-    remarks.append(f"The result was run on {name}, and is right there.")
+    held = "" if with_fixed_draws(model) is model else " with its random numbers held still"
+    remarks.append(f"The result was run on {name}{held}, and is right there.")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class _Repairer:
         name = self.probe.runtime.name
         for rounds in range(_MAX_ROUNDS + 1):
             progress.doing(f"running on {name}")
+            model = with_fixed_draws(model)
             if (fault := self.probe.model_fault(model)) is None:
                 return
             self.report["deployment"]["status"] = "failed"

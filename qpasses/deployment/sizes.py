@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
 from qpasses.errors import UnverifiedError
 from qpasses.execution import copies, tensors
-from qpasses.execution.executor import session
+from qpasses.execution.executor import try_whole
 from qpasses.execution.program import Program
 from qpasses.model.stored import StoredModel
 from qpasses.options import Options
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Cause, RunFailure, Sample
-from qpasses.samples.generator import Generator
 from qpasses.samples.given import GivenSamples
+from qpasses.validation.baseline import Baseline
 
-_MAX_SAMPLES = 2
-"""Of the caller's, and as many others."""
-_MAX_SETS = 7
+_MAX_GIVEN = 2
 
 
 def sample_sets(model: StoredModel, options: Options, runtime: Runtime) -> Iterator[list[Sample]]:
@@ -30,44 +30,42 @@ def sample_sets(model: StoredModel, options: Options, runtime: Runtime) -> Itera
     sizes grow; or, beside the caller's samples, give way to those doubled along a free axis.
     """
     program = copies.program_of(model)
-    free = free_axes(program)
-    given = list(islice(GivenSamples(options.inputs, program), _MAX_SAMPLES))
-    failures: list[RunFailure] = []
+    free, given = free_axes(program), [*GivenSamples(options.inputs, program)[:_MAX_GIVEN]]
+    baseline = Baseline(model, replace(options, inputs=given), runtime)
+
+    def fed(samples: Sequence[Sample]) -> list[Sample]:
+        """Leave out the inputs that have a default, which these runtimes take for a constant."""
+        return [
+            {name: value for name, value in sample.items() if name not in program.defaults}
+            for sample in samples
+        ]
 
     def usable(samples: Sequence[Sample]) -> list[Sample]:
-        found: list[Sample] = []
-        for sample in samples[:_MAX_SAMPLES]:
-            # These runtimes take a default for a constant.
-            fed = {name: value for name, value in sample.items() if name not in program.defaults}
-            try:
-                if not any(map(tensors.shows_nothing, loaded.run([fed])[0].values())):
-                    found.append(fed)
-            except RunFailure as failure:
-                if failure.cause not in (Cause.INPUTS, Cause.ABORT):
-                    raise
-                failures.append(failure)
-        return found
+        return [sample for sample in fed(samples) if _shows_something(program, sample, runtime)]
 
-    with session(program, runtime) as loaded:
-        given = usable(given)
-        attempts = Generator(program).attempts()
-        if given:
-            try:
-                others = next(filter(None, map(usable, attempts)), []) if free else []
-            except UnverifiedError:
-                others = []
-            if others:
-                yield given + others
-            yield given + usable([_doubled(given[0], free, at) for at in (0, -1)] if free else [])
-            return
-        largest = -1
-        larger = (samples for samples in attempts if tensors.total_size(samples[0]) > largest)
-        for samples in islice(filter(None, map(usable, larger)), _MAX_SETS):
-            largest = max(map(tensors.total_size, samples))
-            yield samples
-    if largest < 0:
-        why = f": {failures[0]}" if failures else ""
-        raise UnverifiedError(f"no generated input suits the model, so pass --inputs{why}")
+    generated = (fed(run.samples) for run in baseline.growing())
+    if given:
+        with contextlib.suppress(UnverifiedError):
+            yield from islice(generated, bool(free))
+        last = usable([*given, *(_doubled(given[0], free, at) for at in (0, -1) if free)])
+    elif first := next(generated, None):
+        yield first
+        yield from generated
+        return
+    else:
+        last = usable(baseline.run().samples[:_MAX_GIVEN])
+    if not last:
+        raise UnverifiedError("no input gives numbers to compare, so pass --inputs that do")
+    yield last
+
+
+def _shows_something(program: Program, sample: Sample, runtime: Runtime) -> bool:
+    outputs = try_whole(program, [sample], runtime)
+    if not isinstance(outputs, RunFailure):
+        return not any(tensors.shows_nothing(value) for (value,) in outputs.values())
+    if outputs.cause not in (Cause.INPUTS, Cause.ABORT):
+        raise outputs
+    return False
 
 
 def free_axes(program: Program) -> dict[str, list[int]]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from qpasses.deployment.localize import localize
+from qpasses.deployment.noise import with_fixed_draws
 from qpasses.deployment.probe import Probe
 from qpasses.deployment.regions import Cutter
 from qpasses.errors import UnverifiedError
@@ -33,6 +34,7 @@ def judge_elsewhere(
 ) -> Verdict:
     """Judge the candidate on the runtime that the options name."""
     job = Job.of(options, onnxruntime)
+    original, candidate = with_fixed_draws(original), with_fixed_draws(candidate)
     with extra_runtime(options.runtime) as runtime:
         check_usable(runtime)
         probe = Probe(runtime, job.runtime, options)

@@ -31,7 +31,7 @@ _TRIES_FOR_NUMBERS = 4
 _MAX_ABORTS = 2
 _LARGE_BYTES = 1 << 28
 """A larger model is never loaded twice at once."""
-_LARGER_SIZES = 6
+_LARGER_SIZES = 8
 
 
 @dataclass(frozen=True)
@@ -126,13 +126,10 @@ class Baseline:
         noise = Noise(self.written, [run.samples[at]], exact, self.runtime)
         return replace(run, edges=edges, noise=noise)
 
-    def ever_larger(self, run: Run) -> Iterator[Run]:
-        """Give the plain samples of a run with the given ones; then the same at larger sizes."""
+    def growing(self) -> Iterator[Run]:
+        """Run two generated samples and the given ones; then the same at larger sizes."""
         with self._attempts() as (program, attempt):
-            given, size = self._given(attempt), 0
-            if run.failure or len(run.samples) == len(given):
-                yield run
-                return
+            given, size = self._given(attempt), -1
             runs = ([*map(attempt, samples[:2])] for samples in self.generator.attempts())
             for found in itertools.islice(
                 (one for one in runs if min(o.rank for o in one) > 1), _LARGER_SIZES
@@ -140,8 +137,17 @@ class Baseline:
                 if (cost := _cost(found[0])) > size:
                     size = cost
                     yield self._joined(program, found + given)
-            if given or not size:
-                yield self._joined(program, given) if given else run
+
+    def ever_larger(self, run: Run) -> Iterator[Run]:
+        """Give the `growing` runs, and last the given samples alone; or else this run."""
+        larger = None
+        if not run.failure and len(run.samples) > len(self.given):
+            for larger in self.growing():
+                yield larger
+        if larger is None:
+            yield run
+        elif self.given:
+            yield self.run()
 
     def exact(self, stored: StoredModel) -> Program:
         """Give the exact copy of a model that was made from the original."""

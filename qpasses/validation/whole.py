@@ -82,7 +82,8 @@ class Noise:
             found = [self._drift(name, error, outputs, floor) for name, error in errors.items()]
             if all(drift.is_within for drift in found) or len(self._redrawn) == _REDRAWS:
                 return found
-            self._redrawn.append(self.errors(self._redraw(len(self._redrawn))))
+            moved = redrawn(self.original, self.samples, seed=len(self._redrawn))
+            self._redrawn.append(self.errors(try_whole(*moved, self.runtime, optimize=True)))
 
     def errors(self, outputs: Values | RunFailure, exact: Values | None = None) -> Errors:
         """Measure each output but classes, and lengths that the data decides, which jump."""
@@ -106,26 +107,25 @@ class Noise:
         keeps_size = max(ours, theirs) <= tolerances.WHOLE_SIZE_RATIO**2 * min(ours, theirs)
         return Drift(name, error, bound, keeps_size)
 
-    def _redraw(self, seed: int) -> Values | RunFailure:
-        """Run the original with its scales and float inputs moved, so that it rounds anew."""
-        copy, rng = self.original.copy(), np.random.default_rng(seed)
-        for program in copy.nested:
-            for name, scale in scales_of(program.nodes, program).items():
-                moved = scale * (
-                    1 + tolerances.REDRAWN_SCALE * rng.choice([-1, -0.6, 0.6, 1], scale.shape)
-                )
-                tensor = program.constants[name]
-                tensor.CopyFrom(
-                    onnx.numpy_helper.from_array(np.asarray(moved, scale.dtype), tensor.name)
-                )
-        samples = [
-            {
-                name: trials_of(value, tolerances.REDRAWN_INPUT)[2 + seed]
-                for name, value in one.items()
-            }
-            for one in self.samples
-        ]
-        return try_whole(copy, samples, self.runtime, optimize=True)
+
+def redrawn(
+    original: Program, samples: Sequence[Sample], seed: int
+) -> tuple[Program, list[Sample]]:
+    """Move the scales and float inputs a little, so that the model rounds anew."""
+    copy, rng = original.copy(), np.random.default_rng(seed)
+    for program in copy.nested:
+        for name, scale in scales_of(program.nodes, program).items():
+            moved = scale * (
+                1 + tolerances.REDRAWN_SCALE * rng.choice([-1, -0.6, 0.6, 1], scale.shape)
+            )
+            tensor = program.constants[name]
+            tensor.CopyFrom(
+                onnx.numpy_helper.from_array(np.asarray(moved, scale.dtype), tensor.name)
+            )
+    return copy, [
+        {name: trials_of(value, tolerances.REDRAWN_INPUT)[2 + seed] for name, value in one.items()}
+        for one in samples
+    ]
 
 
 def scales_of(nodes: Iterable[Node], program: Program) -> dict[str, Array]:
