@@ -36,6 +36,7 @@ from qpasses.pipeline import Pipeline
 from qpasses.planning import sampling
 from qpasses.planning.account import account, remarks
 from qpasses.planning.calibration import calibrate
+from qpasses.planning.probing import probe
 from qpasses.planning.problem import (
     PLAN,
     Observations,
@@ -47,7 +48,7 @@ from qpasses.planning.problem import (
 )
 from qpasses.planning.search import Search, harms_of
 from qpasses.planning.selection import Selector
-from qpasses.planning.trials import HeldOut, Loaded, Rewriter, Score, probe
+from qpasses.planning.trials import HeldOut, Loaded, Rewriter, Score
 from qpasses.report.data import Report
 from qpasses.runtime.client import RunFailure
 from qpasses.samples.completion import is_cache

@@ -23,6 +23,11 @@ Recipes: TypeAlias = Mapping[str, object]
 """The value of `PLAN`. Only the rules look inside a recipe."""
 
 
+def name_of_result(node: ir.Node) -> str:
+    """Give the name under which a plan has the node's recipe."""
+    return next((value.name for value in node.outputs if value.name), "")
+
+
 class Tap(NamedTuple):
     """A float tensor to observe, as rows with one column for each channel."""
 

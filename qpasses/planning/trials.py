@@ -1,13 +1,11 @@
-"""Measure error on the runtime itself: of each site alone, and of whole models."""
+"""Measure the error of whole plans, on the runtime itself."""
 
 from __future__ import annotations
 
-import pickle
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import wraps
 from typing import Any, Self
 
 import numpy as np
@@ -18,19 +16,17 @@ from qpasses.execution.tensors import is_float
 from qpasses.graph.constants import Array
 from qpasses.metrics import Budget, Distance, Distances
 from qpasses.model.normalize import to_ir
-from qpasses.model.scratch import Scratch
 from qpasses.model.stored import StoredModel, read
 from qpasses.options import Options
 from qpasses.planning.margin import margin
-from qpasses.planning.problem import PLAN, Recipes, Site
-from qpasses.rewrite.builder import Builder
+from qpasses.planning.problem import PLAN, Recipes
+from qpasses.planning.shelf import Shelf
 from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.steps import Rule
 from qpasses.rewrite.target import Target
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
 
-_SELECTOR = "qpasses.probed_site"
 _LONGEST_ROW = 1 << 15
 """One that is longer is a signal, such as a waveform, and has many positions."""
 
@@ -66,67 +62,13 @@ class Rewriter:
     runtime: Runtime
 
     def following(self, recipes: Recipes) -> StoredModel:
-        return self._rewritten(to_ir(self.prepared), self.rules, recipes)
+        return self.rewritten(to_ir(self.prepared), recipes)
 
-    def switchable(self, sites: Sequence[Site]) -> StoredModel:
-        """Make one model in which an extra input picks the site that takes its probed form."""
-        model = to_ir(self.prepared)
-        selector = ir.val(_SELECTOR, ir.DataType.INT64, [])
-        model.graph.inputs.append(selector)
-        probes = [site.probe.recipes if site.probe else {} for site in sites]
-        numbers = {name: number for number, probe in enumerate(probes) for name in probe}
-        rules = [_switched(rule, selector, numbers) for rule in self.rules]
-        return self._rewritten(model, rules, {k: v for probe in probes for k, v in probe.items()})
-
-    def _rewritten(self, model: ir.Model, rules: Sequence[Rule], recipes: Recipes) -> StoredModel:
+    def rewritten(self, model: ir.Model, recipes: Recipes) -> StoredModel:
         options = replace(self.options, for_rules={**self.options.for_rules, PLAN.name: recipes})
-        rewrite(model, Target("trial", "the lossy rules alone", [rules]), options, self.runtime)
+        target = Target("trial", "the lossy rules alone", [self.rules])
+        rewrite(model, target, options, self.runtime)
         return read(model)
-
-
-def _switched(rule: Rule, selector: ir.Value, numbers: dict[str, int]) -> Rule:
-    @wraps(rule.function)
-    def function(b: Builder, **arguments: Any) -> Sequence[ir.Value]:
-        def lossy() -> list[ir.Value]:
-            built = rule.function(b, **arguments)
-            return [b.Identity(v) for v in ([built] if isinstance(built, ir.Value) else built)]
-
-        quantized = b.subgraph(lossy, closed=True)
-        b.like_root(*b.root.inputs)
-        plain = b.nodes[-1].outputs[: len(quantized.outputs)]
-        untouched = b.subgraph(lambda: [b.Identity(value) for value in plain])
-        is_probed = b.Equal(selector, numbers.pop(name_of_result(b.root)))
-        return b.multi("If", len(plain), is_probed, then_branch=quantized, else_branch=untouched)
-
-    return replace(rule, function=function)
-
-
-def name_of_result(node: ir.Node) -> str:
-    """Give the name under which a plan has the node's recipe."""
-    return next((value.name for value in node.outputs if value.name), "")
-
-
-def probe(
-    rewriter: Rewriter,
-    sites: Sequence[Site],
-    samples: Sequence[Sample],
-    outputs: Collection[str],
-    logits: Collection[str],
-) -> dict[Site, Distances]:
-    """Measure how far the outputs move when one site alone is quantized."""
-    sites = [site for site in sites if site.probe]
-    found = {site: Distances(logits) for site in sites}
-    if not sites:
-        return found
-    with Loaded(rewriter.switchable(sites), rewriter.runtime, outputs) as loaded:
-        runs = [(sample, number) for sample in samples for number in range(-1, len(sites))]
-        for sample, number in progress.counted(runs, "weighing layers"):
-            results = loaded.run({**sample, _SELECTOR: np.array(number, np.int64)})
-            if number < 0:
-                reference = results
-            else:
-                found[sites[number]].add(reference, results)
-    return found
 
 
 @dataclass(frozen=True)
@@ -148,12 +90,10 @@ class HeldOut:
         runtime: Runtime,
     ) -> None:
         self._samples, self._budget, self._logits, self._runtime = samples, budget, logits, runtime
-        self._scratch = Scratch()
+        self._references = Shelf()
         self._rows: dict[str, list[Array]] = defaultdict(list)
         for number, sample in enumerate(progress.counted(samples, "running the original")):
-            outputs = original.run(sample)
-            with (self._scratch.path / str(number)).open("wb") as file:
-                pickle.dump(outputs, file, pickle.HIGHEST_PROTOCOL)
+            self._references[number] = outputs = original.run(sample)
             for name, value in outputs.items():
                 if is_float(value) and value.size == max(value.shape, default=1) <= _LONGEST_ROW:
                     self._rows[name].append(value.ravel())
@@ -163,9 +103,7 @@ class HeldOut:
         total, sums = Distances(self._logits), list[dict[str, float]]()
         with Loaded(model, self._runtime, outputs) as loaded:
             for number, sample in enumerate(progress.counted(self._samples, "trying a plan")):
-                results = loaded.run(sample)
-                with (self._scratch.path / str(number)).open("rb") as file:
-                    reference = pickle.load(file)
+                results, reference = loaded.run(sample), self._references[number]
                 total.add({name: reference[name] for name in results}, results)
                 sums.append({output.name: self._harm(output, number + 1) for output in total})
         worst = max(total.judged, key=lambda output: output.noise).name

@@ -10,8 +10,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute, named_input, operand, operator
 from qpasses.ops import MICROSOFT
-from qpasses.planning.problem import PLAN, Choice, Site
-from qpasses.planning.trials import name_of_result
+from qpasses.planning.problem import PLAN, Choice, Site, name_of_result
 from qpasses.rewrite import LOSSY, Builder, Const, any_of, known, require, rule
 from qpasses.runtime.client import Runtime
 from qpasses_rules.quantize.costs import Costs

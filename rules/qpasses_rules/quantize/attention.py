@@ -13,8 +13,7 @@ from qpasses.graph.operators import attribute, operand, operator
 from qpasses.graph.sizes import rank, static_size
 from qpasses.graph.structure import use_count
 from qpasses.ops import MICROSOFT
-from qpasses.planning.problem import PLAN, Choice, Site, Statistics, Tap
-from qpasses.planning.trials import name_of_result
+from qpasses.planning.problem import PLAN, Choice, Site, Statistics, Tap, name_of_result
 from qpasses.rewrite import LOSSY, Array, Builder, any_of, known, require, rule
 from qpasses.runtime.client import Runtime
 from qpasses_rules.quantize.conditioning import Conditioner, floored

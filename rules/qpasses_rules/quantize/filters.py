@@ -10,8 +10,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from qpasses.graph.operators import input_at, operator
-from qpasses.planning.problem import PLAN, Choice, Site
-from qpasses.planning.trials import name_of_result
+from qpasses.planning.problem import PLAN, Choice, Site, name_of_result
 from qpasses.rewrite import LOSSY, Builder, any_of, known, rule
 from qpasses.runtime.client import Runtime
 from qpasses_rules.quantize.costs import Costs

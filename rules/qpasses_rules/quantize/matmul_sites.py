@@ -12,8 +12,7 @@ from onnx_ir import Node, Value
 from qpasses.graph.operators import operator
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
-from qpasses.planning.problem import Choice, Site, Statistics, Tap
-from qpasses.planning.trials import name_of_result
+from qpasses.planning.problem import Choice, Site, Statistics, Tap, name_of_result
 from qpasses.rewrite import Const
 from qpasses_rules.quantize.conditioning import rotation_for
 from qpasses_rules.quantize.costs import Costs

@@ -11,8 +11,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import operand, operator
 from qpasses.graph.sizes import rank, static_size
-from qpasses.planning.problem import PLAN, Choice, Site, Tap
-from qpasses.planning.trials import name_of_result
+from qpasses.planning.problem import PLAN, Choice, Site, Tap, name_of_result
 from qpasses.rewrite import LOSSY, Builder, Const, Dequantized, known, require, rule
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid

@@ -11,8 +11,7 @@ from onnx_ir import Node, Value
 from qpasses.graph.operators import attribute, input_at, operand, operator
 from qpasses.graph.structure import use_count
 from qpasses.ops import MICROSOFT
-from qpasses.planning.problem import PLAN, Choice, Site, Tap
-from qpasses.planning.trials import name_of_result
+from qpasses.planning.problem import PLAN, Choice, Site, Tap, name_of_result
 from qpasses.rewrite import LOSSY, Array, Builder, Const, any_of, known, require, rule
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.forms import DYNAMIC
