@@ -6,6 +6,7 @@ that clean it, by the lossy rules, and by the target's own. The budget is checke
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -54,7 +55,6 @@ from qpasses.runtime.client import RunFailure
 from qpasses.samples.completion import is_cache
 from qpasses.samples.declared import declared_inputs
 from qpasses.samples.given import GivenSamples
-from qpasses.validation.wording import without_deployed
 
 _PLAIN_TARGET = "generic"
 """It objects to no node, so the lossy rules can run under it alone."""
@@ -142,7 +142,6 @@ class _Run:
             "outputs": score.distances.to_report(),
             "budget": self._budget.to_report(),
             "samples": self._counts,
-            "validation": without_deployed(self._report["validation"]),
         }
         self._report.setdefault("remarks", []).extend(remarks(plan, search.selector, probed))
         if misses := self._budget.misses(score.distances):
@@ -197,11 +196,12 @@ class _Run:
     def _lowered(self, model: StoredModel, **changes: Any) -> StoredModel:
         """Rewrite and validate as `optimize` does, with some options changed."""
         job = replace(self._job, options=replace(self._options, **changes), reserved=())
-        pipeline = Pipeline(model, None, job, self._report)
+        pipeline = Pipeline(model, None, job, self._report, is_inner=True)
         target = job.library.select(job.options)
         lowered = pipeline.lower(target)
         if target.runtime:
             prove(lowered, target, job, self._report, pipeline.lower)
+        gc.collect()  # The collector is off while a command runs, and graphs are cycles.
         return replace(pipeline.current, owner=pipeline.staging)
 
 

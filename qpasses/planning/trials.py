@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from copy import deepcopy
@@ -66,6 +67,7 @@ class Rewriter:
 
     def rewritten(self, model: ir.Model, recipes: Recipes) -> StoredModel:
         options = replace(self.options, for_rules={**self.options.for_rules, PLAN.name: recipes})
+        gc.collect()  # It is off while a command runs, and earlier trials are cycles of weights.
         target = Target("trial", "the lossy rules alone", [self.rules])
         rewrite(model, target, options, self.runtime)
         return read(model)

@@ -110,12 +110,6 @@ def deployed_notes(entries: Sequence[dict[str, Any]], is_lossy: bool) -> list[st
     return [note]
 
 
-def without_deployed(validation: dict[str, Any]) -> dict[str, Any]:
-    """Drop the distance as deployed from a report, where it is not from the user's own model."""
-    notes = [note for note in validation.get("notes", ()) if not note.startswith(_DEPLOYED)]
-    return {key: value for key, value in validation.items() if key != "deployed"} | {"notes": notes}
-
-
 def _percent(share: float) -> str:
     return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
 

@@ -94,7 +94,7 @@ class Linear:
     def weight(self, columns: slice = slice(None)) -> Array:
         matrix = self.stored.tensor.numpy()
         matrix = (matrix.T if self.is_transposed else matrix)[:, columns]
-        return np.ascontiguousarray(matrix if self.alpha == 1 else matrix * np.float32(self.alpha))
+        return matrix if self.alpha == 1 else matrix * np.float32(self.alpha)
 
     @property
     def alpha(self) -> float:

@@ -109,7 +109,7 @@ def _is_tied(lookup: Lookup, layer: Linear) -> bool:
 def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None:
     seen, depth = costs.seen.statistics.get(readers.tap), readers.tap.channels
     step = -(-sum(layer.shape[1] for layer in readers.layers) // _TRIED_COLUMNS)
-    weight = np.hstack([layer.weight(slice(None, None, step)) for layer in readers.layers])
+    weight = np.hstack([layer.weight(slice(None, None, step)).copy() for layer in readers.layers])
     if not np.isfinite(weight).all():
         return None
     count = seen.count if seen else 1
@@ -129,8 +129,8 @@ def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None
         return None
     fits = list(fitted(forms, seen, weight, machine) if seen else map(Fit.blind, forms))
     choices = [choice(fit.intake, fit.unseen_error) for fit in fits]
-    likeliest = min(fits, key=lambda fit: _unlikeness(fit.intake))
-    probe = choice(likeliest.intake, likeliest.error)  # It is run on samples that shaped it.
+    likeliest, same = min(zip(fits, choices, strict=True), key=lambda p: _unlikeness(p[0].intake))
+    probe = replace(same, error=likeliest.error)  # It is run on samples that shaped it.
     names = [node.name or "" for node in readers.nodes]
     return Site(names, cost(None), choices, probe, is_observed=seen is not None)
 

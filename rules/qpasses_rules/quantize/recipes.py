@@ -20,6 +20,8 @@ from qpasses_rules.quantize.weights import Carry, Codes, carry_for, in_blocks, p
 TOKEN_GRID = Grid(np.float32(1 / 127), np.uint8(128))
 """For a row that has been divided by its largest magnitude."""
 LEAST_PEAK = np.float32(1e-30)
+_CHUNK = 1 << 22
+"""Weights that are rounded at once, so that a large head needs no copies of its own size."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,9 +116,16 @@ class MatMulRecipe:
     def rounded(self, read_weight: Callable[[], Array]) -> tuple[Codes, Array | None]:
         """Give the codes and the bias. They are kept, since several plans share a recipe."""
         if self._rounded is None:
-            weight = read_weight()
-            codes = self.intake.codes(self.intake.conditioner.weight(weight))
-            self._rounded = codes, self.intake.bias(weight, codes)
+            weight, intake = read_weight(), self.intake
+            parts, biases = [], []
+            for some in np.array_split(
+                weight, min(weight.size // _CHUNK + 1, weight.shape[1]), axis=1
+            ):
+                columns = np.ascontiguousarray(some)
+                parts.append(intake.codes(intake.conditioner.weight(columns)))
+                biases.append(intake.bias(columns, parts[-1]))
+            bias = None if intake.mean is None else np.concatenate(biases)
+            self._rounded = Codes.joined(parts), bias
         return self._rounded
 
 

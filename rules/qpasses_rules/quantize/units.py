@@ -73,6 +73,25 @@ class Coding:
 
 
 @dataclass(frozen=True)
+class RoundedFilters:
+    codes: Array
+    """By group, output channel, input channel and tap."""
+    scales: Array
+    bias: Array
+    bias_scales: Array
+
+    def real(self, unit: Unit) -> tuple[Array, Array]:
+        weight = self.codes * self.scales.reshape(*self.codes.shape[:2], 1, 1)
+        return unit.as_weight(weight), self.bias.astype(np.float32) * self.bias_scales
+
+    def build(self, b: Builder, unit: Unit, padding: int) -> list[Value]:
+        codes = unit.as_weight(np.pad(self.codes, [(0, 0), (0, 0), (0, padding), (0, 0)]))
+        axis, zeros = CONVOLUTIONS.index(unit.node.op_type), np.zeros_like(self.bias)
+        weight = b.DequantizeLinear(codes, self.scales, zeros.astype(np.int8), axis=axis)
+        return [weight, b.DequantizeLinear(self.bias, self.bias_scales, zeros, axis=0)]
+
+
+@dataclass
 class UnitRecipe:
     inputs: tuple[Coding, ...]
     result: Coding | None
@@ -81,6 +100,7 @@ class UnitRecipe:
     """Runs the float operator, for the statement of what the unit computes."""
     padding: int = 0
     """Input channels of zeros to add, for a kernel that takes them in groups."""
+    _rounded: RoundedFilters | None = None
 
     @classmethod
     def parse(cls, plain: Mapping[str, Any]) -> UnitRecipe:
@@ -88,6 +108,11 @@ class UnitRecipe:
         factors = np.array(plain["factors"], np.float32) if "factors" in plain else None
         result = Coding(Grid.spanning(*plain["result"]), factors) if "result" in plain else None
         return cls(inputs, result, padding=plain.get("padding", 0))
+
+    def rounded(self, unit: Unit) -> RoundedFilters:
+        """Give a convolution's weight and bias. They are kept, since several plans share them."""
+        self._rounded = self._rounded or _round(unit, self)
+        return self._rounded
 
 
 @rule(any_of(*CONVOLUTIONS, *CARRIERS, *RARE_CARRIERS, *CLAMPS), numerics=LOSSY, when=PLAN)
@@ -99,7 +124,7 @@ def quantize_unit(b: Builder) -> Value:
     """
     recipe = known(planned(b, UnitRecipe), UNPLANNED)
     unit = known(Unit.ending_at(b.root), UNPLANNED)
-    operands, weights = [], list[Array]()
+    operands, rounded = [], recipe.rounded(unit) if unit.is_convolution else None
     for coding, x in zip(recipe.inputs, unit.inputs, strict=True):
         codes = coding.read(b, x)
         if recipe.padding:
@@ -107,12 +132,15 @@ def quantize_unit(b: Builder) -> Value:
             pads[1, 1] = recipe.padding
             codes = b.Pad(codes, pads.ravel(), coding.grid.zero_point)
         operands.append(coding.grid.dequantize(b, codes))
-    if unit.is_convolution:
-        operands += _parameters(b, unit, recipe, weights)
+    if rounded:
+        operands += rounded.build(b, unit, recipe.padding)
     in_float, bounds = as_function(unit.node, recipe.runtime), unit.bounds
 
     def result(*images: Array) -> Array:
-        pairs = zip(recipe.inputs, images, strict=True)
+        pairs, weights = (
+            zip(recipe.inputs, images, strict=True),
+            rounded.real(unit) if rounded else (),
+        )
         y = in_float(*(coding.rounded(image) for coding, image in pairs), *weights).clip(*bounds)
         return recipe.result.restored(y) if recipe.result else y
 
@@ -125,8 +153,7 @@ def quantize_unit(b: Builder) -> Value:
     return y
 
 
-def _parameters(b: Builder, unit: Unit, recipe: UnitRecipe, real: list[Array]) -> list[Value]:
-    """Build the weight and bias of a convolution, and add what they stand for to `real`."""
+def _round(unit: Unit, recipe: UnitRecipe) -> RoundedFilters:
     (x,), filters, stored_bias = recipe.inputs, unit.filters(), Const.of(input_at(unit.node, 2))
     groups, outputs, inputs, taps = filters.shape
     bias = stored_bias.array if stored_bias else np.zeros(groups * outputs, np.float32)
@@ -147,12 +174,9 @@ def _parameters(b: Builder, unit: Unit, recipe: UnitRecipe, real: list[Array]) -
     if x.mean is not None and unit.node.op_type == "Conv":
         bias = bias + np.einsum("goit,gi->go", filters - kept, x.mean.reshape(groups, -1)).ravel()
     steps = scales * x.grid.scale
-    sums = np.rint(bias / steps).astype(np.int32)
-    real += unit.as_weight(kept), sums.astype(np.float32) * steps
-    codes = unit.as_weight(np.pad(codes, [(0, 0), (0, 0), (0, recipe.padding), (0, 0)]))
-    axis = CONVOLUTIONS.index(unit.node.op_type)
-    weight = b.DequantizeLinear(codes, scales, np.zeros(len(scales), np.int8), axis=axis)
-    return [weight, b.DequantizeLinear(sums, steps, np.zeros_like(sums), axis=0)]
+    return RoundedFilters(
+        np.ascontiguousarray(codes), scales, np.rint(bias / steps).astype(np.int32), steps
+    )
 
 
 def _requantized(op: Any, product: Any) -> Any:

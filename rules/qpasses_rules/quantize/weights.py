@@ -28,6 +28,12 @@ class Codes:
     """A row for each block, or a single row."""
     block: int
 
+    @classmethod
+    def joined(cls, parts: Sequence[Codes]) -> Codes:
+        """Put columns side by side."""
+        codes, scales = np.hstack([p.codes for p in parts]), np.hstack([p.scales for p in parts])
+        return cls(codes, scales, parts[0].block)
+
     def real(self, columns: Array | slice = slice(None)) -> Array:
         codes, scales = self.codes[:, columns], self.scales[:, columns]
         return codes * (scales if len(scales) == 1 else scales.repeat(self.block, 0)[: len(codes)])
