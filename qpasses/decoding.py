@@ -10,6 +10,7 @@ import numpy as np
 from qpasses.errors import MismatchError, UnverifiedError
 from qpasses.execution.program import Program
 from qpasses.execution.tensors import epsilon
+from qpasses.graph.caches import TOKENS
 from qpasses.model.last_token import logits_position
 from qpasses.model.specialize import specialize
 from qpasses.model.stored import StoredModel
@@ -34,7 +35,7 @@ class Decoder:
     def of(cls, program: Program, sample: Sample) -> Self | None:
         """Give None for a model that has no cache, or whose steps cannot be worked out."""
         declared = declared_inputs(program)
-        names = [name for name in sample if name.endswith(("input_ids", "inputs_embeds"))]
+        names = [name for name in sample if name.endswith(TOKENS)]
         if len(names) != 1 or np.ndim(sample[names[0]]) < 2 or not np.size(sample[names[0]]):
             return None
         decoder = cls(program, sample, names[0])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from qpasses.graph.caches import SharedSizes, shared_sizes
 from qpasses.graph.contents import MAX_ELEMENTS, TRACKED_TYPES, contents, set_contents
 from qpasses.graph.operators import operator, signature_of
 from qpasses.graph.sizes import Dim, Dims, dims
@@ -30,6 +31,7 @@ class Inference:
         self._schemas = SchemaInference()
 
     def infer_model(self, model: ir.Model) -> None:
+        shared = shared_sizes(model.graph)
         for graph in graphs(model.graph):
             for value in graph.initializers.values():
                 tensor = value.const_value
@@ -39,7 +41,7 @@ class Inference:
             for value in graph.inputs:
                 # A loop may feed its body another shape on each trip, whatever the body declares.
                 trusted = graph is model.graph and isinstance(value.type, ir.TensorType)
-                declared, value.shape = self._declared(value) if trusted else None, None
+                declared, value.shape = self._declared(value, shared) if trusted else None, None
                 self._store(value, Fact(value.type, declared))
         for node in walk(model.graph):
             for value in node.outputs:
@@ -65,11 +67,17 @@ class Inference:
         signature = signature_of(node)
         return self._schemas.infer(node, signature) if signature else []
 
-    def _declared(self, value: ir.Value) -> list[Dim | None] | None:
-        """Give the fixed sizes. Runtimes do not enforce names, so each open size is on its own."""
+    def _declared(self, value: ir.Value, shared: SharedSizes) -> list[Dim | None] | None:
+        """Give the fixed sizes. Runtimes do not enforce names, so only `shared` ones are alike."""
         if value.shape is None:
             return None
-        return [size if isinstance(size, int) and size >= 0 else None for size in value.shape]
+        sizes: list[Dim | None] = []
+        for axis, size in enumerate(value.shape):
+            if name := shared.get((value, axis)):
+                sizes.append(self.symbols.opaque("declared", name, axis))
+            else:
+                sizes.append(size if isinstance(size, int) and size >= 0 else None)
+        return sizes
 
     def _store(self, value: ir.Value, fact: Fact) -> bool:
         dtype, shape = value.dtype, dims(value)

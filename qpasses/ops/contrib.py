@@ -422,5 +422,11 @@ def _multi_head_attention(node: Node) -> list[Fact]:
     batch, length, *_ = node.dims("query", 3)
     values, heads = node.dims("value"), node["num_heads"]
     width = values and values[-1] * (heads if len(values) == 4 else 1)
-    present = Fact(node.dtype("query"), [batch, heads, None, None])
-    return [Fact(node.dtype("query"), [batch, length, width]), present, present, present]
+    dtype = node.dtype("query")
+    presents = [Fact(dtype, [batch, heads, None, None])] * 3
+    if node.has("past_key") and not node.has("past_sequence_length") and len(values or ()) == 3:
+        for at, name in enumerate(("past_key", "past_value")):
+            *_, cached, size = node.dims(name, 4)
+            total = None if None in (cached, values[1]) else cached + values[1]
+            presents[at] = Fact(dtype, [batch, heads, total, size])
+    return [Fact(dtype, [batch, length, width]), *presents]

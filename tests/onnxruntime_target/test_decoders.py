@@ -36,10 +36,32 @@ g (float[n,64] x, int64[n] ids) => (float[n,4096] y, float[n,64] embedded)
 }
 """
 
+LEARNED_POSITIONS = """
+g (int64[n,s] input_ids, int64[n,s] position_ids, float[n,2,p,4] past) => (float[n,2,t,4] present)
+  <float[9,8] words = {...}, float[9,8] places = {...}, float[8,8] w = {...},
+   int64[2] heads = {2, 4}> {
+  word = Gather(words, input_ids)
+  place = Gather(places, position_ids)
+  x = Add(word, place)
+  tokens = Shape<end = 2>(x)
+  split = Concat<axis = 0>(tokens, heads)
+  in_heads = Reshape(x, split)
+  bent = Tanh(in_heads)
+  whole = Shape(x)
+  joined = Reshape(bent, whole)
+  mixed = MatMul(joined, w)
+  keys = MatMul(mixed, w)
+  key_heads = Reshape(keys, split)
+  new = Transpose<perm = [0, 2, 1, 3]>(key_heads)
+  present = Concat<axis = 2>(past, new)
+}
+"""
+
 
 @cache
-def optimized(window):
-    return qpasses.optimize(decoder(window=window), target="onnxruntime").to_proto()
+def optimized(window, key_heads=2):
+    model = decoder(window=window, key_heads=key_heads)
+    return qpasses.optimize(model, target="onnxruntime").to_proto()
 
 
 @cache
@@ -53,13 +75,52 @@ def logits(model, x):
     return outputs_of(model, x=x, ids=np.zeros(len(x), np.int64))["y"]
 
 
+def assert_same(model, result, feeds):
+    wanted = outputs_of(model, **feeds)
+    for name, got in outputs_of(result, optimized=True, **feeds).items():
+        bound = 1e-5 * np.abs(wanted[name]).max(initial=0)
+        np.testing.assert_allclose(got, wanted[name], atol=bound, strict=True)
+
+
+@pytest.mark.parametrize("key_heads", [2, 4])
 @pytest.mark.parametrize("window", [4, 10_000])
 @pytest.mark.parametrize("sizes", STEPS.values(), ids=STEPS)
-def test_every_element_of_every_output_is_kept(window, sizes):
-    feeds = step(*sizes)
-    wanted = outputs_of(decoder(window=window), **feeds)
-    for name, got in outputs_of(optimized(window), optimized=True, **feeds).items():
-        np.testing.assert_allclose(got, wanted[name], atol=1e-5 * np.abs(wanted[name]).max())
+def test_every_element_of_every_output_is_kept(window, sizes, key_heads):
+    model = decoder(window=window, key_heads=key_heads)
+    assert_same(model, optimized(window, key_heads), step(*sizes, key_heads=key_heads))
+
+
+@pytest.mark.parametrize("key_heads", [2, 4])
+@pytest.mark.parametrize("name", ["position_ids", "attention_mask"])
+def test_one_row_serves_a_whole_batch(name, key_heads):
+    feeds = step(3, 2, 5, key_heads=key_heads)
+    feeds[name] = feeds[name][:1]
+    assert_same(decoder(window=4, key_heads=key_heads), optimized(4, key_heads), feeds)
+
+
+@pytest.mark.parametrize("target", ["generic", "onnxruntime"])
+def test_onnxruntime_does_not_reuse_the_buffer_of_one_row_of_positions(target):
+    model = parse_model(LEARNED_POSITIONS)
+    feeds = {
+        "input_ids": np.ones((3, 2), np.int64),
+        "position_ids": np.array([[4, 5]]),
+        "past": np.ones((3, 2, 4, 4), np.float32),
+    }
+    result = qpasses.optimize(model, target=target, verify=False).to_proto()
+    assert_same(model, result, feeds)
+
+
+def test_attention_with_enough_key_heads_is_one_kernel():
+    found = operators(optimized(4, key_heads=4))
+    assert (found["MultiHeadAttention"], found["RotaryEmbedding"], found["Softmax"]) == (1, 2, 0)
+    assert found["Transpose"] == 2  # They gather the queries of a group, and part them again.
+
+
+def test_a_mask_may_be_longer_than_the_tokens_whose_name_it_shares():
+    model = decoder(window=4, key_heads=4)
+    model.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "s"
+    result = qpasses.optimize(model, target="onnxruntime", verify=False).to_proto()
+    assert_same(model, result, step(2, 1, 6, key_heads=4))
 
 
 def test_the_cache_is_not_copied_and_the_rotations_are_fused():
@@ -118,7 +179,9 @@ def test_a_table_too_large_to_fold_is_dequantized_for_prompts_alone(monkeypatch)
     assert qpasses.optimize(model, target="onnxruntime", verify=False).report["rules"] == {}
 
 
-@pytest.mark.parametrize("rule", ["fuse_rotary_embedding", "group_queries_by_key_head"])
+@pytest.mark.parametrize(
+    "rule", ["fuse_rotary_embedding", "fuse_cached_attention", "group_queries_by_key_head"]
+)
 @pytest.mark.parametrize("empty", ["n", "s"])
 def test_an_empty_batch_or_length_still_runs(rule, empty):
     cases = load_cases(CASES / f"{rule}.onnxtxt")

@@ -37,15 +37,17 @@ HEADS = {
 
 _MODEL = """
 g (int64[n,s] input_ids, int64[n,t] attention_mask, int64[n,s] position_ids,
-   float[n,2,p,16] past_key_values_key, float[n,2,p,16] past_key_values_value)
-  => (float[n,s,4096] logits, float[n,2,t,16] present_key, float[n,2,t,16] present_value) <
+   float[n,SHARED,p,SIZE] past_key_values_key, float[n,SHARED,p,SIZE] past_key_values_value)
+  => (float[n,s,4096] logits, float[n,SHARED,t,SIZE] present_key,
+      float[n,SHARED,t,SIZE] present_value) <
   uint8[4096,64] table = {...}, float scale = {0.004}, uint8 zero = {131},
   float[64,4096] head = {...}, float[64,64] w_q = {...}, float[64,32] w_k = {...},
-  float[64,32] w_v = {...}, float[8] rates = {1, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0003},
-  int64[4] in_heads = {0, 0, -1, 16}, int64[3] in_rows = {0, 0, 64}, int64 none = {0},
+  float[64,32] w_v = {...}, float[HALF] rates = {RATES},
+  int64[4] in_heads = {0, 0, -1, SIZE}, int64[3] in_rows = {0, 0, 64}, int64 none = {0},
   int64 one = {1}, int64 two = {2}, int64 window = {WINDOW}, int64[1] axis1 = {1},
-  int64[1] axis2 = {2}, int64[2] axes12 = {1, 2}, int64[2] axes13 = {1, 3}, int64[2] pairs = {2, 2},
-  int64[1] four = {4}, int64[1] sixteen = {16}, float root = {0.5}, float nothing = {0},
+  int64[1] axis2 = {2}, int64[2] axes12 = {1, 2}, int64[2] axes13 = {1, 3},
+  int64[2] pairs = {SHARED, 2},
+  int64[1] count = {COUNT}, int64[1] width = {SIZE}, float root = {0.5}, float nothing = {0},
   float hidden = {-inf}
 > {
   rows = Gather(table, input_ids)
@@ -102,28 +104,33 @@ _CACHE = """
   present_@ = Concat<axis = -2>(past_key_values_@, NEW)
   @_batch = Shape<end = 1>(present_@)
   @_length = Shape<start = 2, end = 3>(present_@)
-  @_counts = Concat<axis = 0>(@_batch, pairs, @_length, sixteen)
-  @_shape = Concat<axis = 0>(@_batch, four, @_length, sixteen)
+  @_counts = Concat<axis = 0>(@_batch, pairs, @_length, width)
+  @_shape = Concat<axis = 0>(@_batch, count, @_length, width)
   @_spread = Unsqueeze(present_@, axis2)
   @_wide = Expand(@_spread, @_counts)
   all_@ = Reshape(@_wide, @_shape)"""
 
 
-def decoder(head="tied", window=10_000):
+def decoder(head="tied", window=10_000, key_heads=KEY_HEADS):
     parts = [_PROJECT.replace("@", name) for name in "qkv"]
     parts += [_ROTATE.replace("@", name) for name in "qk"]
     for name, new in ("key", "k_rotated"), ("value", "v_heads"):
         parts.append(_CACHE.replace("@", name).replace("NEW", new))
     text = _MODEL.replace("LAYER", "".join(parts)).replace("HEAD", HEADS[head])
-    return parse_model(text.replace("WINDOW", str(window)), opset=18)
+    size = KEY_HEADS * HEAD_SIZE // key_heads
+    rates = ", ".join(["1", "0.3", "0.1", "0.03", "0.01", "0.003", "0.001", "0.0003"][: size // 2])
+    sizes = {"SHARED": key_heads, "COUNT": 2 * key_heads, "SIZE": size, "HALF": size // 2}
+    for word, number in (sizes | {"WINDOW": window, "RATES": rates}).items():
+        text = text.replace(word, str(number))
+    return parse_model(text, opset=18)
 
 
-def step(batch, new, cached, padding=0):
+def step(batch, new, cached, padding=0, key_heads=KEY_HEADS):
     """Inputs with arbitrary positions, whose first sequence is padded on the left."""
     rng = np.random.default_rng(0)
     mask = np.ones((batch, cached + new), np.int64)
     mask[0, :padding] = 0
-    cache = (batch, KEY_HEADS, cached, HEAD_SIZE)
+    cache = (batch, key_heads, cached, KEY_HEADS * HEAD_SIZE // key_heads)
     return {
         "input_ids": rng.integers(0, VOCABULARY, (batch, new)),
         "attention_mask": mask,

@@ -1,5 +1,6 @@
 """Single numbers within formulas that are written out node by node."""
 
+from collections.abc import Iterable
 from math import isclose, prod
 
 import numpy as np
@@ -49,6 +50,16 @@ def once(pattern: Pattern, name: str | None = None) -> Pattern:
     return where(is_read_once, pattern, name)
 
 
+def scaled(x: Pattern) -> Pattern:
+    """Match `x` times any numbers, or none."""
+    return skipping(lambda inner: once(either(inner * scalar(), inner / where(number))), x)
+
+
+def factor_of(nodes: Iterable[Node]) -> float:
+    """Multiply the numbers that `scaled` matched among these nodes."""
+    return prod((_factor(node) for node in nodes if node.op_type in ("Mul", "Div")), start=1.0)
+
+
 class Scaled(SubPattern):
     """`x` times any numbers, or none."""
 
@@ -56,11 +67,11 @@ class Scaled(SubPattern):
 
     @staticmethod
     def pattern(op: Pattern, x: Pattern) -> Pattern:
-        return skipping(lambda inner: once(either(inner * scalar(), inner / where(number))), x)
+        return scaled(x)
 
     @property
     def factor(self) -> float:
-        return prod(map(_factor, self.nodes))
+        return factor_of(self.nodes)
 
 
 def _factor(node: Node) -> float:

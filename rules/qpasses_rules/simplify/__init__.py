@@ -8,6 +8,7 @@ from qpasses_rules.simplify import (
     casts,
     clamps,
     control_flow,
+    decoder_inputs,
     elementwise,
     folding,
     gemm,
@@ -25,6 +26,7 @@ from qpasses_rules.simplify import (
 )
 
 SIMPLIFY = (
+    *steps_in(decoder_inputs),
     *steps_in(shape_arithmetic, folding, redundancy, no_ops, casts, arithmetic, clamps),
     *steps_in(transposes, elementwise, reshapes, slicing, reductions),
     *steps_in(sequences, control_flow, padding, layers, gemm, normalization, activations),

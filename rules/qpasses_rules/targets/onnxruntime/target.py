@@ -5,7 +5,13 @@ from qpasses_rules.lowering import LOWERINGS
 from qpasses_rules.qdq import pairs
 from qpasses_rules.simplify import CLEAN_UP
 from qpasses_rules.targets.onnxruntime.codes import clamps, embeddings, movement, tables
-from qpasses_rules.targets.onnxruntime.decoders import groups, head, masks, merging, rotary
+from qpasses_rules.targets.onnxruntime.decoders import (
+    cached_attention,
+    groups,
+    head,
+    merging,
+    rotary,
+)
 from qpasses_rules.targets.onnxruntime.floats import (
     activations,
     attention,
@@ -49,11 +55,12 @@ ONNXRUNTIME = Target(
         ),
         steps_in(tables),
         (*steps_in(completion, depthwise, softmax), blocking.part_unsound_unit),
+        (*steps_in(rotary, cached_attention), *CLEAN_UP),
         (
             *steps_in(unfused),
             scales.factor_into_dequantize,
             *steps_in(projections, convolutions, layout),
-            *steps_in(groups, rotary, masks, merging),
+            *steps_in(groups, merging),
             *steps_in(attention, normalization, activations, residuals),
             *CLEAN_UP,
         ),

@@ -1,77 +1,30 @@
 """Grouped-query attention, in which several query heads share one head of keys and values.
 
 Exporters copy the whole cache once for each query of a group, on every token. Here the queries of
-a group become rows of one product instead, so the cache is read once and in place. That measures
-quicker than GroupQueryAttention, which reads it once for each query head, and it leaves the mask
-and the Softmax as they are, whatever padding or window they express.
+a group become rows of one product instead, so the cache is read once and in place. These rules
+take the attention that `fuse_cached_attention` leaves, whatever lies between its two products.
 """
 
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.layout import Reshaped
-from qpasses.graph.operators import attribute, producer
-from qpasses.graph.sizes import Dim, dims, rank, static_size
+from qpasses.graph.sizes import rank, static_size
 from qpasses.rewrite import (
     ROUNDING,
     Builder,
     Pattern,
-    SubPattern,
     either,
     optional,
     require,
     rule,
 )
 from qpasses_rules.common.numbers import Scaled, number, once, scalar
+from qpasses_rules.targets.onnxruntime.decoders.heads import (
+    LAST_TWO_SWAPPED,
+    RepeatedHeads,
+    size_of,
+)
 
-_LAST_TWO_SWAPPED = [0, 1, 3, 2]
 _FLOATS = (DataType.FLOAT, DataType.FLOAT16)
-
-
-class RepeatedHeads(SubPattern):
-    """`[batch, heads, length, size]`, with each head repeated for the queries of its group."""
-
-    spread: Reshaped
-    repeated: Value
-
-    @staticmethod
-    def pattern(op: Pattern, spread: Pattern, counts: Pattern, shape: Pattern) -> Pattern:
-        repeated = either(op.Expand(spread, counts), op.Tile(spread, counts), name="repeated")
-        return op.Reshape(repeated, shape)
-
-    def holds(self) -> bool:
-        match dims(self.heads), dims(self.spread.value), dims(self.repeated), dims(self.value):
-            case (
-                (batch, int(heads), length, int(size)),
-                spread,
-                (wide_batch, wide_heads, int(group), wide_length, wide_size),
-                (last_batch, last_heads, last_length, last_size),
-            ):
-                return (
-                    heads > 0
-                    and spread == (batch, heads, 1, length, size)
-                    and (wide_heads, last_heads) == (heads, heads * group)
-                    and wide_size == last_size == size
-                    and self._is_kept(batch, wide_batch, last_batch)
-                    and self._is_kept(length, wide_length, last_length)
-                )
-        return False
-
-    @property
-    def heads(self) -> Value:
-        return self.spread.source
-
-    def _is_kept(self, *sizes: Dim) -> bool:
-        """Tell whether an axis keeps its size through the repeat.
-
-        An exporter may take that size from another input, such as the first layer's cache. A
-        cache that has just been appended to is trusted to have the batch and length of the others.
-        """
-        if len(set(sizes)) == 1:
-            return True
-        cache = producer(self.heads, "Concat")
-        is_cache = cache is not None and attribute(cache, "axis") in (2, -2)
-        is_expanded = producer(self.repeated, "Expand") is not None
-        return is_cache and is_expanded and not any(isinstance(size, int) for size in sizes)
 
 
 def _grouped_product(
@@ -80,7 +33,7 @@ def _grouped_product(
     """Multiply the rows of each group of heads with the one matrix that the group shares."""
     count, groups = (static_size(heads, 1) or 0 for heads in (shared.value, shared.heads))
     require(rank(rows) == 4 and static_size(rows, 1) == count, "the heads may broadcast")
-    length = b.Gather(b.Shape(rows), [2])  # A -1 could not stand for it in an empty batch.
+    length = size_of(b, rows, 2)  # A -1 could not stand for it in an empty batch.
     grouped = b.Reshape(rows, b.Concat([0, groups], b.Mul(length, count // groups), [0], axis=0))
     product = b.MatMul(grouped if factor == 1 else b.Mul(grouped, factor), matrices)
     return b.Reshape(product, b.Concat([0, count], length, [0], axis=0))
@@ -91,8 +44,8 @@ def _scores(op: Pattern, queries: Pattern, keys: Pattern) -> Pattern:
         return optional(x * scalar(name="key_scale"), x)
 
     transposed = either(
-        scaled(op.Transpose(keys, perm=_LAST_TWO_SWAPPED)),
-        op.Transpose(scaled(keys), perm=_LAST_TWO_SWAPPED),
+        scaled(op.Transpose(keys, perm=LAST_TWO_SWAPPED)),
+        op.Transpose(scaled(keys), perm=LAST_TWO_SWAPPED),
     )
     return op.MatMul(queries, transposed)
 
@@ -104,7 +57,7 @@ def group_queries_by_key_head(
     """Compute the scores of a group of query heads from one copy of their keys."""
     require(keys.value.dtype in _FLOATS, "the type is not float32 or float16")
     factor = queries.factor * (number(key_scale) or 0 if key_scale else 1)
-    transposed = b.Transpose(keys.heads, perm=_LAST_TWO_SWAPPED)
+    transposed = b.Transpose(keys.heads, perm=LAST_TWO_SWAPPED)
     return _grouped_product(b, queries.x, keys, transposed, factor)
 
 
@@ -132,7 +85,7 @@ def share_heads_in_attention(
 
 
 def _scaled_scores(op: Pattern, queries: Pattern, keys: Pattern, shape: Pattern) -> Pattern:
-    transposed = op.Transpose(keys, perm=_LAST_TWO_SWAPPED, _outputs=["transposed"])
+    transposed = op.Transpose(keys, perm=LAST_TWO_SWAPPED, _outputs=["transposed"])
     scores = once(op.Reshape(once(op.MatMul(queries, transposed)), shape, _outputs=["reshape"]))
     return either(scores * scalar(name="scale"), scores / scalar(name="scale"))
 

@@ -9,7 +9,8 @@ from typing import Self
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute, input_at, operand, operator
+from qpasses.graph.caches import extends_cache
+from qpasses.graph.operators import attribute, input_at, named_input, operand, operator
 from qpasses.graph.sizes import static_dims
 from qpasses.graph.structure import sole_user, use_count
 from qpasses.ops import MICROSOFT
@@ -77,10 +78,7 @@ def merge_packed_projections(editor: Editor) -> None:
 
 
 def _extends_cache(node: Node) -> bool:
-    if node.op_type == "GroupQueryAttention":
-        return True
-    is_appended = operator(node) == "Concat" and operand(node).is_graph_input()
-    return is_appended and node.outputs[0].is_graph_output()
+    return extends_cache(node) or named_input(node, "past_key") is not None
 
 
 def _merged(group: Sequence[_Projection], b: Builder) -> list[Value]:
