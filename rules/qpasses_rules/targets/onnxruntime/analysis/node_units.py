@@ -135,6 +135,15 @@ def is_packed(codes: Value) -> bool:
     return constant is not None and constant.dtype.is_integer() and constant.dtype.bitwidth < 8
 
 
+def is_folded(codes: Value) -> bool:
+    """Whether the codes are stored, or converted from stored ones at load."""
+    while step := producer(codes, "BitwiseXor", "Cast", "Transpose"):
+        if is_widened(codes) or not all(map(Const.of, step.inputs[1:])):
+            break
+        codes = operand(step)
+    return is_widened(codes) or Const.of(codes) is not None
+
+
 def is_widened(codes: Value) -> bool:
     """Whether it is unpacked from such a constant, which onnxruntime does at load."""
     cast = producer(codes, "Cast")
