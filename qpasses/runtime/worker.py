@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import platform
 import re
 import threading
 import time
@@ -30,6 +31,7 @@ _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[
 class _Session:
     def __init__(self, load: Load) -> None:
         self._seconds = load.seconds
+        self._copies_weights = load.optimize or load.pack or load.deployed or load.timed
         try:
             self._session = onnxruntime.InferenceSession(
                 load.model, _options(load), ["CPUExecutionProvider"], enable_fallback=False
@@ -37,6 +39,12 @@ class _Session:
         except Exception as error:
             cause = Cause.MISTYPED if _MISTYPED.search(str(error)) else Cause.INVALID
             raise _failure(error, cause) from error
+
+    def __del__(self) -> None:
+        """Give back the memory of packed weights, which glibc would keep for the next to ask."""
+        self._session = None
+        if self._copies_weights and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
         run = onnxruntime.RunOptions()

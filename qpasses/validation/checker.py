@@ -5,7 +5,7 @@ An error therefore never outlives the piece that made it, and every bound can be
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -62,11 +62,11 @@ class Checker:
         if not pieces:
             return
         lively = {piece for piece in pieces if live and live.suits(piece)}
-        needs = [
-            [*self._needs(piece), *(live.needs([piece]) if live and piece in lively else ())]
+        needs = {
+            piece: [*self._needs(piece), *(live.needs([piece]) if live and piece in lively else ())]
             for piece in pieces
-        ]
-        with one_ahead(_batches(pieces, needs, trace)) as batches:
+        }
+        with one_ahead(_batches(needs, trace)) as batches:
             done = 0
             for batch, held, values in batches:
                 progress.doing(f"validating: piece {done + 1:,} of {len(pieces):,}")
@@ -230,13 +230,17 @@ class Checker:
 
 
 def _batches(
-    pieces: Sequence[Piece], needs: Sequence[Sequence[str]], trace: Trace
+    needs: Mapping[Piece, Sequence[str]], trace: Trace
 ) -> Iterator[tuple[Sequence[Piece], Trace, Values]]:
-    """Run the original on, and give each batch with the trace as it then stands and its `needs`."""
-    last_use = {name: at for at, names in enumerate(needs) for name in names}
+    """Run the original on, and give each batch with the trace as it then stands and its `needs`.
+
+    A piece waits for the last value that it needs. To run ahead would hold all those on the way.
+    """
+    pieces = sorted(needs, key=lambda piece: max(map(trace.position, needs[piece]), default=-1))
+    last_use = {name: at for at, piece in enumerate(pieces) for name in needs[piece]}
     start, count = 0, _FIRST_BATCH
     while batch := pieces[start : start + count]:
-        names = [name for some in needs[start : start + count] for name in some]
+        names = [name for piece in batch for name in needs[piece]]
         start += len(batch)
         values = trace.get(names, {name for name, at in last_use.items() if at >= start})
         yield batch, trace.copy(), values
