@@ -18,6 +18,8 @@ from typing import Any, NoReturn, TextIO
 
 _STOPPING = [kind for kind in signal.Signals if kind.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _RETRY_SECONDS = 0.02
+_SWITCH_SECONDS = 0.0003
+"""Each part of a reply from the child waits this long for the interpreter, if the rules have it."""
 
 
 class _Stopped(BaseException):
@@ -55,6 +57,7 @@ def run_to_exit(main: Callable[[], int]) -> NoReturn:
 
     # Nearly all that a run allocates lives to its end, so collecting only costs time.
     gc.disable()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     # Else numpy's idle threads spin at import, on the cores that the child needs for its own.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # A rules file may load onnxruntime here.
