@@ -16,6 +16,7 @@ from qpasses.model.stored import StoredModel
 from qpasses.ops import QuantizedInput, Trait, operators
 from qpasses.runtime.client import Runtime
 
+FOURIER = ("DFT", "STFT")
 _KERNELS = frozenset(one.name.rpartition(".")[2] for one in operators(Trait.INTEGER))
 _MUST_BE_SEEN = Trait.RANDOM | Trait.INTEGER | Trait.WRITES_CODES
 
@@ -58,9 +59,11 @@ def exact_copy(program: Program, runtime: Runtime, original: Program | None = No
 
     It saturates products of signed and unsigned codes on some CPUs, and MatMulNBits quantizes its
     activation at some accuracy levels. A level above that of the `original` stays, as a change.
+    Its Fourier transforms lose several digits in float32, so they run in double.
     """
     shifts = not program.operators.isdisjoint(_KERNELS) and saturates(runtime)
-    if not shifts and not any(_accuracy_levels(program).values()):
+    is_plain = program.operators.isdisjoint(FOURIER) and not any(_accuracy_levels(program).values())
+    if not shifts and is_plain:
         return program
     copy = program.copy()
     _clear_accuracy_levels(copy, original or program)
@@ -68,6 +71,9 @@ def exact_copy(program: Program, runtime: Runtime, original: Program | None = No
         for node in part.nodes:
             for operand in _signed_among_unsigned(node, part):
                 _shift(node.proto, operand, part.graph)
+    for part in copy.nested:
+        for node in (node for node in part.nodes if node.op in FOURIER):
+            _in_double(node.proto, part.graph)
     return Program.of(copy.model, copy.folder)
 
 
@@ -176,3 +182,15 @@ def _shift(node: onnx.NodeProto, operand: QuantizedInput, graph: onnx.GraphProto
         else:
             graph.initializer.append(helper.make_tensor(name, TensorProto.UINT8, [], [128]))
         node.input[position] = name
+
+
+def _in_double(transform: onnx.NodeProto, graph: onnx.GraphProto) -> None:
+    """Widen the signal and the window of a DFT or STFT, and narrow its result again."""
+    signal, result = transform.input[0], transform.output[0]
+    has_window = transform.op_type == "STFT" and any(transform.input[2:3])
+    for position in (0, 2) if has_window else (0,):
+        narrow, wide = transform.input[position], f"{transform.input[position]}/for {result}"
+        graph.node.append(helper.make_node("Cast", [narrow], [wide], to=TensorProto.DOUBLE))
+        transform.input[position] = wide
+    transform.output[0] = f"{result}/wide"
+    graph.node.append(helper.make_node("CastLike", [transform.output[0], signal], [result]))

@@ -23,10 +23,10 @@ from qpasses.validation import sensitivity, tolerances
 from qpasses.validation.difference import Difference, compare, gap
 from qpasses.validation.plan import Piece, Plan
 from qpasses.validation.structure import (
-    is_layer,
     is_step,
     mixes_after_rounding,
     quantizes,
+    sums_products,
     writes_codes,
 )
 from qpasses.validation.trace import Trace
@@ -147,13 +147,14 @@ class Judge:
     ) -> dict[Node, float]:
         """Say how near its boundaries the input of each step may lie and round either way."""
         is_coarse = any(node.op == "QLinearSoftmax" for node in (*region, *piece.nodes))
+        has_few_layers = sum(map(sums_products, region)) <= _MAX_SUMS
         windows = {}
         for at, node in enumerate(region):
             is_last = quantizes(node) and not mixes_after_rounding(region[at:], self.trace.program)
             if not is_step(node):
                 if node.op in ("Add", "Sub") and len(region) <= _MAX_SUMS:
                     windows[node] = tolerances.SUM_NUDGE
-                elif is_layer(node) and node.input(0) not in inputs and len(region) <= _MAX_SUMS:
+                elif sums_products(node) and node.input(0) not in inputs and has_few_layers:
                     windows[node] = tolerances.SAME_INPUT_NUDGE
             elif is_last and is_coarse:
                 windows[node] = tolerances.COARSE_NUDGE

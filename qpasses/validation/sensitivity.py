@@ -18,7 +18,7 @@ from qpasses.execution.program import Node
 from qpasses.graph.constants import Array
 from qpasses.validation import tolerances
 from qpasses.validation.difference import energy, gap, local_scale, real
-from qpasses.validation.structure import is_layer, is_step, quantizes, writes_codes
+from qpasses.validation.structure import is_step, quantizes, sums_products, writes_codes
 
 _PATTERNS = 3
 """All one way, and two at random. Each is tried in both directions, so every tie tips in one."""
@@ -92,7 +92,7 @@ def _nudging(node: Node, values: Values, executor: Executor, amount: float) -> N
     """Copy a node so that it reads a nudged float or scale, which is added to `values`."""
     position, first = 0, values.get(node.input(0), [None])
     if tensors.is_float(first[0]) and not tensors.is_code(first[0]):
-        if not quantizes(node) and not is_layer(node) and is_whole(first[0]):
+        if not quantizes(node) and not sums_products(node) and is_whole(first[0]):
             return node
         trials = [nudged(value, amount, at, not is_step(node)) for at, value in enumerate(first)]
     elif writes_codes(node) and node.definition.result:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import onnx
 import onnx_ir as ir
 
+from qpasses.execution.copies import FOURIER
 from qpasses.execution.program import Node, Program, domain_of
 from qpasses.graph.elementwise import BROADCASTING, UNARY
 from qpasses.ops import Trait
@@ -29,6 +30,11 @@ _ELEMENTWISE = frozenset({
 
 def is_layer(node: Node) -> bool:
     return node.definition.has(Trait.MATMUL | Trait.CONVOLUTION)
+
+
+def sums_products(node: Node) -> bool:
+    """Tell whether the node is a layer or a Fourier transform, whose terms may cancel."""
+    return is_layer(node) or node.op in FOURIER
 
 
 def is_opaque(node: Node) -> bool:
