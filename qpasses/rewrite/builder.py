@@ -49,7 +49,7 @@ class Builder:
         self.constants: list[ir.Value] = []
         self.other_replacements: dict[ir.Value, ir.Value] = {}
         self.notes: list[tuple[str, dict[str, Any]]] = []
-        self.statement: Statement | None = None
+        self.statements: dict[int, Statement] = {}
         self._names, self._inference = names, inference
 
     @property
@@ -173,9 +173,9 @@ class Builder:
         """Add an entry to a section of the report."""
         self.notes.append((section, entry))
 
-    def state(self, compute: Callable[..., Array], *operands: ir.Value) -> None:
+    def state(self, compute: Callable[..., Array], *operands: ir.Value, output: int = 0) -> None:
         """Give validation the numpy definition of a lossy rewrite's result."""
-        self.statement = Statement(tuple(value.name or "" for value in operands), compute)
+        self.statements[output] = Statement(tuple(value.name or "" for value in operands), compute)
 
     def _standard_signature(
         self, op_type: str, operands: list[Operand], keywords: dict[str, Any]

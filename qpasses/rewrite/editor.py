@@ -225,8 +225,8 @@ class Editor:
     def _keep_notes(self, b: Builder) -> None:
         for section, entry in b.notes:
             self.history.notes.setdefault(section, []).append(entry)
-        if b.statement:
-            self.recording.phase.statements[b.root.outputs[0].name or ""] = b.statement
+        for output, statement in b.statements.items():
+            self.recording.phase.statements[b.root.outputs[output].name or ""] = statement
 
     def _credit(self, touched: list[ir.Node], replaced: list[ir.Node], generation: int = 0) -> None:
         rules = dict.fromkeys([*provenance.rules_behind(replaced), self.step.name])

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from onnx_ir import DataType, Value
+from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.clamps import clamp_bounds
 from qpasses.graph.operators import definition, operand, operator, producer
-from qpasses.graph.quantization import DEQUANTIZE
-from qpasses.graph.sizes import rank
+from qpasses.graph.quantization import DEQUANTIZE, is_single
+from qpasses.graph.sizes import rank, static_dims
 from qpasses.ops import Trait
 from qpasses.rewrite import (
     EXACT,
@@ -22,6 +23,7 @@ from qpasses.rewrite import (
     QuantParams,
     any_of,
     known,
+    optional,
     require,
     rule,
 )
@@ -78,6 +80,25 @@ def drop_dynamic_quantizer(b: Builder, x: Value) -> Value:
     require(tuple(b.root.inputs) == tuple(quantize.outputs), "the scale or zero point changes")
     b.state(lambda values: values, operand(quantize))
     return b.Identity(operand(quantize))
+
+
+def _rounded_bias(op: Any, sums: Any, bias: Any, scale: Any, shape: Any) -> Any:
+    steps = optional(op.Reshape(op.Cast(op.Floor(bias / scale)), shape))
+    return op.Cast(op.Add(sums, steps, _outputs=["add"])) * scale
+
+
+@rule(_rounded_bias, numerics=LOSSY)
+def drop_bias_quantizer(b: Builder, sums: Value, bias: Const, scale: Value, add: Node) -> Value:
+    """Add a bias in float, where it was rounded to the run-time scale of a layer's integer sums.
+
+    Older versions of onnxruntime's dynamic quantization write that.
+    """
+    (steps,) = {*add.inputs} - {sums}
+    shape = static_dims(steps)
+    require(sums.dtype == DataType.INT32 and is_single(scale), "it is no layer with one scale")
+    real = bias.array.reshape(known(shape, "it is no layer with one scale"))
+    b.state(lambda values, factor: values.astype(factor.dtype) * factor + real, sums, scale)
+    return b.Add(b.Mul(b.Cast(sums, to=scale.dtype), scale), real)
 
 
 @rule(any_of("Clip"), numerics=EXACT)

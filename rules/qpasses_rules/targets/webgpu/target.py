@@ -14,7 +14,7 @@ from qpasses_rules.targets.shared.codes import float_bias, move_dequantized
 from qpasses_rules.targets.shared.conditions import microsoft, objects_to, types
 from qpasses_rules.targets.shared.objections import no_integer_products, without
 from qpasses_rules.targets.shared.runtime import FALLBACKS
-from qpasses_rules.targets.webgpu import activations, forms, weights
+from qpasses_rules.targets.webgpu import activations, forms, recurrent, weights
 
 _CONTRIB = """
     Attention BiasGelu FastGelu FusedConv GatherBlockQuantized Gelu GroupQueryAttention MatMulBnb4
@@ -62,6 +62,7 @@ WEBGPU = Target(
     "webgpu",
     "every layer on onnxruntime's WebGPU provider: float activations, quantized weights (lossy)",
     stages=[
+        (activations.drop_bias_quantizer, recurrent.drop_lstm_quantizers),
         (
             *CLEAN_UP,
             *(float_bias, weights.quantize_weight_ahead, weights.gather_unsigned),
