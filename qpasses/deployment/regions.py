@@ -72,6 +72,8 @@ class Cutter:
             name: program.inputs.get(name) or self._type(name, sample[name]) for name in leaves
         }
         proto = program.piece(members, types, results)
+        hinted = written.difference(results)  # A runtime may need what the model declares.
+        proto.graph.value_info.extend(v for v in program.graph.value_info if v.name in hinted)
         for declared in proto.graph.output:
             declared.type.CopyFrom(tensors.type_of([values[declared.name]]))
         model = replace(self._stored, proto=proto, size=proto.ByteSize(), path=None)

@@ -116,6 +116,8 @@ class _Repairer:
             history, illegal = rewrite(model, target, options, self.probe.onnxruntime)
         except IllegalNodesError:
             return None
+        if target.declare:
+            target.declare(model)
         return None if illegal or (step and not history.applied[step.name]) else model
 
     def _forms(self, finding: Finding) -> Iterator[tuple[Step, Node]]:

@@ -1,5 +1,6 @@
 """A small model of each form that a quantized graph takes."""
 
+import re
 from dataclasses import dataclass
 from itertools import product
 
@@ -27,7 +28,7 @@ class Form:
         constants = f"<{self.constants}>" if self.constants else ""
         text = f"g ({self.inputs}) => (float[] y) {constants} {{ {self.body} }}"
         model = parse_model(text, self.opset)
-        read = {name for node in model.graph.node for name in node.input}
+        read = set(re.findall(r"\w+", self.body))
         used = [_unsaturating(one) for one in model.graph.initializer if one.name in read]
         model.graph.ClearField("initializer")
         model.graph.ClearField("value_info")

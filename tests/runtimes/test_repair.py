@@ -83,3 +83,24 @@ def test_tract_gets_a_name_for_each_free_size():
     result = qpasses.optimize(model, target="tract", inputs=[{"x": np.ones((3, 4), "f")}])
     assert result.report["deployment"]["status"] == "passed"
     assert "float[size_0,4] x" in onnx.printer.to_text(result.to_proto().graph)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "draw"),
+    [("openvino", "RandomUniformLike<low = -3.0>"), ("tract", "RandomNormalLike<scale = 2.0>")],
+)
+def test_a_model_that_draws_random_numbers_is_proven_and_still_draws_them(runtime, draw):
+    model = parse_model(f"g (float[n,64] x) => (float[n,64] y) {{ r = {draw}(x) y = Mul(x, r) }}")
+    result = qpasses.optimize(model, target=runtime)
+    assert result.report["deployment"]["status"] == "passed"
+    assert result.to_proto().graph.node[0].attribute == model.graph.node[0].attribute
+
+
+def test_a_fault_after_a_random_node_is_found():
+    constants = f"{params('a', 'uint8')}, {params('b', 'uint8')}, int64[8] p = {{0,1,0,0,0,1,0,0}}"
+    body = (
+        f"r = RandomNormalLike(x) s = Add(x, r) {pair('s', 'd', 'a')} "
+        f"p1 = Pad(d, p) {pair('p1', 'y', 'b')}"
+    )
+    result = optimized(Form("", "float[n,6,4,1] x", constants, body), "openvino")
+    assert [repair["op"] for repair in result.report["deployment"]["repairs"]] == ["Pad"]

@@ -20,13 +20,14 @@ from qpasses_rules.lowering import (
     qlinear,
     quantizers,
     recurrent,
+    spectra,
     sums,
 )
 
 _ONE_WAY = (
     quantizers.standardize_quantizer,
     *steps_in(quantizers, qlinear, packed, packed_rows, codebooks),
-    *steps_in(recurrent, attention, decoder, embedding, normalization, fusions),
+    *steps_in(recurrent, attention, decoder, embedding, normalization, fusions, spectra),
 )
 
 

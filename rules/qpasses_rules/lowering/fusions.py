@@ -85,13 +85,6 @@ def lower_quick_gelu(b: Builder, x: Value) -> Value:
     return b.Mul(x, b.Sigmoid(x if alpha == 1 else b.Mul(x, alpha)))
 
 
-@lowering(any_of("STFT"), numerics=EXACT)
-def standardize_stft(b: Builder, x: Value) -> Value:
-    """Give a real signal the last axis of 1 that ONNX requires and onnxruntime does without."""
-    require(rank(x) == 2, "the signal is not of rank 2")
-    return b.like_root(b.Unsqueeze(x, axes=[2]), *b.root.inputs[1:])
-
-
 def _transposed(b: Builder, x: Value | None, side: str) -> Value | None:
     flags = attribute(b.root, f"trans{side}"), attribute(b.root, f"transBatch{side}")
     if not any(flags):

@@ -5,6 +5,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute, input_at, operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
+from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import Const, Dequantized
 from qpasses_rules.targets.opencv.forms import (
@@ -18,12 +19,13 @@ from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.codes import float_bias
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, objects_to, types
 from qpasses_rules.targets.shared.narrow_types import widen_weight
+from qpasses_rules.targets.shared.resizing import resize_by_gather, scales_by_axis
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 
 _MISSING = """
     Bernoulli Col2Im DeformConv DequantizePacked Expm1 GeGLU GlobalLpPool GroupedMatMul Log1p
     LogCumSumExp MeanVarianceNormalization MelWeightMatrix OptionalGetElement Pack ReverseSequence
-    STFT SplitToSequence SwiGLU TensorScatter TfIdfVectorizer Unpack
+    RandomUniformLike STFT SplitToSequence SwiGLU TensorScatter TfIdfVectorizer Unpack
 """
 _CONTRIB = """
     DequantizeLinear Gelu GroupQueryAttention MatMulNBits MultiHeadAttention QLinearAdd
@@ -119,6 +121,11 @@ def _may_pad_with_negative_code(pad: Node) -> bool:
     return (constant := Const.of(fill)) is None or bool((constant.array < 0).any())
 
 
+def _scales_more_than_an_image(resize: Node) -> bool:
+    scales = scales_by_axis(resize)
+    return scales is not None and (rank(operand(resize)) != 4 or not scales.keys() <= {2, 3})
+
+
 def _leaves_out_padding(pool: Node) -> bool:
     padded = any(attribute(pool, "pads", ())) or "SAME" in attribute(pool, "auto_pad", "")
     return padded and not attribute(pool, "count_include_pad")
@@ -129,7 +136,7 @@ OPENCV = runtime_target(
     "what OpenCV's DNN module loads and computes correctly",
     runtime="opencv",
     first=[float_bias, pad_in_float, shield_max_pool, shield_gelu_tanh, state_resize_mode],
-    last=[widen_weight],
+    last=[widen_weight, resize_by_gather],
     objections=[
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
@@ -153,6 +160,7 @@ OPENCV = runtime_target(
         objects_to("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
         objects_to("Tanh", is_tanh_of_a_cubic, "is in a GELU whose cube is written as products"),
         objects_to(microsoft("GroupQueryAttention"), where.has_free_batch, "may meet padded rows"),
+        objects_to("Resize", _scales_more_than_an_image, "scales more than a height and a width"),
         objects_to("Resize", where.omits("mode"), "omits `mode`"),
         objects_to(microsoft("MatMulNBits"), where.has_input(3, 4, 5), "has zero points or a bias"),
         objects_to(

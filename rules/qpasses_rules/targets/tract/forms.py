@@ -44,3 +44,14 @@ def crop_by_slice(b: Builder, x: Value) -> Value:
     starts = np.maximum(-amounts[0], 0).tolist()
     ends = [int(end) if end < 0 else DataType.INT64.max for end in amounts[1]]
     return b.Slice(x, starts=starts, ends=ends, axes=list(axes))
+
+
+def has_unused_fill(pad: Node) -> bool:
+    return attribute(pad, "mode") != "constant" and input_at(pad, 2) is not None
+
+
+@lowering(any_of("Pad"), numerics=EXACT)
+def drop_unused_fill(b: Builder, x: Value) -> Value:
+    """Drop the fill value of a Pad that takes its padding from the data. tract would use it."""
+    require(has_unused_fill(b.root), "there is no fill value that the mode ignores")
+    return b.like_root(x, operand(b.root, 1), None, input_at(b.root, 3))

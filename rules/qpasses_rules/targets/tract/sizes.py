@@ -1,12 +1,13 @@
 """Arithmetic on free sizes that tract cannot follow."""
 
 from functools import cache, reduce
+from itertools import takewhile
 
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.contents import contents
-from qpasses.graph.operators import attribute, integers, operand, producer
-from qpasses.graph.sizes import dims, rank, static_size
+from qpasses.graph.operators import attribute, input_at, integers, operand, producer
+from qpasses.graph.sizes import Dims, Size, dims, rank, static_size
 from qpasses.rewrite import (
     EXACT,
     Builder,
@@ -35,6 +36,39 @@ def flatten_by_reshape(b: Builder, x: Value) -> Value:
     return b.Reshape(x, b.Concat(*sizes, axis=0), allowzero=1 if b.opset >= 14 else None)
 
 
+def multiplies_sums(reshape: Node) -> bool:
+    """Tell whether two of the sizes that a Reshape makes are sums, such as `n + 1`."""
+    made = _stated_sizes(reshape)[_kept_axes(reshape) :]
+    sums = [size for size in made if isinstance(size, Size) and len(size.terms) > 1]
+    return len(sums) > 1 and not set(sums) <= set(dims(operand(reshape)) or ())
+
+
+@lowering(any_of("Reshape"), numerics=EXACT)
+def reshape_by_gather(b: Builder, x: Value) -> Value:
+    """Reshape by gathering a grid of positions. tract cannot multiply out two sums of sizes."""
+    require(multiplies_sums(b.root), "it makes no two sizes that are sums")
+    kept, stated = _kept_axes(b.root), _stated_sizes(b.root)
+    require(not {0, -1} & set(stated[kept:]), "a size is left for it to work out")
+    first, *others = (b.Gather(operand(b.root, 1), axis) for axis in range(kept, len(stated)))
+    positions = b.Range(0, first, 1)
+    for size in others:
+        starts = b.Mul(*(b.Cast(factor, to=DataType.DOUBLE) for factor in (positions, size)))
+        rows = b.Unsqueeze(b.Cast(starts, to=DataType.INT64), axes=[-1])
+        positions = b.Add(rows, b.Range(0, size, 1))
+    flat = x if rank(x) == kept + 1 else b.Reshape(x, [0] * kept + [-1])
+    return b.Gather(flat, positions, axis=kept)
+
+
+def _stated_sizes(reshape: Node) -> Dims:
+    return contents(input_at(reshape, 1)) or ()
+
+
+def _kept_axes(reshape: Node) -> int:
+    """Count the leading axes that a Reshape leaves as they are."""
+    pairs = zip(dims(operand(reshape)) or (), _stated_sizes(reshape), strict=False)
+    return len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
+
+
 def scales_positions(product: Node) -> bool:
     """Whether a Mul takes positions from a Range times a free size, to index a flattened tensor."""
     positions = origin(operand(product), ("Reshape", "Unsqueeze"), "Range")
@@ -52,6 +86,50 @@ def multiply_positions_in_double(b: Builder, x: Value) -> Value:
     require(scales_positions(b.root), "it does not multiply positions by a size")
     product = b.Mul(*(b.Cast(factor, to=DataType.DOUBLE) for factor in b.root.inputs))
     return b.Cast(product, to=x.dtype)
+
+
+def earlier_positions(count: Node) -> Value | None:
+    """Find the Range with a limit set by data, whose length this one counts up to again."""
+    cast = producer(operand(count, 1), "Cast")
+    size = contents(operand(cast) if cast else operand(count, 1))
+    if count.graph is None or size is None or not _counts_from_zero(count):
+        return None
+    for node in takewhile(lambda node: node is not count, count.graph):
+        is_alike = node.op_type == "Range" and dims(node.outputs[0]) == size
+        if is_alike and _counts_from_zero(node) and contents(operand(node, 1)) is None:
+            return node.outputs[0]
+    return None
+
+
+@lowering(any_of("Range"), numerics=EXACT)
+def reuse_positions(b: Builder, x: Value) -> Value:
+    """Take the positions along an axis from the Range that made it.
+
+    tract takes the length for a constant, and may count up to it before the data has set it.
+    """
+    positions = known(earlier_positions(b.root), "no earlier Range has set its length")
+    return b.Cast(positions, to=x.dtype)
+
+
+def _counts_from_zero(count: Node) -> bool:
+    start, step = Const.of(operand(count)), Const.of(operand(count, 2))
+    return bool(start and step and start.is_all(0) and step.is_all(1))
+
+
+def accumulates_sizes(cumsum: Node) -> bool:
+    """tract holds whatever is cast to int64 as symbolic sizes, which its CumSum cannot add."""
+    counts = operand(cumsum)
+    return counts.dtype == DataType.INT64 and bool(
+        origin(counts, _SIZE_ARITHMETIC, "Cast", "Shape")
+    )
+
+
+@lowering(any_of("CumSum"), numerics=EXACT)
+def accumulate_in_double(b: Builder, x: Value) -> Value:
+    """Add up int64 counts in double, which is exact up to 2^53."""
+    require(x.dtype == DataType.INT64, "the type is not int64")
+    sums = b.like_root(b.Cast(x, to=DataType.DOUBLE), operand(b.root, 1))
+    return b.Cast(sums, to=DataType.INT64)
 
 
 def widens_sizes(cast: Node) -> bool:

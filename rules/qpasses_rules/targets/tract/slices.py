@@ -37,7 +37,9 @@ def slice_within_free_sizes(b: Builder, x: Value) -> Value:
     for window in taken:
         axis, start, end, step = window
         size = b.Gather(b.Shape(x), axis) if window in free else None
-        if size is not None and step != 1:
+        if size is not None and _reverses(window):
+            x = b.Gather(x, b.Sub(b.Sub(size, 1), b.Range(0, size, 1)), axis=axis)
+        elif size is not None and step != 1:
             low, high = (0, size) if step > 0 else (-1, b.Sub(size, 1))
             first, stop = _position(b, start, size, 0, high), _position(b, end, size, low, high)
             if step > 0:
@@ -56,6 +58,11 @@ def _free_windows(node: Node) -> list[Window]:
     shape = dims(operand(node))
     taken = windows(node) if shape else None
     return [window for window in taken or () if shape and not isinstance(shape[window.axis], int)]
+
+
+def _reverses(window: Window) -> bool:
+    is_to_the_start = isinstance(window.end, int) and window.end <= -TO_THE_END
+    return window.start == window.step == -1 and is_to_the_start
 
 
 def _is_far(end: Dim) -> bool:

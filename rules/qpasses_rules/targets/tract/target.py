@@ -13,11 +13,19 @@ from qpasses_rules.targets.shared.narrow_types import (
     widen_quantized_pair,
     widen_weight,
 )
+from qpasses_rules.targets.shared.padding import has_computed_amounts, pad_by_gather
+from qpasses_rules.targets.shared.resizing import resize_by_gather, scales_by_axis
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 from qpasses_rules.targets.shared.squeeze import omits_axes, state_squeeze_axes
 from qpasses_rules.targets.tract import sizes, slices
-from qpasses_rules.targets.tract.declarations import name_free_sizes
-from qpasses_rules.targets.tract.forms import crop_by_slice, crops, state_code_type
+from qpasses_rules.targets.tract.declarations import declare_for_tract
+from qpasses_rules.targets.tract.forms import (
+    crop_by_slice,
+    crops,
+    drop_unused_fill,
+    has_unused_fill,
+    state_code_type,
+)
 
 _MISSING = """
     AffineGrid Bernoulli BitCast CausalConvWithState CenterCropPad Col2Im CumProd DeformConv
@@ -70,6 +78,15 @@ def _multiplies_free_sizes(flatten: Node) -> bool:
     return max(sum(free[:cut]), sum(free[cut:])) > 1
 
 
+def _scales_a_free_size_by_a_fraction(resize: Node) -> bool:
+    scales, x = scales_by_axis(resize) or {}, operand(resize)
+    return any(static_size(x, axis) is None and scale % 1 for axis, scale in scales.items())
+
+
+def _scans_backward(scan: Node) -> bool:
+    return any(any(attribute(scan, f"scan_{side}_directions", ())) for side in ("input", "output"))
+
+
 def _has_batched_zero_point(matmul: Node) -> bool:
     return (rank(input_at(matmul, 3)) or 0) > 2
 
@@ -108,14 +125,20 @@ TRACT = runtime_target(
         state_code_type,
         state_rotary_layout,
         sizes.flatten_by_reshape,
+        sizes.reshape_by_gather,
         sizes.multiply_positions_in_double,
         slices.slice_within_free_sizes,
         sizes.compute_sizes_in_int64,
         sizes.fix_concatenated_sizes,
         crop_by_slice,
+        pad_by_gather,
+        resize_by_gather,
+        sizes.reuse_positions,
+        drop_unused_fill,
+        sizes.accumulate_in_double,
         state_squeeze_axes,
     ],
-    declare=name_free_sizes,
+    declare=declare_for_tract,
     last=[widen_weight, look_up_float8_weight],
     objections=[
         lacks(_MISSING),
@@ -132,6 +155,11 @@ TRACT = runtime_target(
         objects_to(DEQUANTIZE, _feeds_quantized_softmax, "feeds a softmax that is quantized again"),
         objects_to(DEQUANTIZE, _changes_sign, "is quantized again with the other sign"),
         objects_to("Pad", crops, "has a negative amount"),
+        objects_to("Pad", has_computed_amounts, "has amounts that are not constant"),
+        objects_to("Pad", has_unused_fill, "has a fill value, which overrides its mode"),
+        objects_to("CumSum", sizes.accumulates_sizes, "adds up what is taken for sizes"),
+        objects_to("Resize", _scales_a_free_size_by_a_fraction, "scales a free size by a fraction"),
+        objects_to("Scan", _scans_backward, "runs backward, which is ignored"),
         objects_to("Squeeze", _squeezes_by_guess, "omits `axes`"),
         objects_to("Slice", slices.overruns_a_free_size, "may end beyond a free size"),
         objects_to("Slice", slices.strides_a_free_size, "has a stride along a free size"),
@@ -139,6 +167,8 @@ TRACT = runtime_target(
         objects_to("Concat", sizes.joins_free_to_fixed, "joins a free size to a fixed one"),
         objects_to(microsoft("GroupQueryAttention"), _may_extend_a_cache, "has a free length"),
         objects_to("Flatten", _multiplies_free_sizes, "multiplies two free sizes"),
+        objects_to("Reshape", sizes.multiplies_sums, "multiplies two sums of free sizes"),
+        objects_to("Range", sizes.earlier_positions, "counts up to a size that the data sets"),
         objects_to("Mul", sizes.scales_positions, "multiplies positions by a free size"),
         objects_to("MatMulInteger", where.has_vector_operand(0, 1), "has a 1-D operand"),
         objects_to("MatMulInteger", _has_batched_zero_point, "has a batch of zero points"),
