@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import inf, prod
 
-from onnx_ir import Node, Value
+from onnx_ir import Node
 
 from qpasses.graph.operators import (
     attribute,
@@ -23,7 +23,7 @@ from qpasses_rules.qdq.regions import Region
 from qpasses_rules.qdq.signedness import FLIP_WITH_BRIDGES, INT8, shift_regions
 from qpasses_rules.targets.onnxruntime.analysis.layers import Layer
 from qpasses_rules.targets.onnxruntime.analysis.node_units import (
-    is_widened,
+    is_folded,
     quantizer,
     reads_signed,
 )
@@ -50,7 +50,7 @@ def activations_to_uint8(editor: Editor) -> None:
 def _gains_by_uint8(region: Region) -> bool:
     if not all(QuantParams.of(node).per_tensor for node in region.nodes(*QUANTIZE, *DEQUANTIZE)):
         return False
-    uses, is_constant = list(_uses(region)), all(map(_is_constant, region.sources()))
+    uses, is_constant = list(_uses(region)), all(map(is_folded, region.sources()))
     if is_constant and any(position == weight_position(node) for node, position in uses):
         return False
     writers = (operand(node).producer() for node in region.nodes(*QUANTIZE))
@@ -72,14 +72,10 @@ def _gains_by_uint8(region: Region) -> bool:
     )
 
 
-def _is_constant(source: Value) -> bool:
-    return is_widened(source) or Const.of(source) is not None
-
-
 def _products_per_code(layer: Layer, region: Region) -> float:
     """Count the multiplications that the layer does for each code of the region that it meets."""
     shape, node = static_dims(layer.weight), layer.node
-    if shape is None or len(shape) < 2 or all(map(_is_constant, region.border)):
+    if shape is None or len(shape) < 2 or all(map(is_folded, region.border)):
         return inf  # A constant is converted once, at load.
     if (node, weight_position(node) or 1) in _uses(region):
         return 0 if reads_signed(node) else inf  # After uint8, int8 could saturate.
