@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from math import inf, isfinite
 from typing import Self
 
+import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.caches import BATCH, HEADS, LENGTH, SIZE, extends_cache
@@ -24,9 +25,9 @@ from qpasses.rewrite import (
     SubPattern,
     either,
     known,
-    optional,
     require,
     rule,
+    skipping,
     where,
 )
 from qpasses_rules.common.numbers import factor_of, number, once, scalar, scaled
@@ -71,23 +72,22 @@ class Scores(SubPattern):
     @staticmethod
     def pattern(op: Pattern, queries: Pattern, keys: Pattern) -> Pattern:
         transposed = op.Transpose(scaled(keys), perm=LAST_TWO_SWAPPED)
-        return scaled(once(op.MatMul(scaled(queries), scaled(transposed))))
+        return once(scaled(once(op.MatMul(scaled(queries), scaled(transposed)))))
 
 
 class Weights(SubPattern):
     """The Softmax of masked scores, perhaps with zeros for a row that is hidden altogether."""
 
     scores: Scores
-    seen: Value | None
-    hidden: Value | None
-    bias: Value | None
     softmax: Node
 
     @staticmethod
-    def pattern(op: Pattern, scores: Pattern, seen: Pattern, bias: Pattern) -> Pattern:
-        hidden = where(lambda value: (number(value) or 0) < _ABSORBING, name="hidden")
-        picked = optional(once(op.Where(seen, scores, hidden)), scores)
-        weights = op.Softmax(optional(once(picked + bias), picked), _outputs=["softmax"])
+    def pattern(op: Pattern, scores: Pattern) -> Pattern:
+        def masked(x: Pattern) -> Pattern:
+            mask, hidden = where(bool), where(lambda value: (number(value) or 0) < _ABSORBING)
+            return once(either(x + mask, op.Where(mask, x, hidden), op.Where(mask, hidden, x)))
+
+        weights = op.Softmax(skipping(masked, scores), _outputs=["softmax"])
         guard = op.Where(op.IsNaN(weights), scalar(0), weights)
         return either(guard, op.ThresholdedRelu(once(weights), alpha=0.0), weights)
 
@@ -95,12 +95,25 @@ class Weights(SubPattern):
     def is_guarded(self) -> bool:
         return self.value.producer() is not self.softmax
 
+    @property
+    def steps(self) -> list[Node]:
+        """The nodes that mask the scores, in order."""
+        nodes = list(self.scores.value.consumers())
+        while nodes[-1] is not self.softmax:
+            nodes += nodes[-1].successors()
+        return nodes[:-1]
+
     def mask(self, b: Builder) -> Value | None:
-        """Give all that is added to the scores."""
-        if self.seen is None:
-            return self.bias
-        picked = b.Where(self.seen, 0, self.hidden)
-        return picked if self.bias is None else b.Add(picked, self.bias)
+        """Give all that is added to the scores, by masking a zero in the same steps."""
+        masked, mask = self.scores.value, None
+        for step in self.steps:
+            if mask is None and step.op_type == "Add":
+                mask = next(x for x in step.inputs if x is not masked)
+            else:
+                inner = mask or np.float32(0)
+                mask = b.like(step, *(inner if x is masked else x for x in step.inputs))
+            masked = step.outputs[0]
+        return mask
 
 
 @rule(lambda op, cache: op.Shape(where(Value.is_graph_output, cache)), numerics=EXACT)
@@ -163,7 +176,9 @@ def _grouping(queries: Value, keys: Cache, values: Cache) -> tuple[int, int, int
 def _precedes_caches(weights: Weights, values: Cache, root: Node) -> bool:
     """Tell whether all operands can be computed before the node that extends both caches."""
     scores = weights.scores
-    operands = {scores.queries, scores.keys.new, values.new, weights.seen, weights.bias}
+    masks = (x for step in weights.steps for x in filter(None, step.inputs))
+    operands = {x for x in masks if x.producer() not in weights.nodes}
+    operands |= {scores.queries, scores.keys.new, values.new}
     pending = [scores.keys.present, values.present]
     if pending[0] is pending[1] or any(present.graph is not root.graph for present in pending):
         return False

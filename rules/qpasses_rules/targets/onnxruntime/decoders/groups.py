@@ -61,10 +61,16 @@ def group_queries_by_key_head(
     return _grouped_product(b, queries.x, keys, transposed, factor)
 
 
-@rule(lambda op, weights, values: op.MatMul(weights, values), numerics=ROUNDING)
-def group_weights_by_value_head(b: Builder, weights: Value, values: RepeatedHeads) -> Value:
+@rule(
+    lambda op, weights, values: op.MatMul(weights, optional(op.Cast(values, _outputs=["cast"]))),
+    numerics=ROUNDING,
+)
+def group_weights_by_value_head(
+    b: Builder, weights: Value, values: RepeatedHeads, cast: Node | None
+) -> Value:
     """Mix the values for a group of query heads from one copy of them."""
-    return _grouped_product(b, weights, values, values.heads)
+    matrices = b.like(cast, values.heads) if cast else values.heads
+    return _grouped_product(b, weights, values, matrices)
 
 
 @rule(

@@ -1,5 +1,7 @@
 """Rotary position embedding as one operator."""
 
+from collections.abc import Callable
+
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
@@ -32,51 +34,58 @@ _ROTARY = f"{MICROSOFT}.RotaryEmbedding"
 
 
 class Rotation(SubPattern):
-    """`x * cos + turned * sin`, where each pair `(a, b)` of `x` is `(-b, a)` in `turned`.
+    """Heads in which each pair `(a, b)` has become `(a * cos - b * sin, b * cos + a * sin)`.
 
-    A pair has an element in each half of the head or, if interleaved, is two neighbours.
+    A pair has an element in each half of the head or, if interleaved, is two neighbours. Either
+    the formula is written as it stands, or as `x * cos + (-b, a) * sin` with each angle twice.
     """
 
     x: Value
     cos: Value
     sin: Value
-    turned: Value
     first: Value
     second: Value
-    joined: Node
+    joined: Value
+    paired: Value
 
     @staticmethod
     def pattern(op: Pattern, x: Pattern, cos: Pattern, sin: Pattern, shape: Pattern) -> Pattern:
-        def column(part: Pattern) -> Pattern:
-            return op.Unsqueeze(part, _allow_other_inputs=True)
+        def halves(a: Pattern, b: Pattern) -> Pattern:
+            return either(op.Concat(a, b, _outputs=["joined"]), name="paired")
 
-        first, second = op.Split(x, _allow_other_inputs=True, _outputs=["first", "second"])
-        even, odd = (
-            op.Slice(x, _allow_other_inputs=True, _outputs=[n]) for n in ("first", "second")
-        )
-        turned = either(
-            op.Concat(op.Neg(second), first, _outputs=["joined"]),
-            op.Reshape(op.Concat(column(op.Neg(odd)), column(even), _outputs=["joined"]), shape),
-            name="turned",
-        )
-        return once(x * cos) + once(turned * sin)
+        def neighbours(a: Pattern, b: Pattern) -> Pattern:
+            columns = (op.Unsqueeze(part, _allow_other_inputs=True) for part in (a, b))
+            return op.Reshape(op.Concat(*columns, _outputs=["joined"]), shape, _outputs=["paired"])
+
+        def spellings(a: Pattern, b: Pattern, join: Callable[..., Pattern]) -> list[Pattern]:
+            doubled = once(x * cos) + once(join(op.Neg(b), a) * sin)
+            return [doubled, join(once(a * cos - b * sin), once(b * cos + a * sin))]
+
+        names = ["first", "second"]
+        first, second = op.Split(x, _allow_other_inputs=True, _outputs=names)
+        even, odd = (op.Slice(x, _allow_other_inputs=True, _outputs=[name]) for name in names)
+        return either(*spellings(first, second, halves), *spellings(even, odd, neighbours))
 
     @property
     def is_interleaved(self) -> bool:
-        return self.joined.outputs[0] is not self.turned
+        return self.joined is not self.paired
+
+    @property
+    def has_angles_twice(self) -> bool:
+        return self.paired is not self.value
 
     @property
     def pairs_all(self) -> bool:
         """Tell whether the parts are what the pattern takes them for."""
-        *outer, size = dims(self.x) or (0,)
-        if not isinstance(size, int) or size % 2 or dims(self.turned) != dims(self.x):
+        size, join = static_size(self.x, SIZE), self.joined.producer()
+        if not size or size % 2 or join is None or static_size(self.paired, -1) != size:
             return False
-        half = (*outer, size // 2)
         if not self.is_interleaved:
-            return dims(self.first) == dims(self.second) == half
-        is_stacked = all(dims(part) == (*half, 1) for part in self.joined.inputs)
+            return static_size(self.first, SIZE) == static_size(self.second, SIZE) == size // 2
+        *outer, _ = dims(self.paired) or (0,)
+        is_stacked = all(dims(column) == (*outer, size // 2, 1) for column in join.inputs)
         alternate = _alternates(self.first, 0, size) and _alternates(self.second, 1, size)
-        return is_stacked and alternate and dims(self.joined.outputs[0]) == (*half, 2)
+        return is_stacked and alternate and static_size(self.joined, -1) == 2
 
 
 def _alternates(part: Value, start: int, size: int) -> bool:
@@ -88,7 +97,11 @@ def _alternates(part: Value, start: int, size: int) -> bool:
     return False
 
 
-@rule(lambda op, along, across: op.Add(along, across, _outputs=["rotation"]), numerics=ROUNDING)
+def _last_step(op: Pattern, x: Pattern, y: Pattern) -> Pattern:
+    return either(x + y, op.Concat(x, y), op.Reshape(x, y), name="rotation")
+
+
+@rule(_last_step, numerics=ROUNDING)
 def fuse_rotary_embedding(b: Builder, rotation: Rotation) -> list[Value]:
     """Turn the rotation of pairs by a cosine and a sine into RotaryEmbedding.
 
@@ -100,8 +113,9 @@ def fuse_rotary_embedding(b: Builder, rotation: Rotation) -> list[Value]:
     is_float = x.dtype in (DataType.FLOAT, DataType.FLOAT16)
     require(is_float and rank(x) == 4, "it is not a float32 or float16 tensor of heads")
     require(rotation.pairs_all, "the heads are not cut in half")
-    size, axis = static_size(x, SIZE) or 0, _heads_axis(x, *angles)
-    are_paired = all(_repeats(table, is_interleaved) for table in angles)
+    size, is_twice = static_size(x, SIZE) or 0, rotation.has_angles_twice
+    axis = _heads_axis(x, rotation.cos, rotation.sin, size if is_twice else size // 2)
+    are_paired = not is_twice or all(_repeats(table, is_interleaved) for table in angles)
     require(are_paired, "the halves may turn by different angles")
 
     heads = static_size(x, axis)
@@ -109,9 +123,11 @@ def fuse_rotary_embedding(b: Builder, rotation: Rotation) -> list[Value]:
     is_partial = x is not rotation.x
     if axis != HEADS:
         x, *angles = (swap_heads_and_tokens(b, part) for part in (x, *angles))
-    end, step = (size, 2) if is_interleaved else (size // 2, 1)
+    if is_twice:
+        end, step = (size, 2) if is_interleaved else (size // 2, 1)
+        angles = [b.Slice(table, [0], [end], [-1], [step]) for table in angles]
     one_head = _one_head(b, x)
-    angles = [b.Expand(b.Slice(table, [0], [end], [-1], [step]), one_head) for table in angles]
+    angles = [b.Expand(table, one_head) for table in angles]
     if not growing_caches(b.model.graph):  # There, broadcast keys would outnumber the values.
         x = b.Expand(x, _one_head(b, angles[0]))
     partial = {"num_heads": heads, "rotary_embedding_dim": size} if is_partial else {}
@@ -137,13 +153,13 @@ def rotate_without_transposing(b: Builder, x: Value, rotary: Node) -> Value:
     return b.Reshape(y, [0, 0, heads, size])
 
 
-def _heads_axis(x: Value, cos: Value, sin: Value) -> int:
+def _heads_axis(x: Value, cos: Value, sin: Value, count: int) -> int:
     """Find the axis that the angles are broadcast over. Tokens may come before heads."""
     shape = dims(cos) or ()
     axes = [HEADS] if shape[-3:-2] in ((), (1,)) else []
     if len(shape) == 4 and shape[LENGTH] == 1 and static_size(x, LENGTH):
         axes.append(LENGTH)
-    fits = 0 < len(shape) <= 4 and shape[-1] == static_size(x, SIZE) and dims(sin) == shape
+    fits = 0 < len(shape) <= 4 and shape[-1] == count and dims(sin) == shape
     require(fits and axes, "the angles are not the same for every head")
     return next((axis for axis in axes if static_size(x, axis)), HEADS)
 
