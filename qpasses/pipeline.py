@@ -28,6 +28,8 @@ from qpasses.validation.diagnosis import suspecting
 from qpasses.validation.validator import Validator
 from qpasses.validation.verdict import Verdict
 
+_WORTH_RELEASING = 1 << 27
+"""Bytes of a model. Beside a smaller one, the interpreter and its libraries take most memory."""
 _SKIPPED = Verdict("skipped", "the result was not run")
 
 
@@ -57,6 +59,7 @@ class Pipeline:
             self._apply(replace(target, stages=[target.afterwards]), must_be_legal)
         if target.is_lossy and self._is_lossy and not was_lossy and self._job.options.verify:
             self._remark_on_loss(target)
+        self._release_memory()
         return self.current
 
     def _apply(self, target: Target, must_be_legal: bool) -> None:
@@ -72,6 +75,8 @@ class Pipeline:
         previous, self.staging = self.staging, self.staging if is_first else self._new_staging()
         try:
             self.staging.write(model)
+            del model
+            self._release_memory()
             self.original.check_unchanged()
             self.current = read(self.staging.path)
             self.report["after"]["bytes"] = self.current.size
@@ -81,6 +86,10 @@ class Pipeline:
             if not is_first:
                 previous.discard()
         self._record(verdict, is_lossy=any(phase.is_lossy for phase in history.phases))
+
+    def _release_memory(self) -> None:
+        if self.original.size > _WORTH_RELEASING:
+            self._job.runtime.release_memory()
 
     def _new_staging(self) -> Staging:
         job = self._job

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import threading
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from qpasses.runtime.child import Child, Died
-from qpasses.runtime.messages import Cause, Load, RunFailure, Sample
+from qpasses.runtime.memory import trim_heap
+from qpasses.runtime.messages import NO_SESSION, Cause, Load, RunFailure, Sample
 
 __all__ = ["RunFailure", "Runtime", "Session"]
 
@@ -64,6 +66,14 @@ class Runtime:
         """Outputs by name for each sample. External data is found relative to `folder`."""
         with self.session(model, folder, **settings) as session:
             return session.run(samples)
+
+    def release_memory(self) -> None:
+        """Collect garbage, and have both processes give back what is free. It takes some 0.1 s."""
+        gc.collect()
+        trim_heap()
+        if self._child:
+            with contextlib.suppress(Died):
+                self._child.ask(NO_SESSION, None)
 
     def close(self) -> None:
         with self._lock:

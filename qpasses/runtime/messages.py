@@ -11,6 +11,8 @@ Sample: TypeAlias = Mapping[str, Any]
 
 SECONDS = "seconds"
 MEMORY_CAP = 1 << 30
+NO_SESSION = -1
+"""To close this one is to ask the child to give back the memory that it has freed."""
 
 
 class Cause(Enum):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import pickle
 import threading
@@ -9,7 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeAlias
 
-from qpasses.runtime.messages import Cause, Load, RunFailure, Sample
+from qpasses.runtime.memory import trim_heap
+from qpasses.runtime.messages import NO_SESSION, Cause, Load, RunFailure, Sample
 
 Loader: TypeAlias = Callable[[Load], Callable[[Sample], dict[str, Any]]]
 """Loads a model and gives the function that runs it."""
@@ -41,7 +43,7 @@ class _Server:
         try:
             reply = self._handle(session, request)
         except RunFailure as failure:
-            reply = failure
+            reply = copy.copy(failure)  # Without the traceback, which would keep the session.
         except Exception as error:
             cause = Cause.INVALID if isinstance(request, Load) else Cause.INPUTS
             reply = RunFailure(" ".join(str(error).split()) or repr(error), cause)
@@ -52,7 +54,9 @@ class _Server:
     def _handle(self, session: int, request: Load | list[Sample] | None) -> object:
         if isinstance(request, list):
             return [self._sessions[session](sample) for sample in request]
-        if request is None:
+        if session == NO_SESSION:
+            trim_heap()
+        elif request is None:
             self._sessions.pop(session, None)
         else:
             self._sessions[session] = self._load(request)

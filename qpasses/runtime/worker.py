@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import platform
 import re
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Any
 
 import onnxruntime
 
+from qpasses.runtime.memory import trim_heap
 from qpasses.runtime.messages import MEMORY_CAP, SECONDS, Cause, Load, Packed, RunFailure, Sample
 from qpasses.runtime.server import serve
 
@@ -43,8 +43,8 @@ class _Session:
     def __del__(self) -> None:
         """Give back the memory of packed weights, which glibc would keep for the next to ask."""
         self._session = None
-        if self._copies_weights and platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        if self._copies_weights:
+            trim_heap()
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
         run = onnxruntime.RunOptions()

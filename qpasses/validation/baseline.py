@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -173,7 +174,7 @@ class Baseline:
                     known = self.handover.outputs(program, sample)
                     return _Outcome(sample, known or loaded.run([sample])[0], loaded.runs)
                 except RunFailure as failure:
-                    return _Outcome(sample, failure)
+                    return _Outcome(sample, copy(failure))  # Its traceback holds the sample.
 
             yield program, attempt
 
