@@ -142,6 +142,14 @@ def test_the_table_is_stored_once_and_never_converted_in_a_run(tmp_path):
     assert not {"BitwiseXor", "Transpose"} & set(branches["then_branch"])
 
 
+def test_the_integer_head_runs_on_the_quicker_int8_kernel():
+    (choice,) = (node for node in optimized_head().graph.node if node.op_type == "If")
+    nodes = onnx.helper.get_node_attr_value(choice, "then_branch").node
+    (product,) = (node for node in nodes if node.op_type == "MatMulIntegerToFloat")
+    (cast,) = (node for node in nodes if product.input[1] in node.output)
+    assert onnx.helper.get_node_attr_value(cast, "to") == onnx.TensorProto.INT8
+
+
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
 def test_the_integer_head_errs_about_as_little_as_the_float_product(size):
     x = np.random.default_rng(0).standard_normal((4, 64)).astype(np.float32) * np.float32(size)
