@@ -21,9 +21,11 @@ from qpasses_rules.targets.onnxruntime.floats import (
 )
 from qpasses_rules.targets.onnxruntime.kernels import (
     convolutions,
+    factors,
     layout,
     pairing,
     projections,
+    subpixel,
     unfused,
 )
 from qpasses_rules.targets.onnxruntime.legality import no_cpu_kernel
@@ -46,7 +48,7 @@ ONNXRUNTIME = Target(
         # A tied head goes first, while its scale still shows whether onnxruntime would fuse it.
         (*CLEAN_UP, *LOWERINGS, *steps_in(head)),
         (
-            *steps_in(one_position, pairs, embeddings, movement, clamps),
+            *steps_in(one_position, subpixel, pairs, embeddings, movement, clamps),
             scales.batch_norm_into_quantized_layer,
             scales.arithmetic_into_quantized_layer,
             weights.widen_weight_at_load,
@@ -59,7 +61,7 @@ ONNXRUNTIME = Target(
         (
             *steps_in(unfused),
             scales.factor_into_dequantize,
-            *steps_in(projections, convolutions, layout),
+            *steps_in(projections, factors, convolutions, layout),
             *steps_in(groups, merging),
             *steps_in(attention, normalization, activations, residuals),
             *CLEAN_UP,

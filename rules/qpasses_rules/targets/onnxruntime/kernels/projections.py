@@ -27,6 +27,14 @@ def _columns(matmul: Node) -> Channels | None:
     return None
 
 
+def is_mild(factor: Const) -> bool:
+    """Tell whether a scale can take the factor and stay far within the range of float32."""
+    magnitude = abs(factor.array.astype(float))
+    return factor.dtype == DataType.FLOAT and bool(
+        ((magnitude > 2**-20) & (magnitude < 2**20)).all()
+    )
+
+
 def _scales_before_bias(node: Node) -> bool:
     """The kernel applies any other scales than these to its result, bias and all."""
     weight_scale = operand(node, _POSITIONS[operator(node)][0])
@@ -144,8 +152,7 @@ def factor_into_projection(b: Builder, projection: Projection, factor: Const) ->
     of the weight do not change.
     """
     require(projection.channels.fit(factor.value), "the factor is not per column")
-    magnitude = abs(factor.array)
-    require(((magnitude > 2**-20) & (magnitude < 2**20)).all(), "the scale could leave its range")
+    require(is_mild(factor), "the scale could leave its range")
     flat = factor.array.reshape(-1 if factor.size > 1 else ())
     bias = None if projection.bias is None else b.like_root(projection.bias, flat)
     return projection.rebuilt(b, b.like_root(projection.scale, flat), bias)
