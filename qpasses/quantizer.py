@@ -47,7 +47,7 @@ from qpasses.planning.problem import (
     Problem,
     recipes_of,
 )
-from qpasses.planning.search import Search, harms_of
+from qpasses.planning.search import Search, harms_of, worth_probing
 from qpasses.planning.selection import Selector
 from qpasses.planning.trials import HeldOut, Loaded, Rewriter, Score
 from qpasses.report.data import Report
@@ -129,9 +129,10 @@ class _Run:
         prepared = self._prepared()
         rewriter = Rewriter(prepared, self._planner.rules, self._options, self._job.runtime)
         problem = self._problem(prepared)
-        work = len(problem.sites) * problem.cost({})
+        sites = worth_probing(problem)
+        work = len(sites) * problem.cost({})
         few = sampling.for_probing(self._samples, self._numbers, work, self._program)
-        probed = probe(rewriter, problem.sites, few, self._judged, self._logits)
+        probed = probe(rewriter, sites, few, self._judged, self._logits)
         search = Search(
             Selector(problem, harms_of(problem, probed, self._budget)),
             lambda plan: self._held_out.score(rewriter.following(recipes_of(plan)), self._judged),
@@ -154,7 +155,10 @@ class _Run:
             raise UsageError(f"quantize needs opset {least}; raise --opset or leave it out")
         must_rise = opset is None and self._program.opsets.get("", least) < least
         prepared = self._lowered(
-            self._original, target=self._planner.preparation, opset=least if must_rise else opset
+            self._original,
+            target=self._planner.preparation,
+            opset=least if must_rise else opset,
+            for_rules={**self._options.for_rules, **self._planner.preparation_options},
         )
         for rise in self._report.get("opset", [])[:1] if must_rise else ():
             rise["reason"] = "quantizing needs it"

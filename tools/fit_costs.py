@@ -52,6 +52,13 @@ def _one_more(x: Any, constants: str, step: str, result: str = "float") -> float
     return (long - short) / _CHAIN
 
 
+def _in_blocks(x: Any, columns: int, bits: int) -> float:
+    shape = f"{columns},{x.shape[1] // 64}"
+    blocks = f"uint8[{shape},{8 * bits}] w = {{...}}, float[{shape}] scales = {{...}}"
+    stated = f"K = {x.shape[1]}, N = {columns}, bits = {bits}, block_size = 64, accuracy_level = 4"
+    return nanoseconds(x, blocks, f"y = com.microsoft.MatMulNBits<{stated}>(x, w, scales)")
+
+
 def measurements() -> Iterator[tuple[str, float]]:
     for rows, depth, columns in _MATMULS:
         x, count = np.ones((rows, depth), np.float32), rows * depth * columns
@@ -59,11 +66,7 @@ def measurements() -> Iterator[tuple[str, float]]:
         yield "float_product", nanoseconds(x, floats, "y = MatMul(x, w)") / count
         codes += f", float[{columns}] scales = {{...}}"
         yield "int8_product", nanoseconds(x.astype(np.uint8), codes, f"y = {_INTEGER}") / count
-        shape = f"{columns},{depth // 64}"
-        blocks = f"uint8[{shape},64] w = {{...}}, float[{shape}] scales = {{...}}"
-        stated = f"K = {depth}, N = {columns}, bits = 8, block_size = 64, accuracy_level = 4"
-        layer = f"y = com.microsoft.MatMulNBits<{stated}>(x, w, scales)"
-        yield "block_product", nanoseconds(x, blocks, layer) / count
+        yield "block_product", _in_blocks(x, columns, 8) / count
         yield "element", _one_more(x, f"float[{depth}] f = {{...}}", "{y} = Mul({x}, f)") / x.size
     for channels, side in _IMAGES:
         x, stated = np.ones((1, channels, side, side), np.float32), f"group = {channels}"
@@ -84,7 +87,9 @@ def measurements() -> Iterator[tuple[str, float]]:
     depth, columns = 1024, 1 << 17  # Too large for a cache.
     weight = f"int8[{depth},{columns}] w = {{...}}, float[{columns}] scales = {{...}}"
     token = np.ones((1, depth), np.uint8)
-    yield "weight_byte", nanoseconds(token, weight, f"y = {_INTEGER}") / (depth * columns)
+    yield "weight_byte", (byte := nanoseconds(token, weight, f"y = {_INTEGER}") / (depth * columns))
+    count = depth * columns // 64
+    yield "block", _in_blocks(token.astype(np.float32), columns, 4) / count - byte * (64 / 2 + 4)
     yield "node", _one_more(np.ones(4, np.float32), "float[4] f = {...}", "{y} = Mul({x}, f)")
 
 

@@ -19,7 +19,7 @@ def account(
     plan: Plan, search: Search, probed: Mapping[Site, Distances], budget: Budget
 ) -> dict[str, Any]:
     """Give the report's `layers`, `forms` and `frontier`."""
-    selector = search.selector
+    selector, problem = search.selector, search.selector.problem
     layers = [
         {"node": node, "form": choice.form, **_alone(probed[site], relative_error(site, choice))}
         for site, choice in sorted(plan.items(), key=lambda pair: -selector.harms[pair[1]])
@@ -27,7 +27,8 @@ def account(
         for node in site.nodes
     ]
     forms = Counter(layer["form"] for layer in layers)
-    forms[_FLOAT] = sum(len(site.nodes) for site in probed if site not in plan)
+    left = (site for site in problem.sites if site.probe and site not in plan)
+    forms[_FLOAT] = sum(len(site.nodes) for site in left)
     return {"layers": layers, "forms": dict(+forms), "frontier": _frontier(plan, search, budget)}
 
 

@@ -166,6 +166,11 @@ class Planner(ABC):
     """The least that the rules need."""
     rules: Sequence[Rule]
 
+    @property
+    @abstractmethod
+    def preparation_options(self) -> Mapping[str, object]:
+        """Options of rules, by name, that hold while the float model is cleaned."""
+
     @abstractmethod
     def taps(self, model: ir.Model, options: Options) -> Sequence[Tap]:
         """List the values to observe. The model has its inferred facts."""

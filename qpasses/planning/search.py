@@ -19,15 +19,25 @@ _NEAR_ENOUGH = 1.015
 _AIM, _REFINEMENTS, _MOST_HARM = 0.93, 4, 1e9
 
 
+def worth_probing(problem: Problem) -> list[Site]:
+    """List the sites that would pay if they did no harm. No plan takes any other."""
+    harmless = {choice: 0.0 for site in problem.sites for choice in site.choices}
+    if problem.is_compulsory:
+        return list(problem.sites)
+    plan = Selector(problem, harmless).cheapest
+    return list(plan) if problem.gain(plan) >= LEAST_GAIN else []
+
+
 def harms_of(
     problem: Problem, probed: Mapping[Site, Distances], budget: Budget
 ) -> dict[Choice, float]:
     """Scale the measured harm of each site's probe by each choice's own error."""
     harms = {}
     for site in problem.sites:
-        measured = min(budget.spent(probed[site]), _MOST_HARM) if site.probe else 0.0
-        if is_unreached(site, probed):
+        if site.probe and (site not in probed or is_unreached(site, probed)):
             measured = _MOST_HARM
+        else:
+            measured = min(budget.spent(probed[site]), _MOST_HARM) if site.probe else 0.0
         for choice in site.choices:
             harms[choice] = measured * relative_error(site, choice)
     return harms

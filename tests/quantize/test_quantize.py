@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime.transformers import float16
 
 import qpasses
 from qpasses.errors import MismatchError, UsageError
@@ -20,7 +21,7 @@ def outputs(model, samples):
 
 
 def snr(model, result, samples):
-    wanted, got = outputs(model, samples), outputs(result.to_proto(), samples)
+    wanted, got = outputs(model, samples).astype(float), outputs(result.to_proto(), samples)
     return 10 * np.log10(np.square(wanted).sum() / np.square(wanted - got).sum())
 
 
@@ -181,3 +182,56 @@ def test_an_lstm_runs_in_integers():
     result = qpasses.quantize(model, inputs=samples[:6])
     assert forms(result) == {"cells": "dynamic int8"}
     assert snr(model, result, samples[6:]) > 30
+
+
+@pytest.mark.parametrize(("kind", "gates", "size"), [("GRU", 3, 512), ("RNN", 1, 1024)])
+def test_a_wide_recurrent_layer_without_a_kernel_runs_in_integers(kind, gates, size):
+    rng = np.random.default_rng(0)
+    model = with_weights(
+        f"""g (float[steps, 1, {WIDTH}] x) => (float[1, 1, {size}] last) {{
+          [cells] all, last = {kind}<hidden_size = {size}>(x, w, r)
+        }}""",
+        w=rng.normal(0, 0.1, (1, gates * size, WIDTH)),
+        r=rng.normal(0, 0.02, (1, gates * size, size)),
+    )
+    samples = gaussian(10, x=(8, 1, WIDTH))
+    result = qpasses.quantize(model, inputs=samples[:8])
+    assert forms(result) == {"cells": "dynamic int8"}
+    assert snr(model, result, samples[8:]) > 30
+
+
+def test_a_transposed_convolution_runs_in_an_integer_kernel():
+    model = with_weights(
+        """g (float[n, 64, h, w] x) => (float[n, 64, a, b] y) {
+          [up] wide = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>(x, first)
+          active = Relu(wide)
+          [after] y = Conv<pads = [1, 1, 1, 1]>(active, second)
+        }""",
+        first=(64, 64, 4, 4),
+        second=(64, 64, 3, 3),
+    )
+    samples = gaussian(8, x=(1, 64, 12, 12))
+    result = qpasses.quantize(model, inputs=samples[:6])
+    assert result.report["after"]["integer_layers"] == 2
+    assert snr(model, result, samples[6:]) > 25
+
+
+def test_attention_over_many_keys_runs_in_integers():
+    model = with_weights(
+        """g (float[n, m, 128] x) => (float[n, m, 128] y) {
+          [attend] y = com.microsoft.MultiHeadAttention<num_heads = 2, scale = 0.03>(x, x, x)
+        }"""
+    )
+    samples = gaussian(6, x=(1, 600, 128))
+    result = qpasses.quantize(model, inputs=samples[:4])
+    assert forms(result) == {"attend": "int8 attention"}
+    assert snr(model, result, samples[4:]) > 20
+
+
+def test_a_half_precision_model_keeps_its_interface():
+    half = float16.convert_float_to_float16(networks.outlier_block())
+    samples = [{"x": sample["x"].astype(np.float16)} for sample in networks.tokens(12)]
+    result = qpasses.quantize(half, inputs=samples[:8], min_snr=25)
+    assert forms(result).keys() == {"up", "down"}
+    assert outputs(result.to_proto(), samples[8:]).dtype == np.float16
+    assert snr(half, result, samples[8:]) > 24

@@ -12,9 +12,10 @@ planner                         gathers the choices for one target
 from qpasses_rules.quantize.accuracy_levels import raise_accuracy_level
 from qpasses_rules.quantize.attention import quantize_attention
 from qpasses_rules.quantize.filters import quantize_filters
+from qpasses_rules.quantize.halves import widen_float16
 from qpasses_rules.quantize.matmuls import quantize_matmul, quantize_table
 from qpasses_rules.quantize.products import quantize_product
-from qpasses_rules.quantize.recurrent import quantize_lstm
+from qpasses_rules.quantize.recurrent import quantize_lstm, quantize_steps
 from qpasses_rules.quantize.units import cancel_equalization, quantize_unit
 
 __all__ = [
@@ -24,7 +25,9 @@ __all__ = [
     "quantize_lstm",
     "quantize_matmul",
     "quantize_product",
+    "quantize_steps",
     "quantize_table",
     "quantize_unit",
     "raise_accuracy_level",
+    "widen_float16",
 ]

@@ -44,7 +44,8 @@ class AttentionRecipe:
     @classmethod
     def parse(cls, plain: Mapping[str, Any]) -> AttentionRecipe:
         steps = np.full(plain["channels"], plain["step"], np.float32)
-        return cls(Conditioner(None, steps), *[Conditioner(steps * plain["shift"], steps)] * 2)
+        centered = Conditioner(steps * plain["shift"], steps)
+        return cls(Conditioner(None, steps), centered, centered)
 
     @classmethod
     def fit(cls, seen: Sequence[Statistics], heads: int, runtime: Runtime) -> AttentionRecipe:
@@ -130,7 +131,7 @@ def _attend(
         weights = softmax(queries @ keys.swapaxes(1, 2) * scale)
         steps = weights.max(-1, keepdims=True, initial=0) * np.float32(1 / _LARGEST_WEIGHT)
         contexts.append(np.rint(weights / steps) @ values * steps)
-    return np.concatenate(contexts, axis=2) * recipe.values.factors + recipe.values.shift
+    return np.asarray(np.concatenate(contexts, 2) * recipe.values.factors + recipe.values.shift)
 
 
 def _is_plain(node: Node) -> bool:

@@ -19,6 +19,8 @@ _TOKENS = 64
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 _PASSES = {"Softmax": 4, "LayerNormalization": 3, "Erf": 4, "Gelu": 4, "Sigmoid": 3, "Tanh": 3}
 _ONE_ROW_SLOWDOWN = 4
+_COLD_SLOWDOWN = 6
+"""A decoder's weights flush the cache for each token, so every node starts cold."""
 _PER_TOKEN_PASSES, _PER_TOKEN_NODES = 3, 7
 
 
@@ -36,21 +38,23 @@ class Costs:
         if form is not None:
             size = weights * (form.bits / 8 + 4 / (form.block or depth))
             rate = rates.block_product if form.block else rates.int8_product
+        blocks = weights / form.block if form and form.block else 0
+        fetching = size * rates.weight_byte + blocks * rates.block
         tail = rates.element * columns if form and not form.block else 0
         if form and form.activation == Activation.PER_TOKEN:
             tail *= 3
         each = (
-            max(count * weights * rate, size * rates.weight_byte) + count * tail + rates.node
+            max(count * weights * rate, fetching) + count * tail + self._node
             for count in self._runs(rows)
         )
         return sum(each) + size * self.byte
 
-    def intake(self, rows: float, depth: int, form: Form, is_folded: bool) -> float:
+    def intake(self, rows: float, depth: int, form: Form, folded: Conditioning) -> float:
         """Give the cost of conditioning and quantizing an activation.
 
-        `is_folded` says that a shift and factors can join the normalization before it.
+        `folded` is the conditioning that the node before it takes up.
         """
-        passes = 0 if is_folded else min(int(form.conditioning), Conditioning.CENTERED)
+        passes = max(min(form.conditioning, Conditioning.CENTERED) - folded, 0)
         passes += form.activation in (Activation.STATIC, Activation.DYNAMIC, Activation.PER_TOKEN)
         nodes, rotation = passes, 0
         if form.activation == Activation.PER_TOKEN:
@@ -58,7 +62,7 @@ class Costs:
         if form.conditioning == Conditioning.ROTATED:
             nodes, rotation = nodes + 3, rotation_for(depth)
         each = passes * self.rates.element + rotation * self.rates.float_product
-        return sum(count * depth * each + nodes * self.rates.node for count in self._runs(rows))
+        return sum(count * depth * each + nodes * self._node for count in self._runs(rows))
 
     def convolution(
         self, rows: float, columns: int, depth: int, taps: int, in_codes: bool
@@ -77,7 +81,7 @@ class Costs:
     def of_others(self, graph: Graph, counted: Collection[str | None]) -> float:
         """Roughly cost the nodes that no form changes. That only scales the estimated gain."""
         others = [node for node in graph if node.name not in counted]
-        overhead = len(others) * self.rates.node * len(self._runs(1))
+        overhead = len(others) * self._node * len(self._runs(1))
         return overhead + sum(self._of_node(node) for node in others if node.op_type not in _VIEWS)
 
     def _of_node(self, node: Node) -> float:
@@ -89,6 +93,10 @@ class Costs:
             depth = 2.5 * self.seen.sizes.get(operand(node), 0) / width
         passes = _PASSES.get(node.op_type, 1)
         return size * (passes * self.rates.element + depth * self.rates.float_product)
+
+    @property
+    def _node(self) -> float:
+        return self.rates.node * (_COLD_SLOWDOWN if self.seen.is_decoder else 1)
 
     def _runs(self, rows: float) -> list[float]:
         return [rows, *[1.0] * _TOKENS] if self.seen.is_decoder else [rows]

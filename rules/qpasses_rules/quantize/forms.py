@@ -51,6 +51,8 @@ PER_TOKEN = (
 INTEGER_BLOCKS = (
     Form(Activation.PER_BLOCK, Conditioning.SMOOTHED, bits=8, block=64),
     Form(Activation.PER_BLOCK, Conditioning.ROTATED, bits=4, block=64),
+    Form(Activation.PER_BLOCK, Conditioning.SMOOTHED, bits=4, block=128),
+    Form(Activation.PER_BLOCK, Conditioning.ROTATED, bits=4, block=128),
 )
 WEIGHT_ONLY = (
     Form(Activation.FLOAT, bits=8, block=128),

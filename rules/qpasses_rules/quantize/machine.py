@@ -1,6 +1,9 @@
 """What a target offers: the forms that it runs, and what each kind of work costs there."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from onnx_ir import Node
 
 from qpasses_rules.quantize.forms import Form
 
@@ -18,6 +21,8 @@ class Rates:
     int8_depthwise: float
     weight_byte: float
     """To fetch a weight that is not in the cache, which rules a layer with few rows."""
+    block: float
+    """To start on a block of weights, in such a layer."""
     element: float
     """For each element of a simple pass over a tensor, such as Mul or QuantizeLinear."""
     conversion: float
@@ -41,5 +46,9 @@ class Machine:
     """Activations are int8 with a zero point of 0, rather than uint8."""
     saturates: bool = False
     """Its kernels may add two uint8 x int8 products in 16 bits."""
+    widens_halves: bool = False
+    """It computes float16 no quicker than float32."""
+    transposed_work: Callable[[Node], float | None] = lambda _: 1
+    """How many times its own products a ConvTranspose takes in integers; None if it cannot."""
     is_timed: bool = True
     """Without rates of its own, the smallest model is sought and not the quickest."""

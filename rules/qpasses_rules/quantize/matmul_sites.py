@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx_ir import Node, Value
 
-from qpasses.graph.operators import operator
+from qpasses.graph.operators import operator, producer
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses.planning.problem import Choice, Site, Statistics, Tap, name_of_result
@@ -24,6 +24,7 @@ from qpasses_rules.quantize.recipes import Intake, LookupRecipe, MatMulRecipe
 
 _LEAST_WEIGHTS, _LEAST_TABLE, _LEAST_ROTATION = 1024, 1 << 16, 8
 _TRIED_COLUMNS = 96
+_FOLDED = {"LayerNormalization": Conditioning.CENTERED, "RMSNormalization": Conditioning.SMOOTHED}
 _TROUBLE = 1e-3
 """Compensation is free at run time. This cost keeps `quantize` from it where it gains nothing."""
 
@@ -47,12 +48,16 @@ class Readers:
         return [layer.node for layer in layers] + [lookup.node for lookup, _ in self.lookups]
 
     @property
-    def is_folded(self) -> bool:
-        """Whether a shift and factors can join the node that makes the activation."""
+    def folded(self) -> Conditioning:
+        """How much conditioning can join the node that makes the activation."""
         source = self.tap.value.producer()
         if source is None or use_count(self.tap.value) != len(self.layers):
-            return False
-        return operator(source) == "LayerNormalization" and all(map(Const.of, source.inputs[1:]))
+            return Conditioning.NONE
+        if operator(source) == "Mul":  # The gain of an RMS normalization, or a gate.
+            is_taken = any(Const.of(x) or producer(x, "MatMul") for x in source.inputs)
+            return Conditioning.SMOOTHED if is_taken else Conditioning.NONE
+        is_stored = all(map(Const.of, source.inputs[1:]))
+        return _FOLDED.get(operator(source), Conditioning.NONE) if is_stored else Conditioning.NONE
 
 
 def find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[list[Lookup]]]:
@@ -116,7 +121,7 @@ def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None
 
     def cost(form: Form | None) -> float:
         products = (costs.product(count, depth, layer.shape[1], form) for layer in readers.layers)
-        return sum(products) + (costs.intake(count, depth, form, readers.is_folded) if form else 0)
+        return sum(products) + (costs.intake(count, depth, form, readers.folded) if form else 0)
 
     forms = [form for form in machine.forms if _fits(form, readers, seen)]
     forms = [form for form in forms if cost(form) < cost(None) or not machine.has_float]

@@ -22,6 +22,7 @@ from qpasses_rules.quantize.recipes import (
 from qpasses_rules.quantize.weights import Codes
 
 INTEGER_MATMUL = f"{MICROSOFT}.MatMulIntegerToFloat"
+DYNAMIC_MATMUL = f"{MICROSOFT}.DynamicQuantizeMatMul"
 INT8_ACCURACY = 4
 
 WEIGHTS = Option(
@@ -67,7 +68,7 @@ def _product(b: Builder, x: Value, intake: Intake, codes: Codes, bias: Array | N
         parameters = grid.scale, scales, grid.zero_point, None, bias
         return b.op(INTEGER_MATMUL, grid.quantize(b, x), weight, *parameters)
     if form.activation == Activation.DYNAMIC:
-        return b.op(f"{MICROSOFT}.DynamicQuantizeMatMul", x, weight, scales, None, bias)
+        return b.op(DYNAMIC_MATMUL, x, weight, scales, None, bias)
     if form.activation == Activation.PER_TOKEN:
         peaks = b.Max(b.ReduceMax(b.Abs(x), axes=[-1]), LEAST_PEAK)
         tokens = TOKEN_GRID.quantize(b, b.Mul(x, b.Reciprocal(peaks)))

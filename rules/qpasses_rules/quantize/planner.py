@@ -24,6 +24,7 @@ from qpasses_rules.quantize import attention, matmul_sites, products, recurrent
 from qpasses_rules.quantize.accuracy_levels import level_sites, raise_accuracy_level
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.filters import filter_sites, quantize_filters
+from qpasses_rules.quantize.halves import WIDEN
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.matmuls import WEIGHTS, quantize_matmul, quantize_table
 from qpasses_rules.quantize.unit_sites import Network
@@ -48,8 +49,13 @@ class MachinePlanner(Planner):
         products.quantize_product,
         attention.quantize_attention,
         recurrent.quantize_lstm,
+        recurrent.quantize_steps,
         raise_accuracy_level,
     )
+
+    @property
+    def preparation_options(self) -> dict[str, object]:
+        return {WIDEN.name: self.machine.widens_halves}
 
     def taps(self, model: Model, options: Options) -> list[Tap]:
         nodes, machine = _free_nodes(model, options), self.machine
@@ -93,7 +99,9 @@ def _unlinked_sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> It
     yield from (*in_groups(pairs[::2], _GROUP), *in_groups(pairs[1::2], _GROUP))
     if machine.has_contrib:
         yield from in_groups(level_sites(nodes, costs), _GROUP)
-        yield from (recurrent.lstm_site(*layer, costs) for layer in recurrent.find(nodes).items())
+        yield from (
+            recurrent.recurrent_site(*layer, costs) for layer in recurrent.find(nodes).items()
+        )
         for node, taps in attention.find(nodes).items():
             yield attention.attention_site(node, taps, costs)
     if not machine.has_int8_activations:

@@ -123,9 +123,9 @@ class MatMulRecipe:
             ):
                 columns = np.ascontiguousarray(some)
                 parts.append(intake.codes(intake.conditioner.weight(columns)))
-                biases.append(intake.bias(columns, parts[-1]))
-            bias = None if intake.mean is None else np.concatenate(biases)
-            self._rounded = Codes.joined(parts), bias
+                if (bias := intake.bias(columns, parts[-1])) is not None:
+                    biases.append(bias)
+            self._rounded = Codes.joined(parts), np.concatenate(biases) if biases else None
         return self._rounded
 
 

@@ -1,116 +1,155 @@
-"""LSTM layers, whose input and hidden state onnxruntime can quantize as it goes."""
+"""Recurrent layers, whose input and hidden state onnxruntime can quantize as it goes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx_ir import Node, Value
 
-from qpasses.graph.operators import attribute, input_at, operand, operator
-from qpasses.graph.structure import use_count
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.ops import MICROSOFT
 from qpasses.planning.problem import PLAN, Choice, Site, Tap, name_of_result
-from qpasses.rewrite import LOSSY, Array, Builder, Const, any_of, known, require, rule
+from qpasses.rewrite import LOSSY, Array, Builder, any_of, known, rule
+from qpasses_rules.quantize.cells import (
+    BIAS,
+    INITIAL_C,
+    INITIAL_H,
+    LENGTHS,
+    PEEPHOLES,
+    Cell,
+    R,
+    Recurrence,
+    W,
+)
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.forms import DYNAMIC
-from qpasses_rules.quantize.layers import UNPLANNED, float_constant, planned
-from qpasses_rules.quantize.recipes import Intake
-from qpasses_rules.quantize.weights import Codes, per_column
+from qpasses_rules.quantize.layers import UNPLANNED, planned
+from qpasses_rules.quantize.matmuls import DYNAMIC_MATMUL
+from qpasses_rules.quantize.weights import Codes
 
-_W, _R, _BIAS, _LENGTHS, _INITIAL_H, _INITIAL_C, _PEEPHOLES = range(1, 8)
-_RUNS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_UNUSUAL = ("activations", "clip", "input_forget", "layout")
-_LARGEST_CODE, _USUAL_CODE = 255, 176
-_GATE_PASSES = 4
+_GATE_PASSES, _SCAN_NODES = 4, 40
+"""A step of a Scan takes about as long as this many nodes."""
 
 
-class LstmRecipe:
+class RecurrentRecipe:
     @classmethod
-    def parse(cls, _: Mapping[str, Any]) -> LstmRecipe:
+    def parse(cls, _: Mapping[str, Any]) -> RecurrentRecipe:
         return cls()
 
 
 @rule(any_of("LSTM"), numerics=LOSSY, when=PLAN)
-def quantize_lstm(b: Builder, x: Value) -> Value:
+def quantize_lstm(b: Builder, x: Value) -> Sequence[Value]:
     """Turn an LSTM into DynamicQuantizeLSTM with int8 weights, as `quantize` has planned."""
-    known(planned(b, LstmRecipe), UNPLANNED)
-    require(_is_plain(b.root), UNPLANNED)
-    w, r = (_rounded(b.root, position) for position in (_W, _R))
-    direction, size = attribute(b.root, "direction"), len(r[0].codes)
-    others = {at: v for at in (_BIAS, _INITIAL_H, _INITIAL_C) if (v := input_at(b.root, at))}
-
-    def result(x: Array, *arrays: Array) -> Array:
-        given, zeros = dict(zip(others, arrays, strict=True)), np.zeros((2, x.shape[1], size), "f")
-        biases = given.get(_BIAS, np.zeros((2, 8 * size), "f")).reshape(-1, 2, 4 * size).sum(1)
-        states = given.get(_INITIAL_H, zeros), given.get(_INITIAL_C, zeros)
-        runs = zip(_RUNS_BACKWARD[direction], w, r, biases, *states, strict=False)
-        return np.stack([_one_direction(x, *run) for run in runs], axis=1)
-
-    b.state(result, x, *others.values())
-    codes = [np.stack([matrix.codes for matrix in weight]) for weight in (w, r)]
-    scales = [np.concatenate([matrix.scales for matrix in weight]) for weight in (w, r)]
+    cells = _stated_cells(b, x)
+    weights = [cell.w for cell in cells], [cell.r for cell in cells]
+    codes = [np.stack([matrix.codes for matrix in weight]) for weight in weights]
+    scales = [np.concatenate([matrix.scales for matrix in weight]) for weight in weights]
     zero = np.zeros(scales[0].shape, np.int8)
-    return b.op(
+    return b.multi(
         f"{MICROSOFT}.DynamicQuantizeLSTM",
-        *(x, *codes, *(others.get(at) for at in range(_BIAS, _PEEPHOLES + 1))),
+        len(b.root.outputs),
+        *(x, *codes, *(input_at(b.root, at) for at in range(BIAS, PEEPHOLES + 1))),
         *(scales[0], zero, scales[1], zero),
-        direction=direction,
-        hidden_size=size,
+        direction=attribute(b.root, "direction"),
+        hidden_size=len(cells[0].r.codes),
     )
 
 
-def _is_plain(node: Node) -> bool:
-    """Tell whether it is an ordinary LSTM of which only the sequence of hidden states is read."""
-    if operator(node) != "LSTM" or any(attribute(node, name) for name in _UNUSUAL):
-        return False
-    if input_at(node, _LENGTHS) or input_at(node, _PEEPHOLES):
-        return False
-    weights = [float_constant(operand(node, position)) for position in (_W, _R)]
-    is_stored = all(weight and np.isfinite(weight.array).all() for weight in weights)
-    return is_stored and not any(map(use_count, node.outputs[1:]))
+@rule(any_of("GRU", "RNN"), numerics=LOSSY, when=PLAN)
+def quantize_steps(b: Builder, x: Value) -> Sequence[Value]:
+    """Turn a GRU or RNN into a Scan over int8 matmuls, as `quantize` has planned."""
+    runs = [_scanned(b, x, cell, side) for side, cell in enumerate(_stated_cells(b, x))]
+    history = b.Concat(*(b.Unsqueeze(states, axes=[1]) for _, states in runs), axis=1)
+    last = b.Concat(*(b.Unsqueeze(state, axes=[0]) for state, _ in runs), axis=0)
+    return [history, last][: len(b.root.outputs)]
 
 
-def _weight(node: Node, position: int) -> Const:
-    weight = Const.of(operand(node, position))
-    assert weight is not None
-    return weight
+def _stated_cells(b: Builder, x: Value) -> list[Cell]:
+    """Round the root's weights, and state what each of its outputs is to hold."""
+    known(planned(b, RecurrentRecipe), UNPLANNED)
+    layer = known(Recurrence.of(b.root), UNPLANNED)
+    resets_after = bool(attribute(b.root, "linear_before_reset"))
+    sides = zip(layer.runs_backward, layer.rounded(W), layer.rounded(R), strict=True)
+    cells = [Cell(b.root.op_type, resets_after, *side) for side in sides]
+    others = {at: v for at in range(BIAS, INITIAL_C + 1) if (v := input_at(b.root, at))}
+
+    def result(output: int, x: Array, *arrays: Array) -> Array:
+        runs = (
+            cell.run(
+                x,
+                {at: a if at == LENGTHS else a[side] for at, a in zip(others, arrays, strict=True)},
+            )
+            for side, cell in enumerate(cells)
+        )
+        return np.stack([run[output] for run in runs], axis=0 if output else 1)
+
+    for output, value in enumerate(b.root.outputs):
+        if value.name:
+            b.state(partial(result, output), x, *others.values(), output=output)
+    return cells
 
 
-def _rounded(node: Node, position: int) -> list[Codes]:
-    weight = _weight(node, position).array
-    largest, usual = (np.full(weight.shape[2], code, "f") for code in (_LARGEST_CODE, _USUAL_CODE))
-    return [per_column(matrix.T, (largest, usual)) for matrix in weight]
+def _scanned(b: Builder, x: Value, cell: Cell, side: int) -> Sequence[Value]:
+    """Give the last hidden state of one direction, and all of them."""
+    size, bias, first = len(cell.r.codes), input_at(b.root, BIAS), input_at(b.root, INITIAL_H)
+    w_bias, r_bias = (
+        b.multi("Split", 2, b.Gather(bias, side), split=[cell.r.codes.shape[1]] * 2)
+        if bias
+        else (None, None)
+    )
+    if first:
+        hidden = b.Gather(first, side)
+    else:
+        hidden = b.Expand(np.float32(0), b.Concat(b.Gather(b.Shape(x), [1]), [size], axis=0))
+
+    def product(x: Value, weight: Codes, bias: Value | None, part: slice = slice(None)) -> Value:
+        start, stop, _ = part.indices(weight.codes.shape[1])
+        own = bias and b.Slice(bias, [start], [stop])
+        return b.op(DYNAMIC_MATMUL, x, weight.codes[:, part], weight.scales[0, part], None, own)
+
+    def step(hidden: Value, *inputs: Value) -> list[Value]:
+        if cell.kind == "RNN":
+            new = b.Tanh(b.Add(inputs[0], product(hidden, cell.r, r_bias)))
+        else:
+            gates = b.Sigmoid(b.Add(inputs[0], product(hidden, cell.r, r_bias, parts[0])))
+            remain, reset = b.multi("Split", 2, gates, axis=1, split=[size, size])
+            if cell.resets_after:
+                recalled = b.Mul(reset, product(hidden, cell.r, r_bias, parts[1]))
+            else:
+                recalled = product(b.Mul(reset, hidden), cell.r, r_bias, parts[1])
+            update = b.Tanh(b.Add(inputs[1], recalled))
+            new = b.Add(update, b.Mul(remain, b.Sub(hidden, update)))
+        return [new, b.Identity(new)]
+
+    parts = [slice(None)] if cell.kind == "RNN" else [slice(2 * size), slice(2 * size, None)]
+    projected = [product(x, cell.w, w_bias, part) for part in parts]
+    body = b.subgraph(step, hidden, *(b.Gather(each, 0) for each in projected))
+    return b.multi(
+        "Scan", 2, hidden, *projected, body=body, num_scan_inputs=len(parts),
+        scan_input_directions=[int(cell.is_backward)] * len(parts),
+        scan_output_directions=[int(cell.is_backward)],
+    )  # fmt: skip
 
 
-def _one_direction(
-    x: Array, is_backward: bool, w: Codes, r: Codes, bias: Array, hidden: Array, cell: Array
-) -> Array:
-    product, order = Intake(DYNAMIC).product, slice(None, None, -1 if is_backward else 1)
-    history = np.empty((len(x), *hidden.shape), np.float32)
-    for step, projected in enumerate((product(x, w) + bias)[order]):
-        *gates, update = np.split(projected + product(hidden, r), 4, axis=1)
-        enter, show, remain = (1 / (1 + np.exp(-gate)) for gate in gates)
-        cell = remain * cell + enter * np.tanh(update)
-        history[step] = hidden = show * np.tanh(cell)
-    return history[order]
+def find(nodes: Iterable[Node]) -> dict[Recurrence, Tap]:
+    layers = filter(None, map(Recurrence.of, nodes))
+    return {layer: Tap(operand(layer.node), -1, layer.size(W, 2)) for layer in layers}
 
 
-def find(nodes: Iterable[Node]) -> dict[Node, Tap]:
-    layers = filter(_is_plain, nodes)
-    return {node: Tap(operand(node), -1, _weight(node, _W).shape[2]) for node in layers}
-
-
-def lstm_site(node: Node, tap: Tap, costs: Costs) -> Site | None:
+def recurrent_site(layer: Recurrence, tap: Tap, costs: Costs) -> Site | None:
     if (seen := costs.seen.statistics.get(tap)) is None:
         return None
-    directions, columns, size = _weight(node, _R).shape
+    node, (directions, columns, size) = layer.node, (layer.size(R, axis) for axis in range(3))
     gates = seen.count * columns * _GATE_PASSES * costs.rates.element
     in_float, in_codes = (
         directions * (gates + costs.product(seen.count, tap.channels, columns, form))
         + directions * seen.count * costs.step(size, columns, in_codes=form is not None)
         for form in (None, DYNAMIC)
     )
-    choice = Choice(str(DYNAMIC), in_codes, 1, {name_of_result(node): LstmRecipe()})
+    if node.op_type != "LSTM":
+        in_codes += directions * seen.count * _SCAN_NODES * costs.rates.node
+    choice = Choice(str(DYNAMIC), in_codes, 1, {name_of_result(node): RecurrentRecipe()})
     return Site([node.name or ""], in_float, [choice], choice) if in_codes < in_float else None

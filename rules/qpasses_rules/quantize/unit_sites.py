@@ -97,13 +97,20 @@ class Network:
             is_inner = len(self._readers[unit.result]) >= len(unit.result.uses())
             return Site(names, cost, [choice], None if is_inner else choice)
         is_transposed = unit.node.op_type == "ConvTranspose"
-        if is_transposed and machine.has_contrib:
-            return None  # onnxruntime has no integer kernel for it.
+        work = machine.transposed_work(unit.node) if is_transposed else 1
+        if work is None:
+            return None
         groups, outputs, depth, taps = unit.filters().shape
         count = seen[unit.inputs[0] if is_transposed else unit.result].count
-        padding = -depth % _CHANNEL_GROUP if machine.has_contrib and groups == 1 else 0
+        padding = (
+            -depth % _CHANNEL_GROUP
+            if machine.has_contrib and groups == 1 and not is_transposed
+            else 0
+        )
         in_float = costs.convolution(count, groups * outputs, depth, taps, in_codes=False)
-        cost = costs.convolution(count, groups * outputs, depth + padding, taps, in_codes=True)
+        cost = work * costs.convolution(
+            count, groups * outputs, depth + padding, taps, in_codes=True
+        )
         choices = []
         if unit.result in self._before_a_layer:
             recipe = UnitRecipe(inputs, result, runtime, padding)

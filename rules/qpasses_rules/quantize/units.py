@@ -75,19 +75,20 @@ class Coding:
 @dataclass(frozen=True)
 class RoundedFilters:
     codes: Array
-    """By group, output channel, input channel and tap."""
+    axis: int
+    """That of the output channels."""
     scales: Array
     bias: Array
     bias_scales: Array
 
-    def real(self, unit: Unit) -> tuple[Array, Array]:
-        weight = self.codes * self.scales.reshape(*self.codes.shape[:2], 1, 1)
-        return unit.as_weight(weight), self.bias.astype(np.float32) * self.bias_scales
+    def real(self) -> tuple[Array, Array]:
+        scales = self.scales.reshape(-1, *[1] * (self.codes.ndim - self.axis - 1))
+        return self.codes * scales, self.bias.astype(np.float32) * self.bias_scales
 
-    def build(self, b: Builder, unit: Unit, padding: int) -> list[Value]:
-        codes = unit.as_weight(np.pad(self.codes, [(0, 0), (0, 0), (0, padding), (0, 0)]))
-        axis, zeros = CONVOLUTIONS.index(unit.node.op_type), np.zeros_like(self.bias)
-        weight = b.DequantizeLinear(codes, self.scales, zeros.astype(np.int8), axis=axis)
+    def build(self, b: Builder, padding: int) -> list[Value]:
+        pads = [(0, padding * (axis == 1 - self.axis)) for axis in range(self.codes.ndim)]
+        codes, zeros = np.pad(self.codes, pads) if padding else self.codes, np.zeros_like(self.bias)
+        weight = b.DequantizeLinear(codes, self.scales, zeros.astype(np.int8), axis=self.axis)
         return [weight, b.DequantizeLinear(self.bias, self.bias_scales, zeros, axis=0)]
 
 
@@ -133,14 +134,11 @@ def quantize_unit(b: Builder) -> Value:
             codes = b.Pad(codes, pads.ravel(), coding.grid.zero_point)
         operands.append(coding.grid.dequantize(b, codes))
     if rounded:
-        operands += rounded.build(b, unit, recipe.padding)
+        operands += rounded.build(b, recipe.padding)
     in_float, bounds = as_function(unit.node, recipe.runtime), unit.bounds
 
     def result(*images: Array) -> Array:
-        pairs, weights = (
-            zip(recipe.inputs, images, strict=True),
-            rounded.real(unit) if rounded else (),
-        )
+        pairs, weights = zip(recipe.inputs, images, strict=True), rounded.real() if rounded else ()
         y = in_float(*(coding.rounded(image) for coding, image in pairs), *weights).clip(*bounds)
         return recipe.result.restored(y) if recipe.result else y
 
@@ -174,9 +172,11 @@ def _round(unit: Unit, recipe: UnitRecipe) -> RoundedFilters:
     if x.mean is not None and unit.node.op_type == "Conv":
         bias = bias + np.einsum("goit,gi->go", filters - kept, x.mean.reshape(groups, -1)).ravel()
     steps = scales * x.grid.scale
-    return RoundedFilters(
-        np.ascontiguousarray(codes), scales, np.rint(bias / steps).astype(np.int32), steps
+    stored, axis = (
+        np.ascontiguousarray(unit.as_weight(codes)),
+        CONVOLUTIONS.index(unit.node.op_type),
     )
+    return RoundedFilters(stored, axis, scales, np.rint(bias / steps).astype(np.int32), steps)
 
 
 def _requantized(op: Any, product: Any) -> Any:

@@ -5,4 +5,6 @@ from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.planner import MachinePlanner
 from qpasses_rules.targets.onnxruntime.costs import RATES
 
-INTEGER_PLANNER = MachinePlanner(["integer"], Machine(RATES, forms.STATIC[:1], has_float=False))
+INTEGER_PLANNER = MachinePlanner(
+    ["integer"], Machine(RATES, forms.STATIC[:1], has_float=False, widens_halves=True)
+)

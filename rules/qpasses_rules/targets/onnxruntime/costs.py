@@ -3,6 +3,7 @@
 from qpasses_rules.quantize import forms
 from qpasses_rules.quantize.machine import Machine, Rates
 from qpasses_rules.quantize.planner import MachinePlanner
+from qpasses_rules.targets.onnxruntime.kernels.subpixel import subpixel_work
 
 RATES = Rates(
     float_product=0.0086,
@@ -10,7 +11,8 @@ RATES = Rates(
     block_product=0.0075,
     float_depthwise=0.03,
     int8_depthwise=0.03,
-    weight_byte=0.03,
+    weight_byte=0.039,
+    block=0.65,
     element=0.12,
     conversion=0.3,
     node=300,
@@ -24,6 +26,8 @@ ONNXRUNTIME_PLANNER = MachinePlanner(
         (*forms.STATIC, forms.DYNAMIC, *forms.PER_TOKEN, *forms.INTEGER_BLOCKS),
         has_contrib=True,
         saturates=True,
+        widens_halves=True,
+        transposed_work=subpixel_work,
     ),
     preparation="onnxruntime",
     opset=14,

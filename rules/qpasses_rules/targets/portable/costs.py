@@ -6,5 +6,6 @@ from qpasses_rules.quantize.planner import MachinePlanner
 from qpasses_rules.targets.onnxruntime.costs import RATES
 
 QDQ_PLANNER = MachinePlanner(
-    ["qdq", "standard", "openvino", "opencv", "tract"], Machine(RATES, forms.STATIC, saturates=True)
+    ["qdq", "standard", "openvino", "opencv", "tract"],
+    Machine(RATES, forms.STATIC, saturates=True, widens_halves=True),
 )
