@@ -7,6 +7,7 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.sizes import static_dims
+from qpasses.graph.slices import TO_THE_END
 from qpasses.rewrite import ROUNDING, Array, Builder, Const, Dequantized, require, rule
 from qpasses_rules.targets.onnxruntime.analysis.node_units import EIGHT_BIT
 from qpasses_rules.targets.onnxruntime.node_units.operands import any_layer
@@ -46,24 +47,24 @@ def transposed_conv_by_phases(b: Builder, x: Dequantized, w: Dequantized) -> Val
     axes, channels = len(taps), weight.shape[1]
     strides = _strides(b.root, axes)
     filters = _by_phase(weight.array, taps, strides, int(zero.flat[0]))
-    bias = input_at(b.root, 2)
+    bias, overlaps = input_at(b.root, 2), [count - 1 for count in taps]
     y = b.Conv(
         x,
         _for_each_phase(b, w, prod(strides), b.constant(filters)),
         bias and _bias_for_each_phase(b, bias, prod(strides)),
         kernel_shape=taps,
-        pads=[count - 1 for count in taps] * 2,
+        pads=overlaps * 2,
     )
     # With the channels last, as onnxruntime's integer kernel leaves them, whole rows move.
     last = b.Transpose(y, perm=[0, *range(2, axes + 2), 1])
     apart = b.Reshape(last, [0] * (axes + 1) + [*strides, channels])
     paired = [at for axis in range(1, axes + 1) for at in (axis, axis + axes)]
-    sizes = b.Mul(b.Slice(b.Shape(y), [2], [axes + 2]), strides)
+    sizes = b.Mul(b.Add(b.Slice(b.Shape(x.codes), [2], [axes + 2]), overlaps), strides)
     woven = b.Transpose(apart, perm=[0, *paired, 2 * axes + 1])
     y = b.Reshape(woven, b.Concat([0], sizes, [channels], axis=0))
     starts, ends = _margins(b.root, weight.shape[2:], taps)
     if any(starts + ends):
-        y = b.Slice(y, starts, b.Sub(sizes, ends), list(range(1, axes + 1)))
+        y = b.Slice(y, starts, [-end or TO_THE_END for end in ends], list(range(1, axes + 1)))
     return b.Transpose(y, perm=[0, axes + 1, *range(1, axes + 1)])
 
 
@@ -105,10 +106,16 @@ def _for_each_phase(b: Builder, real: Dequantized, phases: int, codes: Value) ->
     parameters = [real.params.scale, real.params.zero_point]
     if real.params.per_tensor:
         return b.DequantizeLinear(codes, *parameters)
-    return b.DequantizeLinear(codes, *(v and b.Tile(v, [phases]) for v in parameters), axis=0)
+    return b.DequantizeLinear(codes, *(v and _tiled(b, v, phases) for v in parameters), axis=0)
 
 
 def _bias_for_each_phase(b: Builder, bias: Value, phases: int) -> Value:
     if (real := Dequantized.of(bias)) is None or real.params.block_size:
-        return b.Tile(bias, [phases])
-    return _for_each_phase(b, real, phases, b.Tile(real.codes, [phases]))
+        return _tiled(b, bias, phases)
+    return _for_each_phase(b, real, phases, _tiled(b, real.codes, phases))
+
+
+def _tiled(b: Builder, vector: Value, times: int) -> Value:
+    """Folding would leave a Tile that makes the file grow, and a kernel wants constants."""
+    constant = Const.of(vector)
+    return b.constant(np.tile(constant.array, times)) if constant else b.Tile(vector, [times])
