@@ -91,6 +91,7 @@ class Comparison:
         whole = in_background(partial(self._run_whole, candidate))
         if self.baseline.is_large:
             whole.result()
+            runtime.release_memory()
         light, heavy = _by_weight(self._samples)
         try:
             self._check_pieces(candidate, light, is_first=True)
