@@ -6,7 +6,6 @@ that clean it, by the lossy rules, and by the target's own. The budget is checke
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -70,10 +69,10 @@ def quantized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator
     report: Report = {"model": original.label, "target": options.target}
     try:
         check_last_token(stored, original, options, job.runtime)
-        try:
-            result = _Run(original, planner, job, report).finish()
-        except RunFailure as failure:
-            raise UnverifiedError(f"{original.label} fails on --inputs: {failure}") from failure
+        with _blaming(f"{original.label} fails on --inputs"):
+            run = _Run(original, planner, job, report)
+        with _blaming("a sample fails while the model is calibrated or tried"):
+            result = run.finish()
         progress.doing("writing")
         staging.write(result)
         original.check_unchanged()
@@ -89,6 +88,14 @@ def quantized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator
         if isinstance(error, QpassesError) and "after" in report:
             error.report = report
         raise
+
+
+@contextmanager
+def _blaming(cause: str) -> Iterator[None]:
+    try:
+        yield
+    except RunFailure as failure:
+        raise UnverifiedError(f"{cause}: {failure}") from failure
 
 
 def _planner(job: Job) -> Planner:
@@ -205,7 +212,6 @@ class _Run:
         lowered = pipeline.lower(target)
         if target.runtime:
             prove(lowered, target, job, self._report, pipeline.lower)
-        gc.collect()  # The collector is off while a command runs, and graphs are cycles.
         return replace(pipeline.current, owner=pipeline.staging)
 
 

@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from qpasses import progress
@@ -82,10 +83,8 @@ class _Stage:
     sites: set[int]
 
     def session(self, examples: Sequence[Sample], runtime: Runtime) -> Session:
-        is_shaped = any(node.op == "Scan" for node in self.nodes)
         types = {
-            name: self.program.inputs.get(name)
-            or tensors.type_of([example[name] for example in examples], is_shaped)
+            name: self.program.inputs.get(name) or _ranked([example[name] for example in examples])
             for name in self.fed
         }
         written = {name for node in self.nodes for name in node.writes}
@@ -96,6 +95,14 @@ class _Stage:
         values = {**sample, **state, _SELECTOR: np.array(site, np.int64)}
         values |= session.run([{name: values[name] for name in self.fed}])[0]
         return {name: values[name] for name in self.kept}
+
+
+def _ranked(examples: Sequence[Any]) -> onnx.TypeProto:
+    """Declare a rank, which a Scan needs, but no size, since a quantized site may change those."""
+    declared = tensors.type_of(examples, shaped=True)
+    for size in declared.tensor_type.shape.dim:
+        size.Clear()
+    return declared
 
 
 def _stages(

@@ -11,6 +11,8 @@ from qpasses.rewrite import ROUNDING, Builder, Const, Editor, Option, graph_pass
 WIDEN = Option("widen_float16", "compute float16 layers in float32", commands=())
 
 _HALF, _FLOAT = DataType.FLOAT16, DataType.FLOAT
+_MEANT = {float(np.float16(x)): x for x in (2**0.5, 0.5**0.5, (2 / np.pi) ** 0.5, 0.044715)}
+"""The numbers of a GELU, which fuses only if they have all their digits."""
 
 
 @graph_pass(numerics=ROUNDING, when=WIDEN)
@@ -26,6 +28,8 @@ def widen_float16(editor: Editor) -> None:
             return source
         if (constant := Const.of(value)) is None:
             return b.Cast(value, to=_FLOAT)
+        if not constant.shape and (meant := _MEANT.get(float(constant.array))):
+            return b.constant(np.float32(meant))
         if value not in widened or widened[value].graph is not b.root.graph:
             stored = constant.tensor
             lazy = LazyTensor(

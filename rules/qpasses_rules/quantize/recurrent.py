@@ -30,7 +30,7 @@ from qpasses_rules.quantize.layers import UNPLANNED, planned
 from qpasses_rules.quantize.matmuls import DYNAMIC_MATMUL
 from qpasses_rules.quantize.weights import Codes
 
-_GATE_PASSES, _SCAN_NODES = 4, 40
+_GATE_PASSES, _SCAN_NODES = 4, 25
 """A step of a Scan takes about as long as this many nodes."""
 
 
