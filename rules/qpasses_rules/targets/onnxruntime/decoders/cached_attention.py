@@ -142,6 +142,7 @@ def fuse_cached_attention(b: Builder, weights: Weights, values: Cache) -> Value:
     length, width = size_of(b, query, 1), shared * size
     total = b.Add(size_of(b, keys.past, LENGTH), size_of(b, key, 1))
     bias, is_live = _bias(b, weights, group, length, total)
+    bias = bias and _for_each_head_of_a_batch(b, bias, shared)
     if group > 1:
         query = b.Transpose(b.Reshape(query, [0, 0, shared, group, size]), perm=_REGROUPED)
     query = b.Reshape(query, b.Concat([0], b.Mul(length, group), [width], axis=0))
@@ -215,6 +216,14 @@ def _bias(
         return bias, None
     is_live = b.Greater(b.ReduceMax(bias, axes=[-1]), -inf)
     return b.Where(is_live, bias, 0), b.Cast(b.Squeeze(is_live, axes=[HEADS]), to=DataType.FLOAT)
+
+
+def _for_each_head_of_a_batch(b: Builder, bias: Value, heads: int) -> Value:
+    """Repeat the bias for each head if it has a batch: onnxruntime 1.20 would read past its end."""
+    if 1 in (heads, static_size(bias, BATCH)) or static_size(bias, HEADS) == heads:
+        return bias
+    count = b.Where(b.Greater(size_of(b, bias, BATCH), 1), [heads], [1])
+    return b.Expand(bias, b.Concat([1], count, [1, 1], axis=0))
 
 
 def _is_finite(mask: Value) -> bool:
