@@ -18,8 +18,8 @@ from qpasses.options import Options
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.extras import reason
 from qpasses.runtime.messages import Cause, RunFailure, Sample
-from qpasses.validation.baseline import observe
-from qpasses.validation.validator import Validator
+from qpasses.validation.baseline import Baseline, observe
+from qpasses.validation.comparison import Comparison
 from qpasses.validation.whole import redrawn
 
 _STILL_RANDOM = ("Bernoulli", "Multinomial")
@@ -84,8 +84,12 @@ class Probe:
                     errors.append(relative_error(expected, session.run([sample])[0]))
                 except RunFailure as failure:
                     return self._refused(failure, sample)
-        worst = samples[errors.index(max(errors))]
-        return None if max(errors) <= _ROUNDING else self._fault_in_pieces(model, worst)
+        off = [sample for sample, error in zip(samples, errors, strict=True) if error > _ROUNDING]
+        if not off or (fault := self._fault_in_pieces(model, off)) is None:
+            return None
+        # It can be shrunk only on a sample that shows it.
+        alone = (self._fault_in_pieces(model, [sample]) for sample in off[:-1])
+        return next(filter(None, alone), fault)
 
     def gross_fault(self, model: StoredModel, sample: Sample) -> Fault | None:
         """Give a refusal, or an error well above the quantization noise. Takes one run."""
@@ -116,12 +120,14 @@ class Probe:
         why = f"runs on the CPU instead of webgpu{others}"
         return Fault(Kind.MISPLACED, why, sample, values) if nodes else None
 
-    def _fault_in_pieces(self, model: StoredModel, sample: Sample) -> Fault | None:
+    def _fault_in_pieces(self, model: StoredModel, samples: Sequence[Sample]) -> Fault | None:
         if not copies.program_of(model).operators.isdisjoint(_STILL_RANDOM):
             raise UnverifiedError("it runs there, but draws other random numbers than onnxruntime")
-        options = replace(self.options, inputs=[sample], min_snr=None)
-        validator = Validator(model, options, self.onnxruntime, candidate_runtime=self.runtime)
-        verdict = validator.judge(model, None)
+        baseline = Baseline(model, replace(self.options, inputs=samples), self.onnxruntime)
+        comparison = Comparison(
+            baseline, baseline.run(), baseline.written, None, self.runtime, is_inner=True
+        )
+        verdict = comparison.verdict(deployed=False, beside=None)
         if verdict.status == "unverified":
             raise UnverifiedError(verdict.summary)
         if not verdict.error():
@@ -133,7 +139,7 @@ class Probe:
         if not failure:
             why += f" ({verdict.summary})"
         values = [failure["value"]] if failure else []
-        return Fault(Kind.WRONG, why, sample, values)
+        return Fault(Kind.WRONG, why, samples[-1], values)
 
     def _refused(self, failure: RunFailure, sample: Sample) -> Fault:
         name = self.runtime.name

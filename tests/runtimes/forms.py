@@ -444,7 +444,69 @@ def other_exporters():
     )  # fmt: skip
 
 
+def free_sizes():
+    numbers = (
+        "int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] three = {3}, "
+        "int64 axis = {0}, int64[1] flat = {-1}, float[3] twice = {1, 1, 2}, "
+        "float[3] third = {1, 1, 0.33333334}, float[1] unit = {1}"
+    )
+    rows = "n = Shape<start=2>(x) "
+    for name, body in {
+        "Pad by a size": rows + "p = Concat<axis=0>(zero, n, zero, zero, one, zero) y = Pad(x, p)",
+        "Pad that crops by a size": rows + "d = Sub(n, three) "
+        "p = Concat<axis=0>(zero, d, zero, zero, d, zero) y = Pad(x, p)",
+        "Reshape to two sums": rows + "a = Add(n, one) b = Add(n, two) c = Add(n, three) "
+        "d = Mul(n, c) all = Add(d, two) s = Squeeze(all) m = Squeeze(one) r = Range(axis, s, m) "
+        "f = Cast<to=1>(r) t = Concat<axis=0>(a, b) y = Reshape(f, t)",
+        "Equal of a size": rows + "c = Equal(n, two) m = Neg(x) y = Where(c, m, x)",
+        "If on a size": rows
+        + "c = Equal(n, two) y = If(c) <then_branch = t () => (float[1,4,n] a) "
+        "{ a = Neg(x) }, else_branch = e () => (float[1,4,n] b) { b = Tanh(x) }>",
+        "Resize of a signal": 'y = Resize<mode="nearest">(x, "", twice)',
+        "Resize to a third": "w = Concat<axis=2>(x, x, x, x, x) "
+        'y = Resize<mode="linear">(w, "", third)',
+        "CumSum of rounded durations": "f = Reshape(x, flat) i = Cast<to=7>(f) "
+        "s = CumSum(i, axis) y = Cast<to=1>(s)",
+    }.items():
+        yield Form(name, "float[1,4,n] x", numbers, body)
+
+
+def rare_attributes():
+    numbers = (
+        "int64[4] p = {0, 1, 0, 2}, int64[4] crop = {0, -1, 0, 2}, float high = {0.7}, "
+        "float low = {-0.2}, int64 two = {2}, int64 eight = {8}, bool go = {1}, "
+        "int64[1] zero = {0}, int64[1] last = {2}, float[32] start = {...}, "
+        "float[4] scales = {1, 2, 2, 1}, float far = {1000}"
+    )
+    loop = (
+        "Loop(two, go, x) <body = b (int64 i, bool c, float[4,32] v) => (bool d, float[4,32] r) "
+        "{ d = Identity(c) r = Tanh(v) }>"
+    )
+    for name, body in {
+        "Pad of edges": 'y = Pad<mode="edge">(x, p)',
+        "Pad of edges with a fill value": 'y = Pad<mode="edge">(x, p, high)',
+        "Pad of edges that crops": 'y = Pad<mode="edge">(x, crop)',
+        "Pad that wraps": 'y = Pad<mode="wrap">(x, p)',
+        "Clip with inverted bounds": "y = Clip(x, high, low)",
+        "sum of no rows": "e = Slice(x, zero, zero) s = ReduceSum(e, zero) y = Add(x, s)",
+        "Loop to an output": f"y = {loop}",
+        "Loop to an inner value": f"l = {loop} y = Neg(l)",
+        "Scan backward": "s, h = Scan<num_scan_inputs=1, scan_input_directions=[1], body = b "
+        "(float[32] a, float[32] r) => (float[32] t, float[32] u) { t = Add(a, r) u = Tanh(t) }>"
+        "(start, x) y = Neg(h)",
+        "STFT": 'u = Unsqueeze(x, last) y = STFT(u, two, "", eight)',
+    }.items():
+        yield Form(name, MATRIX, numbers, body)
+    yield Form(
+        "Resize with channels last", IMAGE, numbers, 'y = Resize<mode="linear">(x, "", scales)'
+    )
+    body = "m = Add(x, far) y = InstanceNormalization(m, scales, scales)"
+    yield Form("InstanceNormalization of a large mean", IMAGE, numbers, body)
+
+
 FAMILIES = (
+    free_sizes,
+    rare_attributes,
     movement_of_codes,
     other_exporters,
     arithmetic_by_channel,

@@ -14,7 +14,12 @@ from tests.runtimes.forms import FORMS
 from tools.node_tests import node_tests
 
 NAMES = ["openvino", "tract", "opencv"]
-WITHOUT_AN_EXACT_FORM = {("tract", "float8e4m3fn pair")}
+WITHOUT_AN_EXACT_FORM = {
+    ("tract", "float8e4m3fn pair"),
+    ("tract", "Loop to an output"),
+    ("tract", "Loop to an inner value"),
+    ("opencv", "sum of no rows"),
+}
 
 
 @cache

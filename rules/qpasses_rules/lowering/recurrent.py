@@ -54,13 +54,20 @@ class _Direction:
         states = [self._initial(position, x) for position in (_INITIAL_H, _INITIAL_C)]
         if self.lengths is None:
             body = b.subgraph(self._step, *states, b.Gather(projected, 0))
+            order = [int(self.backward)]
             hidden, cell, history = b.multi(
-                "Scan", 3, *states, self._in_order(projected), body=body, num_scan_inputs=1
+                "Scan",
+                3,
+                *states,
+                projected,
+                body=body,
+                num_scan_inputs=1,
+                scan_input_directions=order,
+                scan_output_directions=order,
             )
             # Shape inference does not see through a Scan.
             shape = b.Concat(b.Gather(b.Shape(x), [0, 1]), [self._size], axis=0)
-            history = b.Reshape(history, shape, allowzero=1 if b.opset >= 14 else None)
-            return self._in_order(history), hidden, cell
+            return b.Reshape(history, shape, allowzero=1 if b.opset >= 14 else None), hidden, cell
         steps = b.Range(0, b.Gather(b.Shape(x), 0), 1)
         lengths = b.Cast(self.lengths, to=DataType.INT64)
         live = b.Less(b.Reshape(steps, [-1, 1, 1]), b.Reshape(lengths, [-1, 1]))
@@ -74,13 +81,8 @@ class _Direction:
         )
         return self._in_order(history, lengths), hidden, cell
 
-    def _in_order(self, sequence: Value, lengths: Value | None = None) -> Value:
-        """Reverse outside the Scan, whose own directions tract ignores."""
-        if not self.backward:
-            return sequence
-        if lengths is None:
-            return self.b.Slice(sequence, [-1], [DataType.INT64.min], [0], [-1])
-        return self.b.ReverseSequence(sequence, lengths)
+    def _in_order(self, sequence: Value, lengths: Value) -> Value:
+        return self.b.ReverseSequence(sequence, lengths) if self.backward else sequence
 
     def _step(self, hidden: Value, cell: Value, projected: Value) -> Sequence[Value]:
         hidden, cell = self._cell(hidden, cell, projected)

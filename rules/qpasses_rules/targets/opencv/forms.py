@@ -5,16 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import operand, producer
+from qpasses.graph.clamps import clamp_bounds
+from qpasses.graph.operators import attribute, operand, producer
+from qpasses.graph.sizes import rank
+from qpasses.model.interface import declare_like
 from qpasses.rewrite import (
     EXACT,
+    ROUNDING,
     Builder,
     any_of,
+    known,
     lowering,
     require,
 )
 from qpasses_rules.targets.shared.barriers import behind_barriers
-from qpasses_rules.targets.shared.conditions import readers
+from qpasses_rules.targets.shared.conditions import is_float, readers
 
 
 @lowering(any_of("MaxPool"), numerics=EXACT)
@@ -41,6 +46,51 @@ def state_resize_mode(b: Builder) -> Value:
     """Write out the default mode of a Resize, without which OpenCV refuses it."""
     require("mode" not in b.root.attributes, "the mode is given")
     return b.like_root(*b.root.inputs, mode="nearest")
+
+
+def has_inverted_bounds(clip: Node) -> bool:
+    low, high = clamp_bounds(clip) or (0, 0)
+    return low > high
+
+
+@lowering(any_of("Clip"), numerics=EXACT)
+def clip_by_max_and_min(b: Builder, x: Value) -> Value:
+    """Write a Clip as Max and Min. OpenCV refuses one whose least value is above its greatest."""
+    require(has_inverted_bounds(b.root), "the bounds are not known to be inverted")
+    low, high = clamp_bounds(b.root) or (0, 0)
+    return b.Min(b.Max(x, low), high)
+
+
+def writes_an_output(loop: Node) -> bool:
+    return any(result.is_graph_output() for result in loop.outputs)
+
+
+@lowering(any_of("Loop"), numerics=EXACT)
+def copy_loop_results(b: Builder) -> Sequence[Value]:
+    """Pass the outputs that a Loop writes through `Max(-inf, x)`. OpenCV has no buffer for them."""
+    outputs = [result for result in b.root.outputs if result.is_graph_output()]
+    require(outputs and all(map(is_float, outputs)), "it writes no outputs that are all float")
+    body = attribute(b.root, "body")
+    declare_like(copy := body.clone(allow_outer_scope_values=True), body)
+    results = b.multi("Loop", len(b.root.outputs), *b.root.inputs, body=copy)
+    pairs = zip(b.root.outputs, results, strict=True)
+    return [b.Max(-np.inf, new) if old in outputs else new for old, new in pairs]
+
+
+def is_off_center(norm: Node) -> bool:
+    difference = producer(operand(norm), "Sub")
+    return not (difference and producer(operand(difference, 1), "ReduceMean"))
+
+
+@lowering(any_of("InstanceNormalization"), numerics=ROUNDING)
+def center_before_normalizing(b: Builder, x: Value) -> Value:
+    """Take the mean away before an InstanceNormalization.
+
+    OpenCV subtracts the squared mean from the mean square, which cancels if the mean is large.
+    """
+    require(is_off_center(b.root), "a mean is taken away already")
+    mean = b.ReduceMean(x, axes=[*range(2, known(rank(x), "the rank is unknown"))])
+    return b.like_root(b.Sub(x, mean), *b.root.inputs[1:])
 
 
 def is_tanh_of_a_cubic(tanh: Node) -> bool:

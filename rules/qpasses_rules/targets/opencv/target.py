@@ -5,15 +5,21 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute, input_at, operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
-from qpasses.graph.sizes import rank
+from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import Const, Dequantized
 from qpasses_rules.targets.opencv.forms import (
+    center_before_normalizing,
+    clip_by_max_and_min,
+    copy_loop_results,
+    has_inverted_bounds,
+    is_off_center,
     is_tanh_of_a_cubic,
     pad_in_float,
     shield_gelu_tanh,
     shield_max_pool,
     state_resize_mode,
+    writes_an_output,
 )
 from qpasses_rules.targets.shared import conditions as where
 from qpasses_rules.targets.shared.codes import float_bias
@@ -32,6 +38,15 @@ _CONTRIB = """
     QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
     QLinearSigmoid QLinearSoftmax QuantizeLinear SkipSimplifiedLayerNormalization
 """
+_REDUCTIONS = (
+    "ReduceL1",
+    "ReduceL2",
+    "ReduceMax",
+    "ReduceMean",
+    "ReduceMin",
+    "ReduceProd",
+    "ReduceSum",
+)
 # Between quantizers, it fuses each of these into an addition.
 _TAKEN_FOR_ADD = ("Div", "Max", "Mean", "Min", "Mod", "Pow", "PRelu", "Sub")
 
@@ -136,7 +151,13 @@ OPENCV = runtime_target(
     "what OpenCV's DNN module loads and computes correctly",
     runtime="opencv",
     first=[float_bias, pad_in_float, shield_max_pool, shield_gelu_tanh, state_resize_mode],
-    last=[widen_weight, resize_by_gather],
+    last=[
+        widen_weight,
+        center_before_normalizing,
+        clip_by_max_and_min,
+        copy_loop_results,
+        resize_by_gather,
+    ],
     objections=[
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
@@ -158,6 +179,10 @@ OPENCV = runtime_target(
             "MaxPool", _is_taken_for_an_integer_pool, "is in float after a DequantizeLinear"
         ),
         objects_to("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
+        objects_to("Clip", has_inverted_bounds, "has a least value above its greatest"),
+        objects_to("InstanceNormalization", is_off_center, "loses the variance to a large mean"),
+        objects_to("Loop", writes_an_output, "writes an output of its graph"),
+        objects_to(_REDUCTIONS, lambda node: 0 in (dims(operand(node)) or ()), "has no elements"),
         objects_to("Tanh", is_tanh_of_a_cubic, "is in a GELU whose cube is written as products"),
         objects_to(microsoft("GroupQueryAttention"), where.has_free_batch, "may meet padded rows"),
         objects_to("Resize", _scales_more_than_an_image, "scales more than a height and a width"),

@@ -34,6 +34,7 @@ from qpasses_rules.targets.shared.conditions import (
 )
 from qpasses_rules.targets.shared.defaults import state_conv_zero_points, state_rotary_layout
 from qpasses_rules.targets.shared.narrow_types import look_up_float8_weight, widen_weight
+from qpasses_rules.targets.shared.padding import may_crop_by_a_size, pad_by_gather, wraps
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 from qpasses_rules.targets.shared.squeeze import omits_axes, state_squeeze_axes
 
@@ -137,7 +138,7 @@ OPENVINO = runtime_target(
     lowerings=preferring(
         in_qdq.qlinear_conv_in_qdq, in_qdq.qlinear_matmul_in_qdq, in_qdq.qgemm_in_qdq
     ),
-    last=[widen_weight, look_up_float8_weight],
+    last=[pad_by_gather, widen_weight, look_up_float8_weight],
     objections=[
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
@@ -166,6 +167,8 @@ OPENVINO = runtime_target(
             "AveragePool", codes.averages_padded_codes, "averages padding into asymmetric codes"
         ),
         objects_to("Pad", codes.pads_asymmetric_codes, "pads asymmetric codes"),
+        objects_to("Pad", may_crop_by_a_size, "has an amount that is negative for some sizes"),
+        objects_to("Pad", wraps, "wraps around"),
         objects_to(
             codes.REDUCTIONS, codes.reduces_with_shared_zero_point, "has a shared zero point"
         ),

@@ -1,10 +1,10 @@
-"""Pad by amounts that are known only at run time."""
+"""Pad, for the amounts and modes that a runtime's own kernel lacks."""
 
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.contents import contents
-from qpasses.graph.operators import attribute, input_at, integers, operand
-from qpasses.graph.sizes import rank
+from qpasses.graph.operators import attribute, input_at, integers
+from qpasses.graph.sizes import Size, is_nonnegative, rank
+from qpasses.graph.slices import listed
 from qpasses.rewrite import EXACT, Builder, any_of, known, lowering, require
 
 
@@ -12,19 +12,31 @@ def has_computed_amounts(pad: Node) -> bool:
     return integers(pad, "pads") is None
 
 
+def may_crop_by_a_size(pad: Node) -> bool:
+    """Tell whether an amount such as `n - 5` is negative for some sizes."""
+    amounts = listed(pad, "pads") or ()
+    return any(isinstance(amount, Size) and not is_nonnegative(amount + 1) for amount in amounts)
+
+
+def wraps(pad: Node) -> bool:
+    return bool(attribute(pad, "mode") == "wrap")
+
+
 @lowering(any_of("Pad"), numerics=EXACT)
 def pad_by_gather(b: Builder, x: Value) -> Value:
-    """Write a Pad by computed amounts as a Gather along each axis that it may change.
+    """Write a Pad as a Gather along each axis that it may change.
 
     Positions beyond the ends are brought back inside, or onto a border of one fill value.
     """
-    require(has_computed_amounts(b.root), "the amounts are constant")
-    mode, amounts = attribute(b.root, "mode"), operand(b.root, 1)
-    require(mode != "wrap", "it wraps around")
+    mode, stated = attribute(b.root, "mode"), listed(b.root, "pads")
+    require(mode != "constant" or has_computed_amounts(b.root), "it adds a fixed border")
+    only_adds = stated and all(map(is_nonnegative, stated))
+    require(only_adds or not wraps(b.root), "it may crop before it wraps around")
+    amounts = input_at(b.root, 1) or b.constant(stated, DataType.INT64)
     axes = known(integers(b.root, "axes"), "the axes are not constant")
     count = known(rank(x), "the rank is unknown")
     axes = [axis % count for axis in axes or range(count)]
-    stated, shape = contents(amounts), b.Shape(x)
+    shape = b.Shape(x)
     for at, axis in enumerate(axes):
         if stated and stated[at] == stated[at + len(axes)] == 0:
             continue
@@ -37,6 +49,8 @@ def pad_by_gather(b: Builder, x: Value) -> Value:
         positions, last = b.Range(b.Sub(0, before), b.Add(size, after), 1), b.Sub(size, 1)
         if mode == "reflect":
             positions = b.Sub(last, b.Abs(b.Sub(last, b.Abs(positions))))
+        elif mode == "wrap":
+            positions = b.Mod(b.Add(positions, b.Mul(before, size)), size)
         else:
             positions = b.Min(b.Max(positions, 0), last)
         x = b.Gather(x, positions, axis=axis)

@@ -116,6 +116,19 @@ def _counts_from_zero(count: Node) -> bool:
     return bool(start and step and start.is_all(0) and step.is_all(1))
 
 
+def compares_a_free_size(equal: Node) -> bool:
+    """Tell whether an Equal may hold for some sizes. tract decides as it loads that it does not."""
+    left, right = ({*(contents(side) or ())} - {-1} for side in equal.inputs)
+    return bool(left and right) and any(isinstance(size, Size) for size in left ^ right)
+
+
+@lowering(any_of("Equal"), numerics=EXACT)
+def compare_sizes_in_double(b: Builder) -> Value:
+    """Compare sizes in double, which tract does only once they are known."""
+    require(compares_a_free_size(b.root), "it compares no free size")
+    return b.Equal(*(b.Cast(side, to=DataType.DOUBLE) for side in b.root.inputs))
+
+
 def accumulates_sizes(cumsum: Node) -> bool:
     """tract holds whatever is cast to int64 as symbolic sizes, which its CumSum cannot add."""
     counts = operand(cumsum)

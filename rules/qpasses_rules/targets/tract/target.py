@@ -13,7 +13,7 @@ from qpasses_rules.targets.shared.narrow_types import (
     widen_quantized_pair,
     widen_weight,
 )
-from qpasses_rules.targets.shared.padding import has_computed_amounts, pad_by_gather
+from qpasses_rules.targets.shared.padding import has_computed_amounts, pad_by_gather, wraps
 from qpasses_rules.targets.shared.resizing import resize_by_gather, scales_by_axis
 from qpasses_rules.targets.shared.runtime import lacks, runtime_target
 from qpasses_rules.targets.shared.squeeze import omits_axes, state_squeeze_axes
@@ -83,10 +83,6 @@ def _scales_a_free_size_by_a_fraction(resize: Node) -> bool:
     return any(static_size(x, axis) is None and scale % 1 for axis, scale in scales.items())
 
 
-def _scans_backward(scan: Node) -> bool:
-    return any(any(attribute(scan, f"scan_{side}_directions", ())) for side in ("input", "output"))
-
-
 def _has_batched_zero_point(matmul: Node) -> bool:
     return (rank(input_at(matmul, 3)) or 0) > 2
 
@@ -131,10 +127,11 @@ TRACT = runtime_target(
         sizes.compute_sizes_in_int64,
         sizes.fix_concatenated_sizes,
         crop_by_slice,
-        pad_by_gather,
         resize_by_gather,
+        sizes.compare_sizes_in_double,
         sizes.reuse_positions,
         drop_unused_fill,
+        pad_by_gather,
         sizes.accumulate_in_double,
         state_squeeze_axes,
     ],
@@ -156,10 +153,13 @@ TRACT = runtime_target(
         objects_to(DEQUANTIZE, _changes_sign, "is quantized again with the other sign"),
         objects_to("Pad", crops, "has a negative amount"),
         objects_to("Pad", has_computed_amounts, "has amounts that are not constant"),
+        objects_to("Pad", wraps, "wraps around"),
+        objects_to(
+            "Equal", sizes.compares_a_free_size, "compares a free size, and is taken for false"
+        ),
         objects_to("Pad", has_unused_fill, "has a fill value, which overrides its mode"),
         objects_to("CumSum", sizes.accumulates_sizes, "adds up what is taken for sizes"),
         objects_to("Resize", _scales_a_free_size_by_a_fraction, "scales a free size by a fraction"),
-        objects_to("Scan", _scans_backward, "runs backward, which is ignored"),
         objects_to("Squeeze", _squeezes_by_guess, "omits `axes`"),
         objects_to("Slice", slices.overruns_a_free_size, "may end beyond a free size"),
         objects_to("Slice", slices.strides_a_free_size, "has a stride along a free size"),
