@@ -217,10 +217,12 @@ def _deciding_sizes(program: Program) -> set[str]:
 
 def _has_dead_channel(array: Array) -> bool:
     """Channels are on the second axis of an image, and otherwise on the last."""
-    lines = real(array).reshape(array.shape[0], array.shape[1], -1) if array.ndim == 4 else None
-    if lines is None:
-        return bool((np.ptp(real(array).reshape(-1, array.shape[-1]), axis=0) == 0).any())
-    return bool((np.ptp(lines[0], axis=1) == 0).any())
+    is_image = array.ndim == 4
+    rows = (
+        array[0].reshape(array.shape[1], -1).T if is_image else array.reshape(-1, array.shape[-1])
+    )
+    suspects = rows[:, (rows[0] == rows[-1]) & (rows[0] == rows[len(rows) // 2])]
+    return bool((suspects == suspects[0]).all(axis=0).any())
 
 
 def _is_undefined(value: Any) -> bool:
