@@ -6,4 +6,5 @@ guessing     the plan for another tool's model, from structure and numbers
 checker      runs each piece on the original's values, from `trace`, and on `live` ones
 judging      holds a piece to its class, by `difference`, `sensitivity` and the `tolerances`
 whole        what only whole runs show: errors that add up, and the outputs as deployed
+handover     a candidate's outputs, kept for the rewrite whose original it becomes
 """
