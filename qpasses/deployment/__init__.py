@@ -2,7 +2,7 @@
 
 probe      run a model there, and say what is wrong
 sizes      the samples to run it on
-noise      how far outputs are off, and random numbers held still
+noise      how far outputs are off, and the changes that make them comparable
 placement  which nodes leave the GPU
 regions    cut a part out of a model, to run on its own
 localize   shrink a fault to the smallest region that shows it

@@ -1,8 +1,10 @@
-"""How far a runtime's outputs are off, and a model's random numbers held still."""
+"""How far a runtime's outputs are off, and the changes that make them comparable."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
+from copy import deepcopy
 from dataclasses import replace
 from itertools import starmap
 
@@ -13,6 +15,7 @@ from qpasses.execution import copies, tensors
 from qpasses.metrics import Distances
 from qpasses.model.stored import StoredModel
 from qpasses.runtime.messages import Sample
+from qpasses.validation.tolerances import FUNCTION_SCALE
 
 _DISTRIBUTIONS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _PLACE = 0.625
@@ -59,3 +62,27 @@ def with_fixed_draws(model: StoredModel) -> StoredModel:
         node.proto.ClearField("attribute")
         node.proto.attribute.extend([*others, *starmap(onnx.helper.make_attribute, narrow.items())])
     return replace(model, proto=program.model) if nodes else model
+
+
+def sigmoid_outputs(model: StoredModel) -> list[str]:
+    program = copies.program_of(model)
+    sources = {name: program.producers.get(name) for name in program.outputs}
+    return [name for name, source in sources.items() if source and source.op == "Sigmoid"]
+
+
+def with_lifted(model: StoredModel, outputs: Collection[str]) -> StoredModel:
+    """Add a little to these outputs, so that their error is measured against no less than that.
+
+    Each runtime approximates a Sigmoid to an absolute error, which is all that there is to a map
+    of probabilities in which nothing was found.
+    """
+    if not outputs:
+        return model
+    proto = deepcopy(model.proto)
+    for declared in (declared for declared in proto.graph.output if declared.name in outputs):
+        lift, lifted = f"{declared.name}/lift", f"{declared.name}/lifted"
+        dtype = declared.type.tensor_type.elem_type
+        proto.graph.initializer.append(onnx.helper.make_tensor(lift, dtype, [], [FUNCTION_SCALE]))
+        proto.graph.node.append(onnx.helper.make_node("Add", [declared.name, lift], [lifted]))
+        declared.name = lifted
+    return replace(model, proto=proto)

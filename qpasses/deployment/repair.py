@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qpasses import progress
 from qpasses.deployment.localize import Finding, localize
-from qpasses.deployment.noise import with_fixed_draws
+from qpasses.deployment.noise import sigmoid_outputs, with_fixed_draws, with_lifted
 from qpasses.deployment.probe import Fault, Kind, Probe
 from qpasses.deployment.regions import Cutter
 from qpasses.deployment.sizes import free_axes
@@ -79,7 +79,7 @@ class _Repairer:
         name = self.probe.runtime.name
         for rounds in range(_MAX_ROUNDS + 1):
             progress.doing(f"running on {name}")
-            model = with_fixed_draws(model)
+            model = with_lifted(with_fixed_draws(model), sigmoid_outputs(model))
             if (fault := self.probe.model_fault(model)) is None:
                 return
             self.report["deployment"]["status"] = "failed"

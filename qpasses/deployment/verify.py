@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from qpasses.deployment.localize import localize
-from qpasses.deployment.noise import with_fixed_draws
+from qpasses.deployment.noise import sigmoid_outputs, with_fixed_draws, with_lifted
 from qpasses.deployment.probe import Probe
 from qpasses.deployment.regions import Cutter
 from qpasses.errors import UnverifiedError
@@ -34,7 +34,8 @@ def judge_elsewhere(
 ) -> Verdict:
     """Judge the candidate on the runtime that the options name."""
     job = Job.of(options, onnxruntime)
-    original, candidate = with_fixed_draws(original), with_fixed_draws(candidate)
+    lifted = sigmoid_outputs(original)
+    original, candidate = (with_lifted(with_fixed_draws(m), lifted) for m in (original, candidate))
     with extra_runtime(options.runtime) as runtime:
         check_usable(runtime)
         probe = Probe(runtime, job.runtime, options)

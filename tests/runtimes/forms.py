@@ -465,6 +465,9 @@ def free_sizes():
         "Resize of a signal": 'y = Resize<mode="nearest">(x, "", twice)',
         "Resize to a third": "w = Concat<axis=2>(x, x, x, x, x) "
         'y = Resize<mode="linear">(w, "", third)',
+        "Concat of a resampled signal": "m = MaxPool<kernel_shape=[2], strides=[2]>(x) "
+        'u = Resize<mode="nearest">(m, "", twice) y = Concat<axis=1>(u, x)',
+        "Slice to a size beyond the end": rows + "e = Add(n, three) y = Slice(twice, zero, e)",
         "CumSum of rounded durations": "f = Reshape(x, flat) i = Cast<to=7>(f) "
         "s = CumSum(i, axis) y = Cast<to=1>(s)",
     }.items():
@@ -476,7 +479,7 @@ def rare_attributes():
         "int64[4] p = {0, 1, 0, 2}, int64[4] crop = {0, -1, 0, 2}, float high = {0.7}, "
         "float low = {-0.2}, int64 two = {2}, int64 eight = {8}, bool go = {1}, "
         "int64[1] zero = {0}, int64[1] last = {2}, float[32] start = {...}, "
-        "float[4] scales = {1, 2, 2, 1}, float far = {1000}"
+        "float[4] scales = {1, 2, 2, 1}, float far = {1000}, " + params("a", "uint8")
     )
     loop = (
         "Loop(two, go, x) <body = b (int64 i, bool c, float[4,32] v) => (bool d, float[4,32] r) "
@@ -494,6 +497,9 @@ def rare_attributes():
         "Scan backward": "s, h = Scan<num_scan_inputs=1, scan_input_directions=[1], body = b "
         "(float[32] a, float[32] r) => (float[32] t, float[32] u) { t = Add(a, r) u = Tanh(t) }>"
         "(start, x) y = Neg(h)",
+        "STFT of rank 2": 'y = STFT(x, two, "", eight)',
+        "ReduceMax into an asymmetric pair": "r = ReduceMax(x, zero) " + pair("r", "y", "a"),
+        "ReduceMin into an asymmetric pair": "r = ReduceMin(x, zero) " + pair("r", "y", "a"),
         "STFT": 'u = Unsqueeze(x, last) y = STFT(u, two, "", eight)',
     }.items():
         yield Form(name, MATRIX, numbers, body)

@@ -104,3 +104,11 @@ def test_a_fault_after_a_random_node_is_found():
     )
     result = optimized(Form("", "float[n,6,4,1] x", constants, body), "openvino")
     assert [repair["op"] for repair in result.report["deployment"]["repairs"]] == ["Pad"]
+
+
+def test_probabilities_that_are_all_near_zero_raise_no_alarm():
+    form = Form("", "float[4,32] x", "float far = {17}", "low = Sub(x, far) y = Sigmoid(low)")
+    assert not computes("tract", form.model(), form)
+    result = optimized(form, "tract")
+    assert result.report["deployment"] == {"runtime": "tract", "status": "passed", "repairs": []}
+    assert result.report["after"]["ops"] == {"Sub": 1, "Sigmoid": 1}

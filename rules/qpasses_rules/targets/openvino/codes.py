@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnx_ir import Node, Value
 
 from qpasses.graph.clamps import clamp_bounds
-from qpasses.graph.operators import attribute, integers, operand
+from qpasses.graph.operators import attribute, integers, operand, producer
 from qpasses.graph.sizes import rank
 from qpasses.rewrite import EXACT, Builder, Const, Dequantized, any_of, lowering, require
 from qpasses_rules.targets.shared.barriers import behind_barriers
@@ -34,6 +34,12 @@ def reduces_with_shared_zero_point(reduction: Node) -> bool:
     if source is None or source.params.zero_point is None or not has_zero_point(source.node):
         return False
     return len(source.params.zero_point.uses()) > _USES_OF_ONE_PAIR
+
+
+def follows_a_float_extreme(quantize: Node) -> bool:
+    """Fused into ReduceMax or ReduceMin, it has the extreme rounded to a whole number first."""
+    reduction = producer(operand(quantize), "ReduceMax", "ReduceMin")
+    return bool(reduction and not _activation(reduction) and has_zero_point(quantize))
 
 
 def sums_across_rows(reduction: Node) -> bool:

@@ -154,6 +154,7 @@ OPENVINO = runtime_target(
         objects_to(
             QUANTIZE, _stacks_rows_for_a_matmul, "is asymmetric between a Concat and a matmul"
         ),
+        objects_to(QUANTIZE, codes.follows_a_float_extreme, "is asymmetric after a float extreme"),
         objects_to(QUANTIZE, _embeds_patches, "quantizes patches that are joined to a class token"),
         objects_to(
             QUANTIZE, _precedes_a_constant_per_head, "lies between a matmul and a constant per head"

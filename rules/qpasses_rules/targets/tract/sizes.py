@@ -6,6 +6,7 @@ from itertools import takewhile
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.contents import contents
+from qpasses.graph.elementwise import BROADCASTING, UNARY
 from qpasses.graph.operators import attribute, input_at, integers, operand, producer
 from qpasses.graph.sizes import Dims, Size, dims, rank, static_size
 from qpasses.rewrite import (
@@ -17,7 +18,7 @@ from qpasses.rewrite import (
     lowering,
     require,
 )
-from qpasses_rules.targets.shared.conditions import origin
+from qpasses_rules.targets.shared.conditions import QUANTIZERS, origin
 
 _SIZE_ARITHMETIC = (
     "Add", "Concat", "Div", "Gather", "Mul", "ReduceProd", "Reshape", "Slice", "Squeeze", "Sub",
@@ -173,9 +174,30 @@ def compute_sizes_in_int64(b: Builder, x: Value) -> Value:
 
 def joins_free_to_fixed(concat: Node) -> bool:
     """Tell whether the parts of a Concat agree on an axis only if a free size has one value."""
+    return any(static_size(part, axis) for part in concat.inputs for axis in _to_prove(concat))
+
+
+def joins_resampled_sizes(concat: Node) -> bool:
+    """Tell whether the parts have free sizes that were scaled in different ways, as in a U-Net."""
+    shapes = [*filter(None, map(dims, concat.inputs))]
+    is_sliced = any(producer(part, "Slice") for part in concat.inputs)
+    differs = any(len({shape[axis] for shape in shapes}) > 1 for axis in _to_prove(concat))
+    return differs and not is_sliced and any(map(_is_resampled, filter(None, concat.inputs)))
+
+
+def _to_prove(concat: Node) -> set[int]:
+    """Give the axes on which the parts must agree, and on which one has a free size."""
     joined = attribute(concat, "axis") % (rank(operand(concat)) or 1)
-    free = set().union(*map(_free_axes, concat.inputs)) - {joined}
-    return any(static_size(part, axis) for part in concat.inputs for axis in free)
+    return set().union(*map(_free_axes, concat.inputs)) - {joined}
+
+
+def _is_resampled(part: Value) -> bool:
+    while source := producer(part, *UNARY, *BROADCASTING, *QUANTIZERS, "Cast", "Clip"):
+        part = operand(source)
+    source = part.producer()
+    return source is not None and (
+        source.op_type in ("Resize", "Upsample") or max(attribute(source, "strides") or [1]) > 1
+    )
 
 
 @lowering(any_of("Concat"), numerics=EXACT)

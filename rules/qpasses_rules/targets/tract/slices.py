@@ -3,7 +3,7 @@
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import operand
-from qpasses.graph.sizes import Dim, dims
+from qpasses.graph.sizes import Dim, Size, dims, static_size
 from qpasses.graph.slices import TO_THE_END, Window, windows
 from qpasses.rewrite import (
     EXACT,
@@ -21,6 +21,26 @@ _FAR = 64
 def overruns_a_free_size(node: Node) -> bool:
     """Tell whether a Slice may end beyond a free size, which tract takes for an error."""
     return any(window.step == 1 and _is_far(window.end) for window in _free_windows(node))
+
+
+def overruns_a_fixed_size(node: Node) -> bool:
+    """Tell whether a computed end passes a fixed size as soon as each free size is 1."""
+    x = operand(node)
+    return any(
+        isinstance(end, Size)
+        and step == 1
+        and 0 < (static_size(x, axis) or 0) <= sum(end.terms.values())
+        for axis, _, end, step in windows(node) or ()
+    )
+
+
+@lowering(any_of("Slice"), numerics=EXACT)
+def slice_within_fixed_sizes(b: Builder, x: Value) -> Value:
+    """Clamp the computed ends of a Slice, such as that of the window in an inverse STFT."""
+    require(overruns_a_fixed_size(b.root), "no computed end is known to overrun")
+    limits = [static_size(x, window.axis) or DataType.INT64.max for window in windows(b.root) or ()]
+    ends = b.Min(operand(b.root, 2), limits)
+    return b.like_root(x, operand(b.root, 1), ends, *b.root.inputs[3:])
 
 
 def strides_a_free_size(node: Node) -> bool:
