@@ -136,6 +136,7 @@ class _Run:
         prepared = self._prepared()
         rewriter = Rewriter(prepared, self._planner.rules, self._options, self._job.runtime)
         problem = self._problem(prepared)
+        self._job.runtime.release_memory()
         sites = worth_probing(problem)
         work = len(sites) * problem.cost({})
         few = sampling.for_probing(self._samples, self._numbers, work, self._program)

@@ -23,7 +23,7 @@ from qpasses.metrics import Distances
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import StoredModel
 from qpasses.planning.problem import Site, name_of_result, recipes_of
-from qpasses.planning.shelf import Shelf
+from qpasses.planning.shelf import Shelved
 from qpasses.planning.trials import Rewriter
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.steps import Rule
@@ -53,23 +53,27 @@ def probe(
     stages = list(
         _stages(program, outputs, numbers, max(_LEAST_STAGES, model.size // _STAGE_BYTES))
     )
-    shelf, begun = Shelf(), set[int]()
-    for place in range(len(samples)):
-        shelf[place, _NO_SITE] = {}
+    plain: list[Sample] = [{} for _ in samples]
+    states: dict[tuple[int, int], Shelved[Sample]] = {}
+    begun: set[int] = set()
     for stage in progress.counted(stages, "weighing layers"):
-        examples = [{**sample, **shelf[place, _NO_SITE]} for place, sample in enumerate(samples)]
+        begun |= stage.sites
+        examples = [{**sample, **state} for sample, state in zip(samples, plain, strict=True)]
         with stage.session(examples, rewriter.runtime) as session:
             for place, sample in enumerate(samples):
-                before = shelf[place, _NO_SITE]
-                shelf[place, _NO_SITE] = reference = stage.run(session, sample, before, _NO_SITE)
-                for number in sorted(begun | stage.sites):
-                    state = shelf[place, number] if number in begun else before
-                    state = stage.run(session, sample, state, number)
+                before, plain[place] = (
+                    plain[place],
+                    stage.run(session, sample, plain[place], _NO_SITE),
+                )
+                for number in sorted(begun):
+                    earlier = states.pop((place, number), None)
+                    state = stage.run(
+                        session, sample, earlier.fetch() if earlier else before, number
+                    )
                     if stage is stages[-1]:
-                        found[sites[number]].add(reference, state)
+                        found[sites[number]].add(plain[place], state)
                     else:
-                        shelf[place, number] = state
-        begun |= stage.sites
+                        states[place, number] = Shelved(state)
     return found
 
 

@@ -1,20 +1,27 @@
-"""Values that wait on disk, so that memory does not grow with their number."""
+"""Arrays that wait on disk, so that memory does not grow with their number."""
 
 import pickle
-from typing import Any
+from typing import Generic, TypeVar
 
+from qpasses.errors import OutputError
 from qpasses.model.scratch import Scratch
 
+_Thing = TypeVar("_Thing")
 
-class Shelf:
-    def __init__(self) -> None:
-        self._scratch = Scratch()
 
-    def __setitem__(self, key: int | tuple[int, int], values: dict[str, Any]) -> None:
-        with (self._scratch.path / str(key)).open("wb") as file:
-            pickle.dump(values, file, pickle.HIGHEST_PROTOCOL)
+class Shelved(Generic[_Thing]):
+    """Keeps a thing in a temporary file, for as long as it lasts itself."""
 
-    def __getitem__(self, key: int | tuple[int, int]) -> dict[str, Any]:
-        with (self._scratch.path / str(key)).open("rb") as file:
-            values: dict[str, Any] = pickle.load(file)
-        return values
+    def __init__(self, thing: _Thing) -> None:
+        try:
+            self._scratch = Scratch()
+            with (self._scratch.path / "shelved").open("wb") as file:
+                pickle.dump(thing, file, pickle.HIGHEST_PROTOCOL)
+        except OSError as error:
+            message = f"the temporary folder: {error.strerror}; set TMPDIR to one with more room"
+            raise OutputError(message) from error
+
+    def fetch(self) -> _Thing:
+        with (self._scratch.path / "shelved").open("rb") as file:
+            thing: _Thing = pickle.load(file)
+        return thing

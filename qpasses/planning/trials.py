@@ -21,7 +21,7 @@ from qpasses.model.stored import StoredModel, read
 from qpasses.options import Options
 from qpasses.planning.margin import margin
 from qpasses.planning.problem import PLAN, Recipes
-from qpasses.planning.shelf import Shelf
+from qpasses.planning.shelf import Shelved
 from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.steps import Rule
 from qpasses.rewrite.target import Target
@@ -63,11 +63,11 @@ class Rewriter:
     runtime: Runtime
 
     def following(self, recipes: Recipes) -> StoredModel:
+        gc.collect()  # It is off while a command runs, and an earlier trial's graph is a cycle.
         return self.rewritten(to_ir(self.prepared), recipes)
 
     def rewritten(self, model: ir.Model, recipes: Recipes) -> StoredModel:
         options = replace(self.options, for_rules={**self.options.for_rules, PLAN.name: recipes})
-        gc.collect()  # It is off while a command runs, and earlier trials are cycles of weights.
         target = Target("trial", "the lossy rules alone", [self.rules])
         rewrite(model, target, options, self.runtime)
         return read(model)
@@ -92,10 +92,10 @@ class HeldOut:
         runtime: Runtime,
     ) -> None:
         self._samples, self._budget, self._logits, self._runtime = samples, budget, logits, runtime
-        self._references = Shelf()
+        self._references: list[Shelved[dict[str, Any]]] = []
         self._rows: dict[str, list[Array]] = defaultdict(list)
-        for number, sample in enumerate(progress.counted(samples, "running the original")):
-            self._references[number] = outputs = original.run(sample)
+        for sample in progress.counted(samples, "running the original"):
+            self._references.append(Shelved(outputs := original.run(sample)))
             for name, value in outputs.items():
                 if is_float(value) and value.size == max(value.shape, default=1) <= _LONGEST_ROW:
                     self._rows[name].append(value.ravel())
@@ -105,7 +105,7 @@ class HeldOut:
         total, sums = Distances(self._logits), list[dict[str, float]]()
         with Loaded(model, self._runtime, outputs) as loaded:
             for number, sample in enumerate(progress.counted(self._samples, "trying a plan")):
-                results, reference = loaded.run(sample), self._references[number]
+                results, reference = loaded.run(sample), self._references[number].fetch()
                 total.add({name: reference[name] for name in results}, results)
                 sums.append({output.name: self._harm(output, number + 1) for output in total})
         worst = max(total.judged, key=lambda output: output.noise).name

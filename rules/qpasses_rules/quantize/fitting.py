@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qpasses.planning.problem import Statistics
+from qpasses.planning.shelf import Shelved
 from qpasses.rewrite import Array
 from qpasses_rules.quantize.conditioning import Conditioner
 from qpasses_rules.quantize.forms import Form
@@ -42,13 +43,14 @@ def fitted(
     earlier = seen.earlier or seen
     later = seen.rows[len(earlier.rows) :] if seen.earlier else seen.rows
     pairs = (_intakes(forms, statistics, weight, machine) for statistics in (seen, earlier))
+    shelved = Shelved(seen.rows)
     for intake, early in zip(*pairs, strict=True):
         error, from_weight = _errors(intake, seen.rows, seen, weight)
         unseen = max(error, _errors(early, later, seen, weight)[0])
         yield Fit(intake, error, unseen)
         if len(seen.rows) >= _LEAST_ROWS_TO_COMPENSATE:
             saved = _COMPENSATED * min(from_weight, error)
-            yield Fit(replace(intake, rows=seen.rows), error - saved, unseen - saved)
+            yield Fit(replace(intake, rows=shelved), error - saved, unseen - saved)
 
 
 def _intakes(

@@ -42,20 +42,21 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
     """
     layer = known(Linear.of(b.root), UNPLANNED)
     recipe = known(planned(b, MatMulRecipe), UNPLANNED)
-    intake, (codes, bias) = recipe.intake, recipe.rounded(layer.weight)
+    intake, rounded = recipe.intake, recipe.rounded(layer.weight)
     beta = np.float32(attribute(b.root, "beta", 1))
     shift, mixer = intake.conditioner.shift, replace(intake.conditioner, shift=None)
     # The shift is an operand of the statement, so that validation sees how much it cancels.
     offsets = [] if shift is None else [b.constant(-shift)]
 
     def result(x: Array, *terms: Array) -> Array:
+        codes, bias = rounded.fetch()
         centered, addends = sum(terms[: len(offsets)], x), terms[len(offsets) :]
         product = intake.product(mixer.activation(centered), codes)
         return np.asarray(product + (0 if bias is None else bias) + beta * sum(addends), np.float32)
 
     b.state(result, x, *offsets, *filter(None, [layer.addend]))
     product = _product if recipe.has_contrib or intake.form.block else _product_of_dequantized
-    y = product(b, mixer.build(b, b.Add(x, *offsets) if offsets else x), intake, codes, bias)
+    y = product(b, mixer.build(b, b.Add(x, *offsets) if offsets else x), intake, *rounded.fetch())
     if layer.addend is not None:
         y = b.Add(y, layer.addend if beta == 1 else b.Mul(layer.addend, beta))
     name_after(b, layer.node)
@@ -105,17 +106,15 @@ def quantize_table(b: Builder, indices: Value) -> Value:
     """
     lookup = known(Lookup.of(b.root), UNPLANNED)
     recipe = known(planned(b, LookupRecipe), UNPLANNED)
-    intake, (codes, _) = (
-        recipe.head.intake,
-        recipe.head.rounded(lambda: lookup.table.tensor.numpy().T),
-    )
+    intake, rounded = recipe.head.intake, recipe.head.rounded(lambda: lookup.table.tensor.numpy().T)
 
     def result(indices: Array) -> Array:
+        codes, _ = rounded.fetch()
         rows = intake.conditioner.original_columns(codes.real(indices.ravel()).T)
         return rows.reshape(*indices.shape, len(codes.codes))
 
     b.state(result, indices)
-    axes = rank(indices) or 0
+    axes, (codes, _) = rank(indices) or 0, rounded.fetch()
     if intake.form.block:
         rows = _unpacked_rows(b, indices, codes, intake.form.bits)
     else:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from qpasses.planning.problem import Statistics
+from qpasses.planning.shelf import Shelved
 from qpasses.rewrite import Array
 from qpasses_rules.quantize.conditioning import Conditioner
 from qpasses_rules.quantize.forms import Activation, Form
@@ -35,7 +36,7 @@ class Intake:
     """Of the activation as given."""
     loads: tuple[Array, Array] | None = None
     """The largest and the usual code of each channel, where the kernel may saturate."""
-    rows: Array | None = None
+    rows: Shelved[Array] | None = None
     """Of the activation as given, if rounding errors are to be compensated."""
 
     @classmethod
@@ -103,7 +104,7 @@ class Intake:
 class MatMulRecipe:
     intake: Intake
     has_contrib: bool = True
-    _rounded: tuple[Codes, Array | None] | None = None
+    _rounded: Shelved[tuple[Codes, Array | None]] | None = None
 
     @classmethod
     def parse(cls, plain: Mapping[str, Any]) -> MatMulRecipe:
@@ -113,7 +114,7 @@ class MatMulRecipe:
         grid = Grid.spanning(*plain["range"]) if "range" in plain else None
         return cls(Intake(form, conditioner, grid), plain.get("has_contrib", True))
 
-    def rounded(self, read_weight: Callable[[], Array]) -> tuple[Codes, Array | None]:
+    def rounded(self, read_weight: Callable[[], Array]) -> Shelved[tuple[Codes, Array | None]]:
         """Give the codes and the bias. They are kept, since several plans share a recipe."""
         if self._rounded is None:
             weight, intake = read_weight(), self.intake
@@ -125,7 +126,9 @@ class MatMulRecipe:
                 parts.append(intake.codes(intake.conditioner.weight(columns)))
                 if (bias := intake.bias(columns, parts[-1])) is not None:
                     biases.append(bias)
-            self._rounded = Codes.joined(parts), np.concatenate(biases) if biases else None
+            self._rounded = Shelved(
+                (Codes.joined(parts), np.concatenate(biases) if biases else None)
+            )
         return self._rounded
 
 
@@ -149,5 +152,5 @@ def _peaks(x: Array) -> Array:
 def _carry(intake: Intake) -> Carry:
     """The layers of one site are rounded in turn, so the last answer is the one to keep."""
     assert intake.rows is not None
-    rows = intake.conditioner.activation(intake.rows)
+    rows = intake.conditioner.activation(intake.rows.fetch())
     return carry_for(rows - rows.mean(0))  # The bias takes care of the mean.
