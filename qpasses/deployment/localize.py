@@ -51,13 +51,13 @@ def localize(cutter: Cutter, model: StoredModel, fault: Fault, probe: Probe) -> 
         return gross.shrunk(gross.shortest_start(cutter.nodes))
     near = [node for node in cutter.program.ancestry(fault.values) if node in gross.cuttable]
     subtle = _Search(cutter, lambda region, sample: probe.fault(region, [sample]), fault.kind)
-    for search, nodes in [
-        *((search, near[-_WINDOW:]) for search in (gross, subtle) if near),
-        *((gross, window) for window in _windows(cutter.nodes)),
-        (gross, cutter.nodes),
-    ]:
-        if search.finding(nodes):
+    for search in (gross, subtle) if near else ():
+        # The nearest nodes go first: one further up may be ill-conditioned, and only look wrong.
+        if search.finding(nodes := search.shortest_end(near[-_WINDOW:])):
             return search.shrunk(search.shortest_start(nodes))
+    for nodes in [*_windows(cutter.nodes), cutter.nodes]:
+        if gross.finding(nodes):
+            return gross.shrunk(gross.shortest_start(nodes))
     return None
 
 
@@ -91,6 +91,9 @@ class _Search:
 
     def shortest_start(self, nodes: Sequence[Node]) -> Sequence[Node]:
         return nodes[: _least(len(nodes), lambda count: bool(self.finding(nodes[:count])))]
+
+    def shortest_end(self, nodes: Sequence[Node]) -> Sequence[Node]:
+        return nodes[-_least(len(nodes), lambda count: bool(self.finding(nodes[-count:]))) :]
 
     def shrunk(self, nodes: Sequence[Node]) -> Finding | None:
         """Keep the last node, and drop as many of those before it as the fault allows."""

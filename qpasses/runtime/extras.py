@@ -7,8 +7,9 @@ from qpasses.errors import UnverifiedError
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import RunFailure
 
-HALF_PRECISION = {"tract": ("MatMulNBits",)}
-"""By runtime: the operators whose kernels keep their scales in float16."""
+HALF_PRECISION = {"tract": ("MatMulNBits",), "webgpu": ("Cos", "Sin")}
+"""Operators that are only as precise as float16: tract keeps their scales in it, and WGSL allows
+an absolute error of 2^-11."""
 
 _DISTRIBUTIONS = {
     "openvino": ("openvino", "openvino"),

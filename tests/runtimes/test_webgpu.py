@@ -90,3 +90,12 @@ def test_an_operator_that_would_leave_the_gpu_is_rewritten_or_named(provider):
     assert [repair["op"] for repair in report["deployment"]["repairs"]] == ["Softsign"]
     with pytest.raises(qpasses.IllegalNodesError, match=r"\(Hardmax\) runs on the CPU.*--keep"):
         qpasses.optimize(between_layers("Hardmax"), target="webgpu")
+
+
+def test_a_sine_and_a_variance_beside_a_large_mean_are_right_there(provider):
+    constants = "float far = {300}, float[4] scale = {1, 2, 3, 4}"
+    body = "m = Add(x, far) n = InstanceNormalization(m, scale, scale) y = Sin(n)"
+    form = Form("", "float[1,4,64] x", constants, body)
+    report = qpasses.optimize(form.model(), target="webgpu", inputs=[form.sample()]).report
+    assert report["deployment"] == {"runtime": "webgpu", "status": "passed", "repairs": []}
+    assert report["after"]["ops"]["ReduceMean"] == 1

@@ -7,14 +7,11 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.clamps import clamp_bounds
 from qpasses.graph.operators import attribute, operand, producer
-from qpasses.graph.sizes import rank
 from qpasses.model.interface import declare_like
 from qpasses.rewrite import (
     EXACT,
-    ROUNDING,
     Builder,
     any_of,
-    known,
     lowering,
     require,
 )
@@ -75,22 +72,6 @@ def copy_loop_results(b: Builder) -> Sequence[Value]:
     results = b.multi("Loop", len(b.root.outputs), *b.root.inputs, body=copy)
     pairs = zip(b.root.outputs, results, strict=True)
     return [b.Max(-np.inf, new) if old in outputs else new for old, new in pairs]
-
-
-def is_off_center(norm: Node) -> bool:
-    difference = producer(operand(norm), "Sub")
-    return not (difference and producer(operand(difference, 1), "ReduceMean"))
-
-
-@lowering(any_of("InstanceNormalization"), numerics=ROUNDING)
-def center_before_normalizing(b: Builder, x: Value) -> Value:
-    """Take the mean away before an InstanceNormalization.
-
-    OpenCV subtracts the squared mean from the mean square, which cancels if the mean is large.
-    """
-    require(is_off_center(b.root), "a mean is taken away already")
-    mean = b.ReduceMean(x, axes=[*range(2, known(rank(x), "the rank is unknown"))])
-    return b.like_root(b.Sub(x, mean), *b.root.inputs[1:])
 
 
 def is_tanh_of_a_cubic(tanh: Node) -> bool:

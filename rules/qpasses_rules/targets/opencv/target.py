@@ -9,11 +9,9 @@ from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import Const, Dequantized
 from qpasses_rules.targets.opencv.forms import (
-    center_before_normalizing,
     clip_by_max_and_min,
     copy_loop_results,
     has_inverted_bounds,
-    is_off_center,
     is_tanh_of_a_cubic,
     pad_in_float,
     shield_gelu_tanh,
@@ -22,6 +20,7 @@ from qpasses_rules.targets.opencv.forms import (
     writes_an_output,
 )
 from qpasses_rules.targets.shared import conditions as where
+from qpasses_rules.targets.shared.centering import center_before_normalizing, no_large_mean
 from qpasses_rules.targets.shared.codes import float_bias
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, objects_to, types
 from qpasses_rules.targets.shared.narrow_types import widen_weight
@@ -180,7 +179,7 @@ OPENCV = runtime_target(
         ),
         objects_to("Pad", _may_pad_with_negative_code, "pads int8 with a negative value"),
         objects_to("Clip", has_inverted_bounds, "has a least value above its greatest"),
-        objects_to("InstanceNormalization", is_off_center, "loses the variance to a large mean"),
+        no_large_mean,
         objects_to("Loop", writes_an_output, "writes an output of its graph"),
         objects_to(_REDUCTIONS, lambda node: 0 in (dims(operand(node)) or ()), "has no elements"),
         objects_to("Tanh", is_tanh_of_a_cubic, "is in a GELU whose cube is written as products"),

@@ -10,6 +10,7 @@ from qpasses_rules.lowering.imports import drop_unused_imports
 from qpasses_rules.qdq.pairs import cancel_dequantize_quantize
 from qpasses_rules.simplify import CLEAN_UP
 from qpasses_rules.targets.shared import conditions as where
+from qpasses_rules.targets.shared.centering import center_before_normalizing, no_large_mean
 from qpasses_rules.targets.shared.codes import float_bias, move_dequantized
 from qpasses_rules.targets.shared.conditions import microsoft, objects_to, types
 from qpasses_rules.targets.shared.objections import no_integer_products, without
@@ -70,7 +71,7 @@ WEBGPU = Target(
         ),
         (activations.drop_activation_quantizer, activations.drop_dynamic_quantizer),
         (*CLEAN_UP, activations.drop_repeated_clip),
-        (weights.matmul_as_n_bits, weights.gather_table_as_bytes),
+        (weights.matmul_as_n_bits, weights.gather_table_as_bytes, center_before_normalizing),
         (quantizers.lower_dequantize, *steps_in(sums), *CLEAN_UP, drop_unused_imports),
     ],
     objections=[
@@ -79,6 +80,7 @@ WEBGPU = Target(
         without("DynamicQuantizeLinear", reason="quantizes, which only the CPU can"),
         objects_to(QUANTIZE, _quantizes_inside, "quantizes, which only the CPU can"),
         _works_on_codes,
+        no_large_mean,
         objects_to(DEQUANTIZE, _has_no_kernel, "has no GPU kernel for its type and opset"),
         objects_to(DEQUANTIZE, _is_int32_bias, "dequantizes a bias on every run"),
         objects_to(microsoft("MatMulNBits"), _has_float_zero_points, "has float zero points"),
