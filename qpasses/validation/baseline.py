@@ -32,7 +32,7 @@ _TRIES_FOR_NUMBERS = 4
 _MAX_ABORTS = 2
 _LARGE_BYTES = 1 << 28
 """A larger model is never loaded twice at once."""
-_LARGER_SIZES = 8
+_LARGER_SIZES = 7
 
 
 @dataclass(frozen=True)
@@ -131,13 +131,13 @@ class Baseline:
         """Run two generated samples and the given ones; then the same at larger sizes."""
         with self._attempts() as (program, attempt):
             given, size = self._given(attempt), -1
-            runs = ([*map(attempt, samples[:2])] for samples in self.generator.attempts())
+            larger = (one for one in self.generator.attempts() if tensors.total_size(one[0]) > size)
+            runs = ([*map(attempt, samples[:2])] for samples in larger)
             for found in itertools.islice(
                 (one for one in runs if min(o.rank for o in one) > 1), _LARGER_SIZES
             ):
-                if (cost := _cost(found[0])) > size:
-                    size = cost
-                    yield self._joined(program, found + given)
+                size = _cost(found[0])
+                yield self._joined(program, found + given)
 
     def ever_larger(self, run: Run) -> Iterator[Run]:
         """Give the `growing` runs, and last the given samples alone; or else this run."""

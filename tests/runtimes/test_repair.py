@@ -112,3 +112,12 @@ def test_probabilities_that_are_all_near_zero_raise_no_alarm():
     result = optimized(form, "tract")
     assert result.report["deployment"] == {"runtime": "tract", "status": "passed", "repairs": []}
     assert result.report["after"]["ops"] == {"Sub": 1, "Sigmoid": 1}
+
+
+def test_generated_sizes_grow_until_a_window_fits():
+    model = parse_model("""g (float[n,1,h,w] x) => (float[n,1,?,?] y) <float[1,1,1,1] k = {2}> {
+      c = Conv<strides = [16, 2]>(x, k)  y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(c)
+    }""")
+    result = qpasses.optimize(model, target="openvino")
+    assert result.report["deployment"]["status"] == "passed"
+    qpasses.verify(model, result.to_proto(), runtime="openvino")
