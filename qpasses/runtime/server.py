@@ -16,8 +16,8 @@ from qpasses.runtime.messages import NO_SESSION, Cause, Load, RunFailure, Sample
 Loader: TypeAlias = Callable[[Load], Callable[[Sample], dict[str, Any]]]
 """Loads a model and gives the function that runs it."""
 
-_CONCURRENT_REQUESTS = 4
-"""Each model whole, the original's trace, and a batch of pieces."""
+_CONCURRENT_REQUESTS = 5
+"""Each model whole, and a batch of pieces at each of the checker's three stages."""
 
 
 def serve(load: Loader) -> NoReturn:

@@ -31,6 +31,25 @@ _BATCH_BYTES = 16 << 20
 _FIRST_BATCH, _MAX_BATCH = 4, 64
 
 
+@dataclass(frozen=True)
+class _Batch:
+    pieces: Sequence[Piece]
+    trace: Trace
+    """A copy, as it stood when it had run this far."""
+    values: Values
+    """Those of the original that the pieces need."""
+
+    @property
+    def nested(self) -> list[Piece]:
+        """The pieces that end in an If, a Loop or a Scan, which are opened up before they run."""
+        return [piece for piece in self.pieces if piece.nodes and piece.nodes[-1].bodies]
+
+    @property
+    def plain(self) -> list[Piece]:
+        nested = self.nested
+        return [piece for piece in self.pieces if piece not in nested]
+
+
 @dataclass
 class Checker:
     plan: Plan
@@ -66,16 +85,22 @@ class Checker:
             piece: [*self._needs(piece), *(live.needs([piece]) if live and piece in lively else ())]
             for piece in pieces
         }
-        with one_ahead(_batches(needs, trace)) as batches:
+        # Three batches are under way: one is traced, one computed and one judged.
+        with (
+            one_ahead(_batches(needs, trace)) as traced,
+            one_ahead(
+                (batch, self._compute(batch.plain, batch.trace)) for batch in traced
+            ) as ready,
+        ):
             done = 0
-            for batch, held, values in batches:
+            for batch, results in ready:
                 progress.doing(f"validating: piece {done + 1:,} of {len(pieces):,}")
-                done += len(batch)
-                self._check(
-                    [piece for piece in batch if not self._agrees_inside(piece, held)], held, values
-                )
+                done += len(batch.pieces)
+                closed = [p for p in batch.nested if not self._agrees_inside(p, batch.trace)]
+                self._check(closed, batch.trace, batch.values)
+                self._judge(batch.plain, results, batch.trace, batch.values)
                 if live:
-                    self._check_live([piece for piece in batch if piece in lively], live, values)
+                    self._check_live([p for p in batch.pieces if p in lively], live, batch.values)
 
     def _needs(self, piece: Piece) -> list[str]:
         """List the original's values that checking the piece takes."""
@@ -118,8 +143,14 @@ class Checker:
         ]
 
     def _check(self, pieces: Sequence[Piece], trace: Trace, values: Values) -> None:
+        if pieces:
+            self._judge(pieces, self._compute(pieces, trace), trace, values)
+
+    def _judge(
+        self, pieces: Sequence[Piece], results: Sequence[Values], trace: Trace, values: Values
+    ) -> None:
         judge = Judge(self.plan, trace, self.plan.sides.executor)
-        for piece, ours in zip(pieces, self._compute(pieces, trace), strict=True):
+        for piece, ours in zip(pieces, results, strict=True):
             actual, theirs = ours[piece.value], values.get(piece.match.name)
             if piece.statement:
                 difference = judge.stated_difference(piece, values | ours, actual)
@@ -153,8 +184,8 @@ class Checker:
 
     def _agrees_inside(self, piece: Piece, trace: Trace) -> bool:
         """Compare the bodies of an If, Loop or Scan as models of their own, where both have one."""
-        node = piece.nodes[-1] if piece.nodes else None
-        if node is None or not node.bodies or self.plan.sides.executor.is_foreign:
+        node = piece.nodes[-1]
+        if self.plan.sides.executor.is_foreign:
             return False
         if node in self._opened:
             return True
@@ -229,10 +260,8 @@ class Checker:
         )
 
 
-def _batches(
-    needs: Mapping[Piece, Sequence[str]], trace: Trace
-) -> Iterator[tuple[Sequence[Piece], Trace, Values]]:
-    """Run the original on, and give each batch with the trace as it then stands and its `needs`.
+def _batches(needs: Mapping[Piece, Sequence[str]], trace: Trace) -> Iterator[_Batch]:
+    """Run the original on, as far as each batch of pieces needs.
 
     A piece waits for the last value that it needs. To run ahead would hold all those on the way.
     """
@@ -243,6 +272,6 @@ def _batches(
         names = [name for piece in batch for name in needs[piece]]
         start += len(batch)
         values = trace.get(names, {name for name, at in last_use.items() if at >= start})
-        yield batch, trace.copy(), values
+        yield _Batch(batch, trace.copy(), values)
         size = max(tensors.total_size(values), 1)
         count = max(1, min(_BATCH_BYTES * len(batch) // size, 2 * count, _MAX_BATCH))
