@@ -50,11 +50,15 @@ class Runtime:
                 self._child = Child(self._worker)
             return self._child
 
-    def turn(self) -> contextlib.AbstractContextManager[object]:
-        """Give what a run holds. After an abort runs take turns, so the next has one suspect."""
+    def turn(self, load: Load) -> contextlib.AbstractContextManager[object]:
+        """Give the lock that a run must hold, if any.
+
+        Capped models take turns, so that what fits does not depend on timing. After an abort all
+        do, so that the next has one suspect.
+        """
         if self._child and not self._child.alive:
             self._has_aborted = True
-        return self._turn if self._has_aborted else contextlib.nullcontext()
+        return self._turn if self._has_aborted or load.capped else contextlib.nullcontext()
 
     def session(self, model: bytes, folder: Path = Path(), **settings: Any) -> Session:
         """A model to run more than once. The keywords are those of `Load`."""
@@ -108,7 +112,7 @@ class Session:
         request = [{name: pack(value) for name, value in one.items()} for one in samples]
         for _ in range(_ATTEMPTS):
             try:
-                with self._runtime.turn():
+                with self._runtime.turn(self._load):
                     child = self._loaded()
                     self.runs += len(request)
                     replies = child.ask(self._number, request)

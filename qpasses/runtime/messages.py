@@ -52,7 +52,7 @@ class Load(NamedTuple):
     seconds: float | None = None
     """How long one run may take."""
     capped: bool = False
-    """Its tensors may take `MEMORY_CAP` bytes, shared with the other capped models."""
+    """Its tensors may take `MEMORY_CAP` bytes. Such models run one at a time."""
     deployed: bool = False
     """Load it with the runtime's optimizer and allocators as a user gets them."""
     timed: bool = False
