@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.layout import permutation
 from qpasses.graph.operators import (
@@ -69,6 +69,7 @@ def move_before_dequantize(b: Builder, x: Dequantized) -> Sequence[Value]:
         "there would be more to dequantize",
     )
     require(not any(map(borders_float_layer, mover.outputs)), "it borders on a float layer")
+    require(not _turns_int8_image(mover, x.codes), "onnxruntime fuses the Conv only across it")
     if mover.op_type == "Transpose" and not x.params.per_tensor:
         is_weight_only = feeds_float_matmul(mover.outputs[0])
         require(not is_weight_only, "onnxruntime would quantize the other operand")
@@ -112,6 +113,8 @@ def quantize_before_move(b: Builder, x: Moved) -> Value:
     require(not any(map(use_count, mover.outputs[1:])), "the positions of the maxima are in use")
     moved = mover.inputs if mover.op_type == "Concat" else mover.inputs[:1]
     require(not any(map(borders_float_layer, filter(None, moved))), "it borders on a float layer")
+    is_needed = _turns_int8_image(mover, b.root.outputs[0])
+    require(not is_needed, "onnxruntime fuses the Conv only across it")
 
     def quantized(value: Value | None, **layout: int) -> Value:
         return b.like_root(value, *b.root.inputs[1:], **layout)
@@ -144,6 +147,16 @@ def _move_codes(b: Builder, mover: Node, codes: Value, params: QuantParams) -> S
         require(filling is None or _is_real_zero(filling), "the padding is not a constant 0")
         others[1:2] = [optional(b, scalar, params.zero_point)]
     return b.multi(operator(mover), len(mover.outputs), codes, *others, **mover.attributes)
+
+
+def _turns_int8_image(mover: Node, codes: Value) -> bool:
+    """Tell whether a Transpose lies between an int8 input or output and a Conv, as from TFLite.
+
+    onnxruntime copies the quantizer across it, and makes that pair uint8 for the integer kernel.
+    """
+    is_border = codes.dtype == DataType.INT8 and (codes.is_graph_input() or codes.is_graph_output())
+    beside = (*mover.predecessors(), *mover.successors())
+    return is_border and mover.op_type == "Transpose" and any(n.op_type == "Conv" for n in beside)
 
 
 def _is_real_zero(value: Value) -> bool:
