@@ -155,7 +155,8 @@ class _Repairer:
         if finding:
             entry = _entry(finding.node) | {"reason": finding.fault.reason, "refusal": refusal}
             self.report["blockers"] = [entry]
-        where = f"{finding}; {refusal}" if finding else f"the model {fault.reason}"
+        culprit = next(filter(None, map(program.producers.get, fault.values)), "the model")
+        where = f"{finding}; {refusal}" if finding else f"{culprit} {fault.reason}"
         return IllegalNodesError(f"target {self.target.name}: {where}. {advice}")
 
     def _is_right_pinned(self, finding: Finding | None) -> bool:

@@ -221,6 +221,7 @@ def _rename_fed_outputs(graph: onnx.GraphProto, fed: Collection[str]) -> dict[st
         for position, name in enumerate(node.output):
             if name in fed:
                 node.output[position] = renamed[name] = f"{name} (computed)"
+                node.name = renamed[name]  # tract refuses a node with the name of an input.
     for output in graph.output:
         output.name = renamed.get(output.name, output.name)
     return renamed

@@ -12,6 +12,7 @@ from qpasses.runtime import extras
 from qpasses.testing import parse_model
 from tests.runtimes.forms import FORMS, Form, pair, params
 from tests.runtimes.test_forms import computes
+from tests.runtimes.test_forms import runtime as child
 
 BY_NAME = {form.name: form for form in FORMS}
 
@@ -121,3 +122,28 @@ def test_generated_sizes_grow_until_a_window_fits():
     result = qpasses.optimize(model, target="openvino")
     assert result.report["deployment"]["status"] == "passed"
     qpasses.verify(model, result.to_proto(), runtime="openvino")
+
+
+def test_the_phase_of_a_constant_signal_is_a_number_on_tract():
+    model = parse_model("""g (float[8,40,1] x) => (float[8,5,11] y)
+      <int64 step = {5}, float[20] window = {...}, int64 real = {0}, int64 imaginary = {1}> {
+      parts = STFT(x, step, window)  a = Gather<axis = 3>(parts, real)
+      b = Gather<axis = 3>(parts, imaginary)  slope = Div(b, a)  y = Atan(slope)
+    }""")
+    hann = 0.5 - 0.5 * np.cos(np.pi * np.arange(20) / 10)
+    model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(hann.astype("f"), "window"))
+
+    def has_nan(proto):
+        sample = {"x": np.tile(np.linspace(0.1, 0.9, 8, dtype="f")[:, None, None], (1, 40, 1))}
+        return np.isnan(child("tract").run(proto.SerializeToString(), [sample])[0]["y"]).any()
+
+    assert has_nan(model)
+    assert not has_nan(qpasses.optimize(model, target="tract", verify=False).to_proto())
+
+
+def test_a_piece_may_begin_at_a_value_with_the_name_of_its_node():
+    model = BY_NAME["Conv, Sigmoid, int8"].model()
+    for node in model.graph.node:
+        node.name = node.output[0]
+    report = qpasses.verify(model, model, runtime="tract").report
+    assert report["validation"]["status"] in ("exact", "close")

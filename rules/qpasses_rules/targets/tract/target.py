@@ -83,6 +83,11 @@ def _scales_a_free_size_by_a_fraction(resize: Node) -> bool:
     return any(static_size(x, axis) is None and scale % 1 for axis, scale in scales.items())
 
 
+def _feeds_a_phase(stft: Node) -> bool:
+    """PyTorch exports a phase as Atan of a quotient, which only rounding keeps from 0 / 0."""
+    return bool(where.reached(stft, ("Gather", "Slice", "Split", "Squeeze", "Transpose"), "Div"))
+
+
 def _has_batched_zero_point(matmul: Node) -> bool:
     return (rank(input_at(matmul, 3)) or 0) > 2
 
@@ -162,6 +167,7 @@ TRACT = runtime_target(
         objects_to("CumSum", sizes.accumulates_sizes, "adds up what is taken for sizes"),
         objects_to("Resize", _scales_a_free_size_by_a_fraction, "scales a free size by a fraction"),
         objects_to("STFT", lambda node: rank(operand(node)) == 2, "has a signal of rank 2"),
+        objects_to("STFT", _feeds_a_phase, "gives exact zeros, whose quotient is NaN"),
         objects_to("Squeeze", _squeezes_by_guess, "omits `axes`"),
         objects_to("Slice", slices.overruns_a_free_size, "may end beyond a free size"),
         objects_to("Slice", slices.overruns_a_fixed_size, "has a computed end beyond its size"),
