@@ -17,6 +17,7 @@ from qpasses_rules.quantize.matmuls import quantize_matmul, quantize_table
 from qpasses_rules.quantize.products import quantize_product
 from qpasses_rules.quantize.recurrent import quantize_lstm, quantize_steps
 from qpasses_rules.quantize.units import cancel_equalization, quantize_unit
+from qpasses_rules.quantize.windows import quantize_windows
 
 __all__ = [
     "cancel_equalization",
@@ -28,6 +29,7 @@ __all__ = [
     "quantize_steps",
     "quantize_table",
     "quantize_unit",
+    "quantize_windows",
     "raise_accuracy_level",
     "widen_float16",
 ]

@@ -21,7 +21,7 @@ _PASSES = {"Softmax": 4, "LayerNormalization": 3, "Erf": 4, "Gelu": 4, "Sigmoid"
 _ONE_ROW_SLOWDOWN = 4
 _COLD_SLOWDOWN = 6
 """A decoder's weights flush the cache for each token, so every node starts cold."""
-_PER_TOKEN_PASSES, _PER_TOKEN_NODES = 3, 7
+_PER_TOKEN_PASSES, _PER_TOKEN_NODES, _ROTATION_NODES = 4, 8, 3
 
 
 @dataclass(frozen=True)
@@ -49,20 +49,19 @@ class Costs:
         )
         return sum(each) + size * self.byte
 
-    def intake(self, rows: float, depth: int, form: Form, folded: Conditioning) -> float:
-        """Give the cost of conditioning and quantizing an activation.
-
-        `folded` is the conditioning that the node before it takes up.
-        """
+    def conditioning(self, rows: float, depth: int, form: Form, folded: Conditioning) -> float:
+        """Give the cost of conditioning an activation, of which the node before takes `folded`."""
         passes = max(min(form.conditioning, Conditioning.CENTERED) - folded, 0)
-        passes += form.activation in (Activation.STATIC, Activation.DYNAMIC, Activation.PER_TOKEN)
-        nodes, rotation = passes, 0
+        if form.conditioning != Conditioning.ROTATED:
+            return self._passes(rows, depth, passes, passes)
+        rotating = rotation_for(depth) * self.rates.float_product / self.rates.element
+        return self._passes(rows, depth, passes + rotating, passes + _ROTATION_NODES)
+
+    def rounding(self, rows: float, depth: int, form: Form) -> float:
+        """Give the cost of quantizing an activation, unless the kernel does that."""
         if form.activation == Activation.PER_TOKEN:
-            passes, nodes = passes + _PER_TOKEN_PASSES, nodes + _PER_TOKEN_NODES
-        if form.conditioning == Conditioning.ROTATED:
-            nodes, rotation = nodes + 3, rotation_for(depth)
-        each = passes * self.rates.element + rotation * self.rates.float_product
-        return sum(count * depth * each + nodes * self._node for count in self._runs(rows))
+            return self._passes(rows, depth, _PER_TOKEN_PASSES, _PER_TOKEN_NODES)
+        return 0 if form.block else self._passes(rows, depth, 1, 1)
 
     def convolution(
         self, rows: float, columns: int, depth: int, taps: int, in_codes: bool
@@ -93,6 +92,10 @@ class Costs:
             depth = 2.5 * self.seen.sizes.get(operand(node), 0) / width
         passes = _PASSES.get(node.op_type, 1)
         return size * (passes * self.rates.element + depth * self.rates.float_product)
+
+    def _passes(self, rows: float, depth: int, passes: float, nodes: int) -> float:
+        each = depth * passes * self.rates.element
+        return sum(count * each + nodes * self._node for count in self._runs(rows))
 
     @property
     def _node(self) -> float:

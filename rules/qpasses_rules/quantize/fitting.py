@@ -12,12 +12,13 @@ import numpy as np
 from qpasses.planning.problem import Statistics
 from qpasses.planning.shelf import Shelved
 from qpasses.rewrite import Array
-from qpasses_rules.quantize.conditioning import Conditioner
-from qpasses_rules.quantize.forms import Form
+from qpasses_rules.quantize.conditioning import Conditioner, rotation_for
+from qpasses_rules.quantize.forms import Conditioning, Form
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.recipes import Intake
 
-_TRIED_ROWS, _LEAST_ROWS_TO_COMPENSATE = 96, 192
+TRIED_COLUMNS = 96
+_TRIED_ROWS, _LEAST_ROWS_TO_COMPENSATE, _LEAST_ROTATION = 96, 192, 8
 _COMPENSATED = 0.5
 """About what compensation takes off the error of rounded weights. It is too slow to try here."""
 
@@ -35,20 +36,34 @@ class Fit(NamedTuple):
         return cls(Intake(form), 4.0**-form.bits, 4.0**-form.bits)
 
 
+def suits(form: Form, channels: int) -> bool:
+    """Tell whether the channels come in blocks that are worth rotating, if the form does that."""
+    return form.conditioning != Conditioning.ROTATED or rotation_for(channels) >= _LEAST_ROTATION
+
+
+def error_of(intake: Intake, seen: Statistics, weight: Array) -> float:
+    return _errors(intake, seen.rows, seen, weight)[0]
+
+
 def fitted(
-    forms: Sequence[Form], seen: Statistics, weight: Array, machine: Machine
+    forms: Sequence[Form],
+    seen: Statistics,
+    weight: Array,
+    machine: Machine,
+    compensates: bool = True,
 ) -> Iterator[Fit]:
     """Yield each form as it is, and with compensated rounding. `weight` has some of the columns."""
     forms = sorted(forms, key=lambda form: form.conditioning)
     earlier = seen.earlier or seen
     later = seen.rows[len(earlier.rows) :] if seen.earlier else seen.rows
     pairs = (_intakes(forms, statistics, weight, machine) for statistics in (seen, earlier))
-    shelved = Shelved(seen.rows)
+    has_rows = compensates and len(seen.rows) >= _LEAST_ROWS_TO_COMPENSATE
+    shelved = Shelved(seen.rows) if has_rows else None
     for intake, early in zip(*pairs, strict=True):
         error, from_weight = _errors(intake, seen.rows, seen, weight)
         unseen = max(error, _errors(early, later, seen, weight)[0])
         yield Fit(intake, error, unseen)
-        if len(seen.rows) >= _LEAST_ROWS_TO_COMPENSATE:
+        if shelved:
             saved = _COMPENSATED * min(from_weight, error)
             yield Fit(replace(intake, rows=shelved), error - saved, unseen - saved)
 

@@ -14,16 +14,14 @@ from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses.planning.problem import Choice, Site, Statistics, Tap, name_of_result
 from qpasses.rewrite import Const
-from qpasses_rules.quantize.conditioning import rotation_for
 from qpasses_rules.quantize.costs import Costs
-from qpasses_rules.quantize.fitting import Fit, fitted
+from qpasses_rules.quantize.fitting import TRIED_COLUMNS, Fit, fitted, suits
 from qpasses_rules.quantize.forms import DYNAMIC, Activation, Conditioning, Form
 from qpasses_rules.quantize.layers import Linear, Lookup
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.recipes import Intake, LookupRecipe, MatMulRecipe
 
-_LEAST_WEIGHTS, _LEAST_TABLE, _LEAST_ROTATION = 1024, 1 << 16, 8
-_TRIED_COLUMNS = 96
+_LEAST_WEIGHTS, _LEAST_TABLE = 1024, 1 << 16
 _FOLDED = {"LayerNormalization": Conditioning.CENTERED, "RMSNormalization": Conditioning.SMOOTHED}
 _TROUBLE = 1e-3
 """Compensation is free at run time. This cost keeps `quantize` from it where it gains nothing."""
@@ -113,15 +111,18 @@ def _is_tied(lookup: Lookup, layer: Linear) -> bool:
 
 def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None:
     seen, depth = costs.seen.statistics.get(readers.tap), readers.tap.channels
-    step = -(-sum(layer.shape[1] for layer in readers.layers) // _TRIED_COLUMNS)
+    step = -(-sum(layer.shape[1] for layer in readers.layers) // TRIED_COLUMNS)
     weight = np.hstack([layer.weight(slice(None, None, step)).copy() for layer in readers.layers])
     if not np.isfinite(weight).all():
         return None
     count = seen.count if seen else 1
 
     def cost(form: Form | None) -> float:
-        products = (costs.product(count, depth, layer.shape[1], form) for layer in readers.layers)
-        return sum(products) + (costs.intake(count, depth, form, readers.folded) if form else 0)
+        total = sum(costs.product(count, depth, layer.shape[1], form) for layer in readers.layers)
+        if form:
+            total += costs.conditioning(count, depth, form, readers.folded)
+            total += costs.rounding(count, depth, form)
+        return total
 
     forms = [form for form in machine.forms if _fits(form, readers, seen)]
     forms = [form for form in forms if cost(form) < cost(None) or not machine.has_float]
@@ -159,10 +160,8 @@ def table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Sit
 def _fits(form: Form, readers: Readers, seen: Statistics | None) -> bool:
     if seen is None:
         return not form.conditioning and form.activation != Activation.STATIC
-    if form.conditioning == Conditioning.ROTATED:
-        is_ranked = rank(readers.tap.value) is not None
-        return is_ranked and rotation_for(readers.tap.channels) >= _LEAST_ROTATION
-    return form != DYNAMIC
+    is_ranked = form.conditioning != Conditioning.ROTATED or rank(readers.tap.value) is not None
+    return form != DYNAMIC and is_ranked and suits(form, readers.tap.channels)
 
 
 def _recipes(readers: Readers, intake: Intake, machine: Machine) -> dict[str, object]:

@@ -55,7 +55,9 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
         return np.asarray(product + (0 if bias is None else bias) + beta * sum(addends), np.float32)
 
     b.state(result, x, *offsets, *filter(None, [layer.addend]))
-    product = _product if recipe.has_contrib or intake.form.block else _product_of_dequantized
+    product = (
+        integer_product if recipe.has_contrib or intake.form.block else _product_of_dequantized
+    )
     y = product(b, mixer.build(b, b.Add(x, *offsets) if offsets else x), intake, *rounded.fetch())
     if layer.addend is not None:
         y = b.Add(y, layer.addend if beta == 1 else b.Mul(layer.addend, beta))
@@ -63,7 +65,9 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
     return y
 
 
-def _product(b: Builder, x: Value, intake: Intake, codes: Codes, bias: Array | None) -> Value:
+def integer_product(
+    b: Builder, x: Value, intake: Intake, codes: Codes, bias: Array | None
+) -> Value:
     form, weight, scales = intake.form, codes.codes, codes.scales[0]
     if grid := intake.grid:
         parameters = grid.scale, scales, grid.zero_point, None, bias

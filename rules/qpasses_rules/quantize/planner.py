@@ -29,6 +29,7 @@ from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.matmuls import WEIGHTS, quantize_matmul, quantize_table
 from qpasses_rules.quantize.unit_sites import Network
 from qpasses_rules.quantize.units import quantize_unit
+from qpasses_rules.quantize.windows import quantize_windows
 
 _GROUP = 6
 _BYTE_WORTH, _BYTE_WORTH_WHEN_SIZE_COMES_FIRST = 0.003, 1e4
@@ -45,6 +46,7 @@ class MachinePlanner(Planner):
         quantize_matmul,
         quantize_table,
         quantize_unit,
+        quantize_windows,
         quantize_filters,
         products.quantize_product,
         attention.quantize_attention,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -58,6 +58,17 @@ class Intake:
             usual = scaled.mean(0) + 2 * scaled.std(0)
             loads = TOKEN_GRID.codes(scaled.max(0)), TOKEN_GRID.codes(usual)
         return cls(form, conditioner, grid, mean, loads if machine.saturates else None)
+
+    def tiled(self, times: int) -> Intake:
+        """Give the intake of rows that hold several of these side by side."""
+
+        def tile(vector: Array | None) -> Array | None:
+            return None if vector is None else np.tile(vector, times)
+
+        shift, factors = tile(self.conditioner.shift), tile(self.conditioner.factors)
+        loads = self.loads and (np.tile(self.loads[0], times), np.tile(self.loads[1], times))
+        conditioner = replace(self.conditioner, shift=shift, factors=factors)
+        return Intake(self.form, conditioner, self.grid, tile(self.mean), loads)
 
     def product(self, x: Array, codes: Codes) -> Array:
         """Multiply a conditioned activation by a rounded weight, as the kernel does.

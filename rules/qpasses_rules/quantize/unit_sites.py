@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from math import inf
 
@@ -19,6 +20,7 @@ from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.layers import RARE_CARRIERS, Unit
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.units import Coding, UnitRecipe
+from qpasses_rules.quantize.windows import window_choices
 
 _FORM = "static int8"
 _CHANNEL_GROUP, _NARROW = 4, 16
@@ -115,12 +117,26 @@ class Network:
         if unit.result in self._before_a_layer:
             recipe = UnitRecipe(inputs, result, runtime, padding)
             choices.append(Choice(_FORM, cost, 1, {name: recipe}, is_linked=True))
+        probes = choices[:]
         if not machine.has_contrib or (groups == 1 and depth >= _NARROW):
-            cost += costs.rates.conversion * (read + 3 * written) + _UNFOLDING * costs.rates.node
-            cost += costs.rates.element * count * depth * taps * (taps > 1) / 4
+            layout = costs.rates.conversion * (read + 3 * written) + _UNFOLDING * costs.rates.node
+            cost += layout + costs.rates.element * count * depth * taps * (taps > 1) / 4
             recipes = {name: UnitRecipe(inputs, None, runtime)}
             choices.append(Choice(f"{_FORM}, float result", cost, _FLOAT_RESULT_ERROR, recipes))
-        return Site(names, in_float, choices, choices[0]) if choices else None
+            if machine.has_contrib and not is_transposed and self._reads_floats(unit):
+                found = window_choices(unit, seen[unit.inputs[0]], count, inputs[0], machine, costs)
+                probes = [
+                    replace(own, cost=own.cost + layout, error=own.error * _FLOAT_RESULT_ERROR)
+                    for own in found
+                ]
+                choices += probes
+        # The probe is like the likeliest choice, since the errors of the others are only scaled.
+        probe = min(probes or choices, key=lambda choice: choice.error, default=None)
+        return Site(names, in_float, choices, probe) if choices else None
+
+    def _reads_floats(self, unit: Unit) -> bool:
+        """Tell whether no unit comes before it, so that its input is float whatever is chosen."""
+        return unit.inputs[0] not in self._writers
 
     def _links(
         self, sites: Mapping[Node, Site], seen: Mapping[Value, Statistics], costs: Costs

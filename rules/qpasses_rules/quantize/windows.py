@@ -1,0 +1,121 @@
+"""A convolution as a matmul of its windows, which can then take the forms of any matmul.
+
+That suits one between activations with long tails, as in the front end of a speech model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from onnx_ir import Value
+
+from qpasses.graph.operators import attribute, input_at
+from qpasses.graph.sizes import static_dims
+from qpasses.planning.problem import PLAN, Choice, Statistics, name_of_result
+from qpasses.rewrite import LOSSY, Array, Builder, any_of, known, require, rule
+from qpasses_rules.common.windows import Windows
+from qpasses_rules.quantize.conditioning import Conditioner
+from qpasses_rules.quantize.costs import Costs
+from qpasses_rules.quantize.fitting import TRIED_COLUMNS, error_of, fitted, suits
+from qpasses_rules.quantize.forms import PER_TOKEN, STATIC, Conditioning, Form
+from qpasses_rules.quantize.layers import UNPLANNED, Unit, float_constant, name_after, planned
+from qpasses_rules.quantize.machine import Machine
+from qpasses_rules.quantize.matmuls import integer_product
+from qpasses_rules.quantize.recipes import Intake, MatMulRecipe
+from qpasses_rules.quantize.units import Coding
+
+_FORMS = (*STATIC[1:], *PER_TOKEN)
+
+
+@dataclass(frozen=True)
+class WindowsRecipe:
+    conditioner: Conditioner
+    """Of one position. The matmul's has it once for each tap."""
+    matmul: MatMulRecipe
+
+    @classmethod
+    def of(cls, intake: Intake, taps: int) -> WindowsRecipe:
+        return cls(intake.conditioner, MatMulRecipe(intake.tiled(taps)))
+
+    @classmethod
+    def parse(cls, plain: Mapping[str, Any]) -> WindowsRecipe:
+        return cls.of(MatMulRecipe.parse(plain).intake, plain["taps"])
+
+
+@rule(any_of("Conv"), numerics=LOSSY, when=PLAN)
+def quantize_windows(b: Builder, x: Value) -> Value:
+    """Condition a Conv's input, and multiply its windows in int8, as `quantize` has planned."""
+    recipe = known(planned(b, WindowsRecipe), UNPLANNED)
+    weight, addend = known(float_constant(b.root.inputs[1]), UNPLANNED), input_at(b.root, 2)
+    filters, channels, *kernel = weight.shape
+    windows = known(Windows.of(b.root, tuple(kernel)), UNPLANNED)
+    require(attribute(b.root, "group") == 1, UNPLANNED)
+    rounded = recipe.matmul.rounded(
+        lambda: np.moveaxis(weight.array, (1, 0), (-2, -1)).reshape(-1, filters)
+    )
+    intake, shift = recipe.matmul.intake, recipe.conditioner.shift
+    mixer = replace(recipe.conditioner, shift=None)
+    offsets = [] if shift is None else [b.constant(-shift)]
+
+    def result(x: Array, *terms: Array) -> Array:
+        codes, bias = rounded.fetch()
+        centered = sum(terms[: len(offsets)], _padded(x, windows))
+        y = intake.product(_unfolded(mixer.activation(centered), windows), codes)
+        return np.moveaxis(sum(terms[len(offsets) :], y if bias is None else y + bias), -1, 1)
+
+    b.state(result, x, *offsets, *filter(None, [addend]))
+    padded = windows.padded(b, x)
+    rows = windows.rows(b, mixer.build(b, b.Add(padded, *offsets) if offsets else padded), channels)
+    y = integer_product(b, rows, intake, *rounded.fetch())
+    y = windows.channels_first(b, b.Add(y, addend) if addend else y)
+    name_after(b, b.root)
+    return y
+
+
+def _padded(x: Array, windows: Windows) -> Array:
+    return np.pad(np.moveaxis(x, 1, -1), [(0, 0), *np.reshape(windows.pads, (2, -1)).T, (0, 0)])
+
+
+def _unfolded(x: Array, windows: Windows) -> Array:
+    axes = len(windows.kernel)
+    spans = (np.array(windows.kernel) - 1) * windows.dilations + 1
+    views = sliding_window_view(x, tuple(spans), tuple(range(1, axes + 1)))
+    steps = (slice(None, None, step) for step in (1, *windows.strides, 1, *windows.dilations))
+    taps = np.moveaxis(views[tuple(steps)], axes + 1, -1)
+    return taps.reshape(*taps.shape[: axes + 1], prod(taps.shape[axes + 1 :]))
+
+
+def window_choices(
+    unit: Unit, seen: Statistics, count: float, coding: Coding, machine: Machine, costs: Costs
+) -> Iterator[Choice]:
+    """Yield the forms of a convolution that computes `count` windows.
+
+    Their costs leave out the change of layout. Their errors are relative to that of `coding`.
+    """
+    (filters,), kernel = unit.filters(), (static_dims(unit.node.inputs[1]) or ())[2:]
+    columns, depth, taps = filters.shape
+    if Windows.of(unit.node, kernel) is None:
+        return
+
+    def cost(form: Form) -> float:
+        mixing = costs.conditioning(seen.count, depth, form, folded=Conditioning.NONE)
+        unfolding = count * depth * taps * costs.rates.element * (taps > 1)
+        rounding = costs.rounding(count, depth * taps, form)
+        return mixing + unfolding + rounding + costs.product(count, depth * taps, columns, form)
+
+    in_float = costs.product(count, depth * taps, columns, None)
+    forms = [form for form in _FORMS if suits(form, depth) and cost(form) < in_float]
+    # Each tap counts as columns of its own, since calibration keeps positions and not windows.
+    weight = filters.transpose(1, 0, 2).reshape(depth, -1)
+    weight = np.ascontiguousarray(weight[:, :: -(-weight.shape[1] // TRIED_COLUMNS)])
+    factors = None if coding.factors is None else coding.factors.ravel()
+    as_coded = Intake(STATIC[0], Conditioner(None, factors), coding.grid, seen.mean)
+    plain = error_of(as_coded, seen, weight) or 1
+    for fit in fitted(forms, seen, weight, machine, compensates=False):
+        recipes = {name_of_result(unit.node): WindowsRecipe.of(fit.intake, taps)}
+        yield Choice(str(fit.intake.form), cost(fit.intake.form), fit.unseen_error / plain, recipes)
