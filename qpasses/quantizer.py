@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
 from math import isfinite
 from typing import Any
 
@@ -48,7 +49,7 @@ from qpasses.planning.problem import (
 )
 from qpasses.planning.search import Search, harms_of, worth_probing
 from qpasses.planning.selection import Selector
-from qpasses.planning.trials import HeldOut, Loaded, Rewriter, Score
+from qpasses.planning.trials import Loaded, References, Rewriter, Score
 from qpasses.report.data import Report
 from qpasses.runtime.client import RunFailure
 from qpasses.samples.completion import is_cache
@@ -57,6 +58,7 @@ from qpasses.samples.given import GivenSamples
 
 _PLAIN_TARGET = "generic"
 """It objects to no node, so the lossy rules can run under it alone."""
+_ERRATIC = 1.2
 
 
 @contextmanager
@@ -129,7 +131,7 @@ class _Run:
             self._judged = self._logits if self._budget.min_snr is None else floats or [*outputs]
             self._numbers = min(_count(outputs[name]) for name in self._judged)
             self._samples, held = sampling.split(samples, self._numbers)
-            self._held_out = HeldOut(loaded, held, self._budget, self._logits, job.runtime)
+            self._held_out = References(loaded, held, self._budget, self._logits, job.runtime)
         self._counts = {"calibration": len(self._samples), "held_out": len(held)}
 
     def finish(self) -> StoredModel:
@@ -143,7 +145,7 @@ class _Run:
         probed = probe(rewriter, sites, few, self._judged, self._logits)
         search = Search(
             Selector(problem, harms_of(problem, probed, self._budget)),
-            lambda plan: self._held_out.score(rewriter.following(recipes_of(plan)), self._judged),
+            lambda plan: self._score(rewriter.following(recipes_of(plan))),
         )
         plans = search.compulsory(self._budget) if problem.is_compulsory else search.plans()
         plan, result, score = self._first_within_budget(plans, prepared)
@@ -156,6 +158,20 @@ class _Run:
         if misses := self._budget.misses(score.distances):
             raise MismatchError(f"even with no layer quantized, {misses[0]}; loosen the budget")
         return result
+
+    def _score(self, trial: StoredModel) -> Score:
+        """Where the error is erratic, a few samples may all be lucky, so the others must agree."""
+        score = self._held_out.score(trial, self._judged)
+        if score.spent > 1 or score.margin < _ERRATIC:
+            return score
+        return replace(score, spent=max(score.spent, self._seen.score(trial, self._judged).spent))
+
+    @cached_property
+    def _seen(self) -> References:
+        """The samples that calibrate."""
+        some = sampling.spread(self._samples, sampling.MOST_JUDGED)
+        with Loaded(self._original, self._job.runtime, self._judged) as loaded:
+            return References(loaded, some, self._budget, self._logits, self._job.runtime)
 
     def _prepared(self) -> StoredModel:
         least, opset = self._planner.opset, self._options.opset

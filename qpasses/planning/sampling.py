@@ -20,7 +20,7 @@ from qpasses.samples.roles import usage_of
 _FEWEST, _FEWEST_WITH_SMALL_OUTPUTS, _ADVISED = 4, 8, 32
 _SMALL_OUTPUT = 256
 """Numbers in a sample. So few say little about the error, and so more samples are run."""
-_MOST_HELD_OUT, _PADDED_EVERY = 64, 4
+MOST_JUDGED, _PADDED_EVERY = 64, 4
 _PROBED_NUMBERS, _MOST_PROBED, _PROBED_TOKENS = 2000, 6, 48
 _PROBING_TIME = 1.5e9
 
@@ -98,7 +98,7 @@ def split(samples: Sequence[Sample], numbers: int) -> tuple[Subset, Subset]:
     """
     count = len(samples)
     require_samples(count, numbers)
-    held = min(max(count // (2 if numbers < _SMALL_OUTPUT else 4), 2), _MOST_HELD_OUT)
+    held = min(max(count // (2 if numbers < _SMALL_OUTPUT else 4), 2), MOST_JUDGED)
     return Subset(samples, range(count - held)), Subset(samples, range(count - held, count))
 
 
@@ -111,9 +111,12 @@ def for_probing(
     nanoseconds that one sample takes.
     """
     wanted = max(ceil(_PROBED_NUMBERS / max(numbers, 1)), int(_PROBING_TIME / (work + 1)))
-    count = min(wanted, _MOST_PROBED, len(samples))
-    picked = [samples[(2 * k + 1) * len(samples) // (2 * count)] for k in range(count)]
-    return [_shortened(sample, program) for sample in picked]
+    return [_shortened(sample, program) for sample in spread(samples, min(wanted, _MOST_PROBED))]
+
+
+def spread(samples: Sequence[Sample], most: int) -> Subset:
+    count = min(most, len(samples))
+    return Subset(samples, [(2 * k + 1) * len(samples) // (2 * count) for k in range(count)])
 
 
 def _shortened(sample: Sample, program: Program) -> Sample:

@@ -78,10 +78,11 @@ class Score:
     distances: Distances
     spent: float
     """The share of the budget, with a margin for the samples not yet seen."""
+    margin: float = 1.0
 
 
-class HeldOut:
-    """Samples that shape no layer, and what the original gives for them, which waits on disk."""
+class References:
+    """Samples, and what the original gives for them, which waits on disk."""
 
     def __init__(
         self,
@@ -112,7 +113,8 @@ class HeldOut:
         each = np.diff([0, *(so_far[worst] for so_far in sums)])
         rows = self._rows[worst]
         is_one_row = len(rows) == len(each) and len({row.size for row in rows}) == 1
-        return Score(total, self._budget.spent(total) * margin(each, rows if is_one_row else ()))
+        factor = margin(each, rows if is_one_row else ())
+        return Score(total, self._budget.spent(total) * factor, factor)
 
     def _harm(self, output: Distance, samples: int) -> float:
         """Give what the samples so far add up to, in the terms of the budget."""

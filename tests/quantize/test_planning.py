@@ -17,7 +17,7 @@ from qpasses.planning.problem import Choice, Link, Problem, Site, Tap
 from qpasses.planning.sampling import WithPadding
 from qpasses.planning.search import Search
 from qpasses.planning.selection import Selector
-from qpasses.planning.trials import HeldOut, Loaded, Score
+from qpasses.planning.trials import Loaded, References, Score
 from qpasses.runtime.client import Runtime
 from tests.support.float_networks import gaussian, with_weights
 
@@ -93,7 +93,7 @@ def test_the_margin_goes_by_how_the_error_varies_and_not_by_the_signal():
     samples = [{"x": np.full((2, 2), size, np.float32)} for size in (0.001, 1, 1, 1)]
     budget = Budget(min_snr=20)
     with Runtime() as runtime, Loaded(shifted(0), runtime) as original:
-        score = HeldOut(original, samples, budget, [], runtime).score(shifted(0.01))
+        score = References(original, samples, budget, [], runtime).score(shifted(0.01))
     assert score.spent == pytest.approx(budget.spent(score.distances), rel=1e-3)
 
 

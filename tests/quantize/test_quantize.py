@@ -235,3 +235,29 @@ def test_a_half_precision_model_keeps_its_interface():
     assert forms(result).keys() == {"up", "down"}
     assert outputs(result.to_proto(), samples[8:]).dtype == np.float16
     assert snr(half, result, samples[8:]) > 24
+
+
+def test_a_convolution_of_loud_and_quiet_frames_takes_a_matmuls_form():
+    model = with_weights(
+        """g (float[n, 256, m] x) => (float[n, 256, k] y) {
+          [front] y = Conv<strides = [2]>(x, w)
+        }""",
+        w=(256, 256, 3),
+    )
+    samples = gaussian(8, x=(1, 256, 200))
+    for sample in samples:
+        sample["x"][:, :3] *= 100
+    result = qpasses.quantize(model, inputs=samples[:6], min_snr=38)
+    assert forms(result)["front"].endswith(("smoothed", "centered", "rotated"))
+    assert snr(model, result, samples[6:]) > 37
+
+
+def test_lucky_held_out_samples_do_not_decide_alone():
+    model = with_weights(
+        f"g (float[48, {WIDTH}] x) => (float[48, 256] y) {{ y = MatMul(x, w) }}", w=(WIDTH, 256)
+    )
+    samples = gaussian(16, x=(48, WIDTH))
+    for sample, size in zip(samples, [0.01] * 11 + [1, 0.3, 1, 0.3, 1.5], strict=True):
+        sample["x"] *= size
+    result = qpasses.quantize(model, inputs=samples, min_snr=30)
+    assert snr(model, result, samples[:12]) > 30

@@ -117,26 +117,22 @@ class Network:
         if unit.result in self._before_a_layer:
             recipe = UnitRecipe(inputs, result, runtime, padding)
             choices.append(Choice(_FORM, cost, 1, {name: recipe}, is_linked=True))
-        probes = choices[:]
-        if not machine.has_contrib or (groups == 1 and depth >= _NARROW):
-            layout = costs.rates.conversion * (read + 3 * written) + _UNFOLDING * costs.rates.node
+        probe = choices[0] if choices else None
+        layout = costs.rates.conversion * (read + 3 * written) + _UNFOLDING * costs.rates.node
+        is_dense = groups == 1 and depth >= _NARROW
+        # With no unit before it, its input is float whatever is chosen.
+        reads_floats = unit.inputs[0] not in self._writers
+        if machine.has_contrib and is_dense and reads_floats and not is_transposed:
+            found = window_choices(unit, seen, codings, machine, costs)
+            choices += (replace(own, cost=own.cost + layout) for own in found)
+            # The others' errors are only scaled from the probe's, so it is a middling one.
+            by_error = sorted(choices, key=lambda choice: choice.error)
+            probe = by_error[len(by_error) // 2] if by_error else None
+        elif is_dense or not machine.has_contrib:
             cost += layout + costs.rates.element * count * depth * taps * (taps > 1) / 4
             recipes = {name: UnitRecipe(inputs, None, runtime)}
             choices.append(Choice(f"{_FORM}, float result", cost, _FLOAT_RESULT_ERROR, recipes))
-            if machine.has_contrib and not is_transposed and self._reads_floats(unit):
-                found = window_choices(unit, seen[unit.inputs[0]], count, inputs[0], machine, costs)
-                probes = [
-                    replace(own, cost=own.cost + layout, error=own.error * _FLOAT_RESULT_ERROR)
-                    for own in found
-                ]
-                choices += probes
-        # The probe is like the likeliest choice, since the errors of the others are only scaled.
-        probe = min(probes or choices, key=lambda choice: choice.error, default=None)
-        return Site(names, in_float, choices, probe) if choices else None
-
-    def _reads_floats(self, unit: Unit) -> bool:
-        """Tell whether no unit comes before it, so that its input is float whatever is chosen."""
-        return unit.inputs[0] not in self._writers
+        return Site(names, in_float, choices, probe or choices[0]) if choices else None
 
     def _links(
         self, sites: Mapping[Node, Site], seen: Mapping[Value, Statistics], costs: Costs

@@ -57,8 +57,11 @@ class Coding:
     loads: tuple[Array, Array] | None = None
     """The largest and the usual code of each channel, where the kernel may saturate."""
 
+    def divided(self, real: Array) -> Array:
+        return real if self.factors is None else real * (1 / self.factors)
+
     def rounded(self, real: Array) -> Array:
-        return self.grid.rounded(real if self.factors is None else real * (1 / self.factors))
+        return self.grid.rounded(self.divided(real))
 
     def restored(self, divided: Array) -> Array:
         real = self.grid.rounded(divided)

@@ -29,7 +29,7 @@ from qpasses_rules.quantize.matmuls import integer_product
 from qpasses_rules.quantize.recipes import Intake, MatMulRecipe
 from qpasses_rules.quantize.units import Coding
 
-_FORMS = (*STATIC[1:], *PER_TOKEN)
+_FORMS = (*STATIC, *PER_TOKEN)
 
 
 @dataclass(frozen=True)
@@ -91,31 +91,43 @@ def _unfolded(x: Array, windows: Windows) -> Array:
 
 
 def window_choices(
-    unit: Unit, seen: Statistics, count: float, coding: Coding, machine: Machine, costs: Costs
+    unit: Unit,
+    seen: Mapping[Value, Statistics],
+    codings: Mapping[Value, Coding],
+    machine: Machine,
+    costs: Costs,
 ) -> Iterator[Choice]:
-    """Yield the forms of a convolution that computes `count` windows.
+    """Yield the forms of a convolution, with costs that leave out the change of layout.
 
-    Their costs leave out the change of layout. Their errors are relative to that of `coding`.
+    Their errors are shares of that of the unit between its two codings.
     """
+    (x,), result = unit.inputs, seen[unit.result]
     (filters,), kernel = unit.filters(), (static_dims(unit.node.inputs[1]) or ())[2:]
     columns, depth, taps = filters.shape
     if Windows.of(unit.node, kernel) is None:
         return
 
+    count = result.count
+
     def cost(form: Form) -> float:
-        mixing = costs.conditioning(seen.count, depth, form, folded=Conditioning.NONE)
+        mixing = costs.conditioning(seen[x].count, depth, form, folded=Conditioning.NONE)
         unfolding = count * depth * taps * costs.rates.element * (taps > 1)
         rounding = costs.rounding(count, depth * taps, form)
-        return mixing + unfolding + rounding + costs.product(count, depth * taps, columns, form)
+        return float(
+            mixing + unfolding + rounding + costs.product(count, depth * taps, columns, form)
+        )
 
     in_float = costs.product(count, depth * taps, columns, None)
     forms = [form for form in _FORMS if suits(form, depth) and cost(form) < in_float]
     # Each tap counts as columns of its own, since calibration keeps positions and not windows.
     weight = filters.transpose(1, 0, 2).reshape(depth, -1)
     weight = np.ascontiguousarray(weight[:, :: -(-weight.shape[1] // TRIED_COLUMNS)])
-    factors = None if coding.factors is None else coding.factors.ravel()
-    as_coded = Intake(STATIC[0], Conditioner(None, factors), coding.grid, seen.mean)
-    plain = error_of(as_coded, seen, weight) or 1
-    for fit in fitted(forms, seen, weight, machine, compensates=False):
+    factors = None if (shaped := codings[x].factors) is None else shaped.ravel()
+    as_coded = Intake(STATIC[0], Conditioner(None, factors), codings[x].grid, seen[x].mean)
+    image = result.rows.T.reshape(columns, -1, *[1] * (len(kernel) - 1))
+    coding = codings[unit.result]
+    rounding = np.square(coding.restored(coding.divided(image)) - image).mean()
+    plain = error_of(as_coded, seen[x], weight) + float(rounding) / taps or 1
+    for fit in fitted(forms, seen[x], weight, machine, compensates=False):
         recipes = {name_of_result(unit.node): WindowsRecipe.of(fit.intake, taps)}
         yield Choice(str(fit.intake.form), cost(fit.intake.form), fit.unseen_error / plain, recipes)
