@@ -20,7 +20,7 @@ from qpasses.graph.sizes import static_dims
 from qpasses.ops import Trait
 from qpasses.rewrite import EXACT, Const, Editor, QuantParams, graph_pass
 from qpasses_rules.qdq.regions import Region
-from qpasses_rules.qdq.signedness import FLIP_WITH_BRIDGES, INT8, shift_regions
+from qpasses_rules.qdq.signedness import FLIP_WITH_BRIDGES, INT8, UINT8, shift_regions
 from qpasses_rules.targets.onnxruntime.analysis.layers import Layer
 from qpasses_rules.targets.onnxruntime.analysis.node_units import (
     is_folded,
@@ -53,6 +53,8 @@ def _gains_by_uint8(region: Region) -> bool:
     uses, is_constant = list(_uses(region)), all(map(is_folded, region.sources()))
     if is_constant and any(position == weight_position(node) for node, position in uses):
         return False
+    if any(_is_quick_already(node, position) for node, position in uses):
+        return False
     writers = (operand(node).producer() for node in region.nodes(*QUANTIZE))
     neighbours = filter(None, (*writers, *(node for node, _ in uses)))
     layers = [layer for layer in map(Layer.of, neighbours) if layer and layer.quantized]
@@ -70,6 +72,12 @@ def _gains_by_uint8(region: Region) -> bool:
     return is_small and any(
         node.op_type in _NEED_ONE_TYPE and quantizer(node.outputs[0]) for node, _ in uses
     )
+
+
+def _is_quick_already(node: Node, position: int) -> bool:
+    """uint8 times int8 takes half the time of uint8 times uint8, be the second a weight or not."""
+    is_second = node.op_type == "MatMulIntegerToFloat" and position == 1
+    return is_second and operand(node).dtype == UINT8
 
 
 def _products_per_code(layer: Layer, region: Region) -> float:
