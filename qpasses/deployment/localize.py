@@ -50,7 +50,9 @@ def localize(cutter: Cutter, model: StoredModel, fault: Fault, probe: Probe) -> 
     if fault.kind == Kind.REFUSED:
         return gross.shrunk(gross.shortest_start(cutter.nodes))
     near = [node for node in cutter.program.ancestry(fault.values) if node in gross.cuttable]
-    subtle = _Search(cutter, lambda region, sample: probe.fault(region, [sample]), fault.kind)
+    subtle = _Search(
+        cutter, lambda region, sample: probe.fault_in_pieces(region, [sample]), fault.kind
+    )
     for search in (gross, subtle) if near else ():
         # The nearest nodes go first: one further up may be ill-conditioned, and only look wrong.
         if search.finding(nodes := search.shortest_end(near[-_WINDOW:])):

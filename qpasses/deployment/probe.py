@@ -85,10 +85,10 @@ class Probe:
                 except RunFailure as failure:
                     return self._refused(failure, sample)
         off = [sample for sample, error in zip(samples, errors, strict=True) if error > _ROUNDING]
-        if not off or (fault := self._fault_in_pieces(model, off)) is None:
+        if not off or (fault := self.fault_in_pieces(model, off)) is None:
             return None
         # It can be shrunk only on a sample that shows it.
-        alone = (self._fault_in_pieces(model, [sample]) for sample in off[:-1])
+        alone = (self.fault_in_pieces(model, [sample]) for sample in off[:-1])
         return next(filter(None, alone), fault)
 
     def gross_fault(self, model: StoredModel, sample: Sample) -> Fault | None:
@@ -120,7 +120,8 @@ class Probe:
         why = f"runs on the CPU instead of webgpu{others}"
         return Fault(Kind.MISPLACED, why, sample, values) if nodes else None
 
-    def _fault_in_pieces(self, model: StoredModel, samples: Sequence[Sample]) -> Fault | None:
+    def fault_in_pieces(self, model: StoredModel, samples: Sequence[Sample]) -> Fault | None:
+        """Give the first piece that is off by more than rounding. Raises UnverifiedError."""
         if not copies.program_of(model).operators.isdisjoint(_STILL_RANDOM):
             raise UnverifiedError("it runs there, but draws other random numbers than onnxruntime")
         baseline = Baseline(model, replace(self.options, inputs=samples), self.onnxruntime)

@@ -147,3 +147,13 @@ def test_a_piece_may_begin_at_a_value_with_the_name_of_its_node():
         node.name = node.output[0]
     report = qpasses.verify(model, model, runtime="tract").report
     assert report["validation"]["status"] in ("exact", "close")
+
+
+def test_the_mean_of_a_long_signal_is_repaired_on_tract():
+    model = parse_model("""g (float[1,2,n] x) => (float[1,2,n] y) <float[2] one = {1, 1}> {
+      y = InstanceNormalization(x, one, one)
+    }""")
+    sums = np.random.default_rng(0).normal(3000, 10, (1, 2, 20000)).round().astype("f")
+    report = qpasses.optimize(model, target="tract", inputs=[{"x": sums}]).report
+    (repair,) = report["deployment"]["repairs"]
+    assert repair["rule"] == "center_before_normalizing"

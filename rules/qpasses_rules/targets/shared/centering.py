@@ -1,4 +1,4 @@
-"""For runtimes that take a variance in one pass."""
+"""For runtimes whose normalization loses digits to a large mean."""
 
 from onnx_ir import Node, Value
 
@@ -23,6 +23,7 @@ def center_before_normalizing(b: Builder, x: Value) -> Value:
     """Take the mean away before an InstanceNormalization.
 
     OpenCV and WebGPU take the squared mean from the mean square, which cancels if it is large.
+    tract adds up a long signal in float32, one element after another.
     """
     require(_is_off_center(b.root), "a mean is taken away already")
     mean = b.ReduceMean(x, axes=[*range(2, known(rank(x), "the rank is unknown"))])

@@ -6,6 +6,7 @@ from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
 from qpasses.graph.sizes import dims, rank, static_size
 from qpasses_rules.targets.shared import conditions as where
+from qpasses_rules.targets.shared.centering import center_before_normalizing
 from qpasses_rules.targets.shared.conditions import QUANTIZERS, microsoft, objects_to, types
 from qpasses_rules.targets.shared.defaults import state_rotary_layout
 from qpasses_rules.targets.shared.narrow_types import (
@@ -142,7 +143,7 @@ TRACT = runtime_target(
         state_squeeze_axes,
     ],
     declare=declare_for_tract,
-    last=[widen_weight, look_up_float8_weight],
+    last=[center_before_normalizing, widen_weight, look_up_float8_weight],
     objections=[
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
