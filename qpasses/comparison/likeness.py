@@ -16,7 +16,7 @@ ROUNDING = 1e-10
 """Noise below this, 100 dB, comes of summing floats in another order."""
 
 _SKETCH_SIZE, _NEAREST = 1024, 12
-_MIN_ROWS, _MAX_ROWS = 8, 512
+_MAX_ROWS = 512
 
 
 def difference(wanted: Array, got: Array) -> Array:
@@ -37,18 +37,6 @@ def noise(wanted: Array, error: Array) -> float:
         wanted = wanted[(wanted > MASKED) & np.isfinite(wanted)]
     signal = _power(wanted)
     return power / signal if signal and math.isfinite(power) else math.inf
-
-
-def noise_once_rescaled(wanted: Array, got: Array) -> float:
-    """Give the noise that is left after the best scale and shift for each channel."""
-    least, got = noise(wanted, difference(wanted, got)), got.reshape(wanted.shape)
-    for axis in {1, wanted.ndim - 1} if wanted.ndim > 1 else ():
-        rows, other = by_channel(wanted, axis), by_channel(got, axis)
-        if len(rows) >= _MIN_ROWS:
-            centered, other = rows - rows.mean(0), other - other.mean(0)
-            slopes = np.nan_to_num((centered * other).sum(0) / (other * other).sum(0))
-            least = min(least, noise(rows, centered - slopes * other))
-    return least
 
 
 def by_channel(array: Array, axis: int) -> Array:

@@ -14,8 +14,9 @@ import numpy as np
 from qpasses import progress
 from qpasses.comparison import layers
 from qpasses.comparison.encoding import Encoding, Grid
-from qpasses.comparison.likeness import ROUNDING, Index, noise_once_rescaled, sketch
+from qpasses.comparison.likeness import ROUNDING, Index, sketch
 from qpasses.comparison.pair import Pair
+from qpasses.comparison.rescaling import Rescaling
 from qpasses.comparison.structure import Structure
 from qpasses.comparison.values import Values
 from qpasses.execution.program import Node
@@ -26,6 +27,7 @@ ALIKE = 0.25
 """Above this noise, numbers alone make no match."""
 CLEARLY_LESS = 0.5
 
+_A_LITTLE_LESS = 0.98
 _MIN_TELLING_SIZE = 16
 _MAX_LOOKAHEAD = 3
 _NODES_AT_ONCE = 24
@@ -36,9 +38,12 @@ class Match(NamedTuple):
     """The reference's name for it."""
     encoding: Encoding | None = None
     """None where the candidate holds the value just as the reference does."""
+    rescaling: Rescaling | None = None
+    """What smoothing or equalization has done to it, and a later layer undoes."""
 
     def decoded(self, array: Array) -> Array:
-        return self.encoding.decoded(array) if self.encoding else array
+        array = self.encoding.decoded(array) if self.encoding else array
+        return self.rescaling.undone(array) if self.rescaling else array
 
 
 class Matcher:
@@ -66,7 +71,7 @@ class Matcher:
     def adopt(self, name: str, match: Match) -> None:
         """From here on, let the candidate read the reference's value in place of its own."""
         encoding = match.encoding
-        if encoding and _is_like(self.reference[match.value], encoding):
+        if encoding and not match.rescaling and _is_like(self.reference[match.value], encoding):
             match = match if encoding.channels_last else Match(match.value)
         self.matches[name] = match
         self.candidate.hold(name, lambda: self._encoded(match))
@@ -112,30 +117,34 @@ class Matcher:
                 scores[match] = noise, 0, noise
         return min(scores, key=scores.__getitem__, default=None)
 
-    def is_made_up_for(self, name: str, match: Match) -> bool:
+    def is_made_up_for(self, name: str, match: Match, rescaling: Rescaling | None) -> bool:
         """Tell whether later layers do better on the candidate's value than on the reference's.
 
-        They do after smoothing, equalization or a rotation, but not after a fault.
+        They do after smoothing, equalization or a rotation, but not after a fault. A `rescaling`
+        is tried without the candidate's noise, so that the least gain is telling.
         """
         program, probe = self.candidate.program, name
+        rescaled = {name: self._encoded(match._replace(rescaling=rescaling))} if rescaling else {}
         for _ in range(0 if name in self._outputs else _MAX_LOOKAHEAD):
             if (layer := layers.next_weighted_layer(probe, program)) is None:
                 break
             probe = layers.layer_results(layer, program)[-1]
-            replaced = self.candidate.compute([probe], {name: self._encoded(match)})[probe]
-            own, other = self._noises(probe, self.candidate[probe]), self._noises(probe, replaced)
+            own, other = (
+                self._noises(probe, self.candidate.compute([probe], fed)[probe])
+                for fed in (rescaled, {name: self._encoded(match)})
+            )
             if min(*own, *other) < ALIKE:  # Else this layer's result is unlike any, either way.
-                return bool((own < other * CLEARLY_LESS).any())
+                shares = CLEARLY_LESS, _A_LITTLE_LESS if rescaling else CLEARLY_LESS
+                return bool((own < other * shares).any())
         return False
 
     def _noises(self, name: str, array: Array) -> Array:
         """Give the array's least noise as it is, and once its channels are rescaled."""
-        hints, plain, rescaled = self._hints(name, self.piece(name)), np.inf, np.inf
-        for match, got, noise in self._options(name, array, hints):
-            plain = min(plain, noise)
-            if match.value in hints:
-                rescaled = min(rescaled, noise_once_rescaled(self.reference[match.value], got))
-        return np.array([plain, rescaled])
+        hints = self._hints(name, self.piece(name))
+        options = sorted(self._options(name, array, hints), key=lambda option: option[2])
+        likely = [option for option in options if option[0].value in hints] or options[:1]
+        left = (Rescaling.fit(self.reference[match.value], got)[1] for match, got, _ in likely)
+        return np.array([options[0][2] if options else np.inf, min(left, default=np.inf)])
 
     def _hints(self, name: str, piece: Sequence[Node]) -> dict[str, int]:
         """Name the likely values, each with its weight. Structure counts for more than a name."""
@@ -161,6 +170,7 @@ class Matcher:
 
     def _encoded(self, match: Match) -> Any:
         value = self.reference[match.value]
+        value = match.rescaling.applied(value) if match.rescaling else value
         return match.encoding.encoded(value) if match.encoding else value
 
 

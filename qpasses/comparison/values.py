@@ -10,8 +10,7 @@ import numpy as np
 
 from qpasses.execution.executor import Executor
 from qpasses.execution.program import Node, Program
-from qpasses.graph.constants import Array
-from qpasses.model.scratch import Scratch
+from qpasses.model.shelved import Shelved
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
 
@@ -24,30 +23,24 @@ class Shelf:
 
     def __init__(self) -> None:
         self._room = _MEMORY_BYTES
-        self._scratch = Scratch()
         self._kept: list[Any] = []
 
     def keep(self, value: Any) -> Callable[[], Any]:
         """Give the function that fetches the value."""
         is_large = isinstance(value, np.ndarray) and value.nbytes > _SMALL_BYTES
-        if not is_large or value.dtype.hasobject:
+        if not is_large:
             return lambda: value
-        number = len(self._kept)
-        if value.nbytes <= self._room:
-            self._room -= value.nbytes
-            self._kept.append(value)
-            return partial(self._kept.__getitem__, number)
-        self._kept.append(path := self._scratch.path / str(number))
-        value.tofile(path)
-        return partial(_mapped, str(path), value.dtype, value.shape)
+        fits = value.nbytes <= self._room
+        self._room -= fits * value.nbytes
+        self._kept.append(value if fits else Shelved(value))
+        return partial(self._fetch, len(self._kept) - 1)
 
     def close(self) -> None:
         self._kept.clear()
-        self._scratch.remove()
 
-
-def _mapped(path: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+    def _fetch(self, number: int) -> Any:
+        kept = self._kept[number]
+        return kept.fetch() if isinstance(kept, Shelved) else kept
 
 
 class Values:

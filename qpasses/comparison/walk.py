@@ -14,8 +14,9 @@ import numpy as np
 from qpasses import progress
 from qpasses.comparison.causes import Cause, cause_of
 from qpasses.comparison.layers import CONVERSIONS, ends_layer, has_weight, is_layer, is_quantized
-from qpasses.comparison.likeness import ROUNDING, difference, noise, noise_once_rescaled
+from qpasses.comparison.likeness import ROUNDING, difference, noise
 from qpasses.comparison.matcher import ALIKE, CLEARLY_LESS, Match, Matcher
+from qpasses.comparison.rescaling import Rescaling
 from qpasses.comparison.values import Shelf
 from qpasses.execution.program import Node
 from qpasses.execution.tensors import is_code, is_float
@@ -23,6 +24,8 @@ from qpasses.graph.constants import Array
 
 _NEARLY_EXACT = 1e-6
 """float16 stays below this noise."""
+_RECOGNIZED = 0.01
+_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
 
 
 @dataclass(eq=False)
@@ -66,17 +69,22 @@ class Walk:
         piece = self._matcher.piece(name)
         if (match := self._matcher.best(name, array, piece)) is None:
             return
+        is_inherited = name in self._rescaled and name not in self._program.outputs
+        self._rescaled.discard(name)
         if is_float(array) or is_code(array):
-            wanted, got = self._wanted(match.value, piece), match.decoded(array)
-            error = difference(wanted, got)
-            if (added := noise(wanted, error)) > _NEARLY_EXACT and self._is_rescaled(
-                name, match, piece, wanted, got, added
-            ):
-                self._rescaled.add(name)
-                return
+            wanted = self._wanted(match.value, piece)
+            error = difference(wanted, match.decoded(array))
+            if (added := noise(wanted, error)) > _NEARLY_EXACT:
+                rescaling, left = Rescaling.fit(wanted, match.decoded(array))
+                telling = rescaling if left < min(added * CLEARLY_LESS, ALIKE) else None
+                if is_inherited or self._is_made_up_for(name, match, piece, added, telling):
+                    self._rescaled.add(name)
+                    if not telling and (rescaling is None or left > _RECOGNIZED):
+                        return  # It is rotated, and the layer that undoes that is compared.
+                    match = match._replace(rescaling=rescaling)
+                    error, added = difference(wanted, match.decoded(array)), left
             if added > ROUNDING:
                 self._blame(piece, match.value, wanted, error, added)
-        self._rescaled.discard(name)
         self._matcher.adopt(name, match)
 
     def _wanted(self, name: str, piece: Sequence[Node]) -> Any:
@@ -90,15 +98,16 @@ class Walk:
             return fed.get(name, reference[name])
         return reference.compute([name], fed)[name]
 
-    def _is_rescaled(
-        self, name: str, match: Match, piece: list[Node], wanted: Array, got: Array, added: float
+    def _is_made_up_for(
+        self, name: str, match: Match, piece: list[Node], added: float, rescaling: Rescaling | None
     ) -> bool:
-        if name in self._rescaled:
-            return name not in self._program.outputs
+        """`rescaling` is one that explains most of the `added` noise."""
         if all(node.op in CONVERSIONS for node in piece):
             return False
-        is_suspect = added > ALIKE or noise_once_rescaled(wanted, got) < added * CLEARLY_LESS
-        return is_suspect and self._matcher.is_made_up_for(name, match)
+        # Plain arithmetic adds no error of its own, so it may be meant to change the value.
+        is_plain = all(node.op in _ARITHMETIC for node in piece)
+        is_suspect = is_plain or rescaling is not None or added > ALIKE
+        return is_suspect and self._matcher.is_made_up_for(name, match, rescaling)
 
     def _blame(
         self, piece: list[Node], value: str, wanted: Array, error: Array, added: float

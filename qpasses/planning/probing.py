@@ -21,9 +21,9 @@ from qpasses.execution import tensors
 from qpasses.execution.program import Node, Program
 from qpasses.metrics import Distances
 from qpasses.model.normalize import to_ir
+from qpasses.model.shelved import Shelved
 from qpasses.model.stored import StoredModel
 from qpasses.planning.problem import Site, name_of_result, recipes_of
-from qpasses.planning.shelf import Shelved
 from qpasses.planning.trials import Rewriter
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.steps import Rule

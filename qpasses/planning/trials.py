@@ -17,11 +17,11 @@ from qpasses.execution.tensors import is_float
 from qpasses.graph.constants import Array
 from qpasses.metrics import Budget, Distance, Distances
 from qpasses.model.normalize import to_ir
+from qpasses.model.shelved import Shelved
 from qpasses.model.stored import StoredModel, read
 from qpasses.options import Options
 from qpasses.planning.margin import margin
 from qpasses.planning.problem import PLAN, Recipes
-from qpasses.planning.shelf import Shelved
 from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.steps import Rule
 from qpasses.rewrite.target import Target

@@ -252,12 +252,27 @@ def test_a_convolution_of_loud_and_quiet_frames_takes_a_matmuls_form():
     assert snr(model, result, samples[6:]) > 37
 
 
-def test_lucky_held_out_samples_do_not_decide_alone():
+def test_an_erratic_error_is_judged_on_the_calibration_samples_too():
     model = with_weights(
-        f"g (float[48, {WIDTH}] x) => (float[48, 256] y) {{ y = MatMul(x, w) }}", w=(WIDTH, 256)
+        f"""g (float[48, {WIDTH}] x, float[1] gain) => (float[48, 256] y) <float level = {{10}}> {{
+          product = MatMul(x, w)
+          squashed = Sin(product)
+          noisy = Mul(squashed, gain)
+          y = Add(noisy, level)
+        }}""",
+        w=(WIDTH, 256),
     )
+    gains = [100, *[0.1] * 14, 0.3]
     samples = gaussian(16, x=(48, WIDTH))
-    for sample, size in zip(samples, [0.01] * 11 + [1, 0.3, 1, 0.3, 1.5], strict=True):
-        sample["x"] *= size
-    result = qpasses.quantize(model, inputs=samples, min_snr=30)
-    assert snr(model, result, samples[:12]) > 30
+    samples = [s | {"gain": np.float32([g])} for s, g in zip(samples, gains, strict=True)]
+    assert not qpasses.quantize(model, inputs=samples, min_snr=45).report["layers"]
+    assert qpasses.quantize(model, inputs=samples[1:], min_snr=45).report["layers"]
+
+
+def test_compare_takes_equalization_along_a_residual_sum_for_no_error():
+    model, samples = networks.residual_network(), networks.images(9)
+    result = qpasses.quantize(model, inputs=samples[:8], min_snr=25)
+    report = qpasses.compare(model, result.to_proto(), inputs=samples[8:]).report
+    together = -10 * np.log10(sum(10 ** (-layer["snr_db"] / 10) for layer in report["layers"]))
+    assert together == pytest.approx(report["outputs"][0]["snr_db"], abs=1.5)
+    assert not any("span" in layer for layer in report["layers"])

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from qpasses.model.shelved import Shelved
 from qpasses.planning.problem import Statistics
-from qpasses.planning.shelf import Shelved
 from qpasses.rewrite import Array
 from qpasses_rules.quantize.conditioning import Conditioner
 from qpasses_rules.quantize.forms import Activation, Form
