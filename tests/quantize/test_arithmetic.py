@@ -73,3 +73,10 @@ def test_a_product_whose_large_terms_cancel_is_exact():
     codes = per_column(weight)
     product = Intake(STATIC[0], grid=grid).product(x, codes)
     assert product.item() == grid.scale * codes.scales[0, 0]
+
+
+def test_a_block_of_zeros_has_a_scale_that_hides_the_kernels_rounding():
+    weight = np.float32([[0, 1], [0, -2]])
+    rounded = in_blocks(weight, bits=8, block=2)
+    assert 0 < rounded.scales[0, 0] < 1e-12
+    np.testing.assert_array_equal(rounded.real(), weight)

@@ -15,6 +15,7 @@ _DAMPING = 0.03
 """Of the mean diagonal. With less, the rounding fits the few calibration rows and not the rest."""
 _BATCH, _SPAN = 32, 768
 """Rows that are rounded between matrix products, and that make up for one another."""
+_LEAST_SCALE = 2.0**-60
 _TINY = np.finfo(np.float32).tiny
 
 Carry: TypeAlias = Sequence[Array]
@@ -108,7 +109,8 @@ def _block_scales(part: Array, lowest: int) -> Array:
     """Send the weight of largest magnitude to the lowest code, which has no positive partner."""
     high, low = part.max(0), part.min(0)
     scales = np.where(high > -low, high, low) / lowest
-    return np.where(np.abs(scales) > _TINY, scales, 1).astype(np.float32)
+    # The kernel sums unsigned codes and then subtracts, so a block of zeros errs by its scale.
+    return np.where(np.abs(scales) > _LEAST_SCALE, scales, _LEAST_SCALE).astype(np.float32)
 
 
 def carry_for(rows: Array) -> Carry:
