@@ -33,6 +33,7 @@ from qpasses.validation.structure import amplifies_rounding
 from qpasses.validation.tables import every_row
 from qpasses.validation.trace import Trace
 from qpasses.validation.verdict import Status, Verdict
+from qpasses.validation.whole import least_bound
 
 _SAMPLES_AT_ONCE = 12
 _HEAVY_BYTES = 400_000
@@ -268,8 +269,7 @@ class Comparison:
                 if not (difference := compare(wanted, actual[name], tolerances.FLOAT32)).within:
                     yield f"output {name!r} {difference}"
         elif not amplifies_rounding(original):
-            ulps = (tensors.epsilon(tensors.numpy_type(one)) for one in original.halves)
-            floor = max(tolerances.WHOLE, tolerances.HALF_PEAK_OVER_TYPICAL * max(ulps, default=0))
+            floor = least_bound(original)
             if any((entry["relative_error"] or 0) > floor for entry in self._details["outputs"]):
                 drifts = self.baseline.noise(self.run).drifts(actual, floor)
                 yield from (str(drift) for drift in drifts if not drift.is_within)

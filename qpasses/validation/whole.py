@@ -75,9 +75,9 @@ class Noise:
     def _optimized(self) -> Errors:
         return self.errors(self.deployed)
 
-    def drifts(self, outputs: Values, floor: float = tolerances.WHOLE) -> list[Drift]:
+    def drifts(self, outputs: Values, floor: float | None = None) -> list[Drift]:
         """Hold outputs to the noise. More of that is measured only if what is known falls short."""
-        errors = self.errors(outputs)
+        errors, floor = self.errors(outputs), floor or least_bound(self.original)
         while True:
             found = [self._drift(name, error, outputs, floor) for name, error in errors.items()]
             if all(drift.is_within for drift in found) or len(self._redrawn) == _REDRAWS:
@@ -106,6 +106,12 @@ class Noise:
         ours, theirs = (sum(map(energy, side[name])) for side in (outputs, self.exact))
         keeps_size = max(ours, theirs) <= tolerances.WHOLE_SIZE_RATIO**2 * min(ours, theirs)
         return Drift(name, error, bound, keeps_size)
+
+
+def least_bound(original: Program) -> float:
+    """Give what rounding may add up to at an output, in the model's coarsest float type."""
+    ulps = (tensors.epsilon(tensors.numpy_type(half)) for half in original.halves)
+    return max(tolerances.WHOLE, tolerances.HALF_PEAK_OVER_TYPICAL * max(ulps, default=0))
 
 
 def redrawn(
