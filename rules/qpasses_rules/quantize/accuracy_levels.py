@@ -18,7 +18,7 @@ from qpasses_rules.quantize.forms import Activation, Form
 from qpasses_rules.quantize.layers import UNPLANNED, planned
 from qpasses_rules.quantize.matmuls import INT8_ACCURACY
 from qpasses_rules.quantize.recipes import Intake
-from qpasses_rules.quantize.statements import as_function
+from qpasses_rules.quantize.statements import as_function, state
 
 _BLOCK_MATMUL = f"{MICROSOFT}.MatMulNBits"
 
@@ -39,8 +39,9 @@ def raise_accuracy_level(b: Builder, x: Value) -> Value:
     require(_multiplies_in_float(b.root), UNPLANNED)
     intake, in_float = Intake(_form(b.root)), as_function(b.root, recipe.runtime)
     stored = [Const.of(value) for value in b.root.inputs[1:]]
-    b.state(lambda x: in_float(intake.in_blocks(x), *(c.array if c else None for c in stored)), x)
-    return b.like_root(*b.root.inputs, accuracy_level=INT8_ACCURACY)
+    y = b.like_root(*b.root.inputs, accuracy_level=INT8_ACCURACY)
+    state(b, lambda x: in_float(intake.in_blocks(x), *(c.array if c else None for c in stored)), x)
+    return y
 
 
 def _multiplies_in_float(node: Node) -> bool:

@@ -19,6 +19,7 @@ from qpasses_rules.quantize.recipes import (
     LookupRecipe,
     MatMulRecipe,
 )
+from qpasses_rules.quantize.statements import state
 from qpasses_rules.quantize.weights import Codes
 
 INTEGER_MATMUL = f"{MICROSOFT}.MatMulIntegerToFloat"
@@ -54,13 +55,13 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
         product = intake.product(mixer.activation(centered), codes)
         return np.asarray(product + (0 if bias is None else bias) + beta * sum(addends), np.float32)
 
-    b.state(result, x, *offsets, *filter(None, [layer.addend]))
     product = (
         integer_product if recipe.has_contrib or intake.form.block else _product_of_dequantized
     )
     y = product(b, mixer.build(b, b.Add(x, *offsets) if offsets else x), intake, *rounded.fetch())
     if layer.addend is not None:
         y = b.Add(y, layer.addend if beta == 1 else b.Mul(layer.addend, beta))
+    state(b, result, x, *offsets, *filter(None, [layer.addend]))
     name_after(b, layer.node)
     return y
 
