@@ -276,3 +276,31 @@ def test_compare_takes_equalization_along_a_residual_sum_for_no_error():
     together = -10 * np.log10(sum(10 ** (-layer["snr_db"] / 10) for layer in report["layers"]))
     assert together == pytest.approx(report["outputs"][0]["snr_db"], abs=1.5)
     assert not any("span" in layer for layer in report["layers"])
+
+
+def test_a_huge_weight_that_the_input_misses_is_no_false_alarm():
+    weight = np.random.default_rng(0).normal(0, 0.02, (256, 8))
+    weight[3] = 3000
+    model = with_weights(
+        "g (float[n, 256] x) => (float[n, 8] y) { masked = Mul(x, mask) y = MatMul(masked, w) }",
+        mask=np.arange(256.0) != 3,
+        w=weight,
+    )
+    plan = {"y": {"activation": "PER_BLOCK", "weight": {"bits": 4, "block": 128}}}
+    assert qpasses.optimize(model, plan=plan).report["rules"]["quantize_matmul"] == 1
+
+
+def test_both_branches_of_a_merged_model_share_their_codes():
+    shape = f"float[48, {WIDTH}]"
+    model = with_weights(
+        f"""g ({shape} x, bool flag) => ({shape} y) {{
+          y = If(flag) <
+            then_branch = yes () => ({shape} t) {{ t = MatMul(x, w) }},
+            else_branch = no () => ({shape} e) {{ u = Neg(x) e = MatMul(u, w) }}>
+        }}""",
+        w=(WIDTH, WIDTH),
+    )
+    samples = [sample | {"flag": np.array(True)} for sample in gaussian(8, x=(48, WIDTH))]
+    report = qpasses.quantize(model, inputs=samples).report
+    assert len(report["layers"]) == 2
+    assert report["after"]["bytes"] < 1.5 * WIDTH**2

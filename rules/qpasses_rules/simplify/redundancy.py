@@ -9,7 +9,7 @@ from onnx_ir import Attr, AttributeType, DataType, Node, Value
 
 from qpasses.graph.operators import COMMUTATIVE, RANDOM, definition, operand
 from qpasses.graph.structure import graphs, subgraphs
-from qpasses.model.tensors import FileTensor
+from qpasses.model.tensors import FileTensor, is_large
 from qpasses.ops import MICROSOFT, Trait
 from qpasses.rewrite import EXACT, Builder, Const, Dequantized, Editor, Quantized, graph_pass
 
@@ -33,20 +33,24 @@ def remove_dead_code(editor: Editor) -> None:
 def merge_duplicate_constants(editor: Editor) -> None:
     """Store once the constants that have the same type, shape and bytes.
 
-    The zero point of codes that a ReduceSum adds up stays apart: OpenVINO gets such a sum wrong if
-    another quantizer shares that tensor.
+    A weight that several subgraphs hold moves to the main graph. The zero point of codes that a
+    ReduceSum adds up stays apart: OpenVINO gets such a sum wrong if another quantizer shares it.
     """
-    summed = _summed_zero_points(editor.nodes())
-    for graph in graphs(editor.model.graph):
-        lookalikes: dict[Hashable, list[Const]] = defaultdict(list)
+    summed, main = _summed_zero_points(editor.nodes()), editor.model.graph
+    lookalikes: dict[Hashable, list[Const]] = defaultdict(list)
+    for graph in graphs(main):
         for value in list(graph.initializers.values()):
             constant = Const.of(value)
             if constant is None or constant.dtype == DataType.STRING or value.is_graph_output():
                 continue
             if value in summed and not constant.is_all(0):
                 continue
-            earlier = lookalikes[_fingerprint(constant)]
+            # Runtimes infer shapes from a small constant only within its own graph.
+            scope = main if is_large(constant.dtype, constant.tensor.nbytes) else graph
+            earlier = lookalikes[scope, _fingerprint(constant)]
             if twin := next((other for other in earlier if _same_bytes(other, constant)), None):
+                if (home := twin.value.graph) is not None and home not in (graph, main):
+                    main.register_initializer(home.initializers.pop(twin.value.name or ""))
                 editor.forward(value, twin.value)
             else:
                 earlier.append(constant)

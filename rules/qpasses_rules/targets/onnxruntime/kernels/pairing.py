@@ -29,12 +29,16 @@ _NOTICEABLE = TOLERANCE / 10
 @dataclass
 class _Record:
     exposed_as_given: Counter[str | None]
+    mixed_as_given: set[str | None]
+    """By result, since a weight that is merged with its duplicate loses its name."""
     judged: set[str | None] = field(default_factory=set)
     """The layers' results. Each is judged once in a run, since that may take running the model."""
 
 
 def _new_record(model: Model) -> _Record:
-    return _Record(exposed_weights(mixed_layers(model.graph)))
+    mixed = mixed_layers(model.graph)
+    exposed = (layer for layer in mixed if exposed_weights([layer]))
+    return _Record(exposed_weights(mixed), {layer.node.outputs[0].name for layer in exposed})
 
 
 @graph_pass(numerics=EXACT, survey=_new_record)
@@ -50,7 +54,8 @@ def choose_weight_signedness(editor: Editor, record: _Record) -> None:
     negated scale. They stand for the same numbers, and are then too small to saturate.
     """
     mixed = mixed_layers(editor.model.graph)
-    newly_exposed = exposed_weights(mixed) - record.exposed_as_given
+    others = (layer for layer in mixed if layer.node.outputs[0].name not in record.mixed_as_given)
+    newly_exposed = (exposed_weights(mixed) - record.exposed_as_given) & exposed_weights(others)
     everything = []
     for layer in mixed:
         if product := Product.of(layer):
