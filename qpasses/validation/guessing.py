@@ -66,6 +66,8 @@ def plan_for_another_runtime(sides: Sides) -> Plan:
             ]
             # Where a quantizer is out of sight, its float input and its float result serve.
             amplifies = any(one.bodies or one.definition.has(_HIDDEN_STEPS) for one in beside)
+            # Exp turns the absolute error of a long sum into a relative one.
+            amplifies |= any(one.op == "Exp" for one in candidate.readers.get(name, ()))
             if node.definition.has(Trait.RANDOM):
                 plan.assume(name, match)
             elif amplifies or _ends_quantizer(node, known):
