@@ -23,6 +23,7 @@ from qpasses.planning.trials import Loaded
 from qpasses.rewrite.builder import Builder, Operand
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
+from qpasses.validation.background import in_pairs
 
 _LEAST_ROWS, _MOST_ROWS, _MOST_PEAKS = 256, 2048, 64
 _PEAK, _LOW, _HIGH, _COUNT = _EXTRA_ROWS = range(-4, 0)
@@ -56,10 +57,14 @@ def calibrate(
     tallies = {tap: _Tally(np.empty((kept, tap.channels), np.float32), picked) for tap in outputs}
     shapes: dict[ir.Value, list[int]] = {}
     with Loaded(tapped.stored(), runtime, [*outputs.values(), *counters.values()]) as loaded:
-        for number, sample in enumerate(progress.counted(samples, "calibrating")):
+
+        def run(number: int) -> Sample:
             # Multiples of the golden ratio spread evenly, and fall in step with no image's width.
             places = (np.arange(picked) + number * picked) * _GOLDEN % 1
-            results = loaded.run({**sample, tapped.places.name or "": places})
+            return loaded.run({**samples[number], tapped.places.name or "": places})
+
+        numbers = progress.counted(range(len(samples)), "calibrating")
+        for number, results in enumerate(in_pairs(run, numbers)):
             shapes = shapes or {v: results[counters[inferred[v]]].tolist() for v in measured}
             for tap, name in outputs.items():
                 tallies[tap].add(results[name], keeps_rows=number % stride == 0)

@@ -7,7 +7,7 @@ that what comes before a site is computed once for all, and few weights are in m
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from itertools import pairwise
 from typing import Any
@@ -29,9 +29,10 @@ from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.steps import Rule
 from qpasses.runtime.client import Runtime, Session
 from qpasses.runtime.messages import Sample
+from qpasses.validation.background import in_pairs
 
 _SELECTOR, _NO_SITE = "qpasses.probed_site", -1
-_LEAST_STAGES, _STAGE_BYTES = 6, 1 << 28
+_LEAST_STAGES, _STAGE_BYTES = 4, 1 << 28
 
 
 def probe(
@@ -53,28 +54,34 @@ def probe(
     stages = list(
         _stages(program, outputs, numbers, max(_LEAST_STAGES, model.size // _STAGE_BYTES))
     )
-    plain: list[Sample] = [{} for _ in samples]
-    states: dict[tuple[int, int], Shelved[Sample]] = {}
-    begun: set[int] = set()
+    probes = [_Probes(sample) for sample in samples]
     for stage in progress.counted(stages, "weighing layers"):
-        begun |= stage.sites
-        examples = [{**sample, **state} for sample, state in zip(samples, plain, strict=True)]
-        with stage.session(examples, rewriter.runtime) as session:
-            for place, sample in enumerate(samples):
-                before, plain[place] = (
-                    plain[place],
-                    stage.run(session, sample, plain[place], _NO_SITE),
-                )
-                for number in sorted(begun):
-                    earlier = states.pop((place, number), None)
-                    state = stage.run(
-                        session, sample, earlier.fetch() if earlier else before, number
-                    )
+        with stage.session([{**p.sample, **p.plain} for p in probes], rewriter.runtime) as session:
+            for own in probes:
+                for number, state in own.advance(stage, session):
                     if stage is stages[-1]:
-                        found[sites[number]].add(plain[place], state)
+                        found[sites[number]].add(own.plain, state)
                     else:
-                        states[place, number] = Shelved(state)
+                        own.states[number] = Shelved(state)
     return found
+
+
+@dataclass
+class _Probes:
+    """How far one sample has come: with no site quantized, and with each that it has met."""
+
+    sample: Sample
+    plain: Sample = field(default_factory=dict)
+    states: dict[int, Shelved[Sample]] = field(default_factory=dict)
+
+    def advance(self, stage: _Stage, session: Session) -> Iterator[tuple[int, Sample]]:
+        before, self.plain = self.plain, stage.run(session, self.sample, self.plain, _NO_SITE)
+
+        def run(site: int) -> tuple[int, Sample]:
+            state = self.states.pop(site).fetch() if site in self.states else before
+            return site, stage.run(session, self.sample, state, site)
+
+        return in_pairs(run, sorted(self.states.keys() | stage.sites))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -27,6 +27,7 @@ from qpasses.rewrite.steps import Rule
 from qpasses.rewrite.target import Target
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
+from qpasses.validation.background import in_pairs
 
 _LONGEST_ROW = 1 << 15
 """One that is longer is a signal, such as a waveform, and has many positions."""
@@ -51,6 +52,9 @@ class Loaded:
 
     def run(self, sample: Sample) -> dict[str, Any]:
         return self._session.run([{name: sample[name] for name in sample.keys() & self._inputs}])[0]
+
+    def runs(self, samples: Sequence[Sample], activity: str) -> Iterator[dict[str, Any]]:
+        return in_pairs(self.run, progress.counted(samples, activity))
 
 
 @dataclass(frozen=True)
@@ -95,8 +99,8 @@ class References:
         self._samples, self._budget, self._logits, self._runtime = samples, budget, logits, runtime
         self._references: list[Shelved[dict[str, Any]]] = []
         self._rows: dict[str, list[Array]] = defaultdict(list)
-        for sample in progress.counted(samples, "running the original"):
-            self._references.append(Shelved(outputs := original.run(sample)))
+        for outputs in original.runs(samples, "running the original"):
+            self._references.append(Shelved(outputs))
             for name, value in outputs.items():
                 if is_float(value) and value.size == max(value.shape, default=1) <= _LONGEST_ROW:
                     self._rows[name].append(value.ravel())
@@ -105,8 +109,8 @@ class References:
         """Measure the model on these outputs, or on all."""
         total, sums = Distances(self._logits), list[dict[str, float]]()
         with Loaded(model, self._runtime, outputs) as loaded:
-            for number, sample in enumerate(progress.counted(self._samples, "trying a plan")):
-                results, reference = loaded.run(sample), self._references[number].fetch()
+            for number, results in enumerate(loaded.runs(self._samples, "trying a plan")):
+                reference = self._references[number].fetch()
                 total.add({name: reference[name] for name in results}, results)
                 sums.append({output.name: self._harm(output, number + 1) for output in total})
         worst = max(total.judged, key=lambda output: output.noise).name

@@ -128,9 +128,11 @@ def _attend(
     in_heads = (np.split(_SIGNED.steps(x), len(scales), axis=2) for x in conditioned)
     contexts = []
     for queries, keys, values, scale in zip(*in_heads, scales, strict=True):
-        weights = softmax(queries @ keys.swapaxes(1, 2) * scale)
+        scores = queries @ keys.swapaxes(1, 2)
+        weights = softmax(np.multiply(scores, scale, out=scores))
         steps = weights.max(-1, keepdims=True, initial=0) * np.float32(1 / _LARGEST_WEIGHT)
-        contexts.append(np.rint(weights / steps) @ values * steps)
+        codes = np.rint(np.divide(weights, steps, out=scores), out=scores)
+        contexts.append(codes @ values * steps)
     return np.asarray(np.concatenate(contexts, 2) * recipe.values.factors + recipe.values.shift)
 
 

@@ -50,13 +50,13 @@ class Grid:
 
     def codes(self, real: Array) -> Array:
         """Give the codes, as floats."""
-        limits = np.iinfo(self.zero_point.dtype)
-        codes: Array = np.rint(real / self.scale) + np.float32(self.zero_point)
-        return codes.clip(limits.min, limits.max, out=codes)
+        return self.steps(real) + np.float32(self.zero_point)
 
     def steps(self, real: Array) -> Array:
         """Give how many steps from zero each value is put."""
-        return self.codes(real) - np.float32(self.zero_point)
+        limits, zero = np.iinfo(self.zero_point.dtype), int(self.zero_point)
+        steps = np.asarray(real / self.scale)
+        return np.rint(steps, out=steps).clip(limits.min - zero, limits.max - zero, out=steps)
 
     def rounded(self, real: Array) -> Array:
         return self.steps(real) * self.scale

@@ -77,12 +77,16 @@ class Intake:
         """
         if self.form.block:
             return np.asarray(self.in_blocks(x) @ codes.real())
-        grid, peaks = self.grid, np.ones((), np.float32)
-        if self.form.activation == Activation.PER_TOKEN:
-            grid, peaks = TOKEN_GRID, _peaks(x)
-        grid = grid or Grid.spanning(x.min(initial=0), x.max(initial=0))
-        sums = grid.steps(x * (1 / peaks)) @ codes.codes.astype(np.float32)
-        return np.asarray(sums * (grid.scale * codes.scales[0]) * peaks)
+        peaks = _peaks(x) if self.form.activation == Activation.PER_TOKEN else None
+        grid = self.grid or (
+            Grid.spanning(x.min(initial=0), x.max(initial=0)) if peaks is None else TOKEN_GRID
+        )
+        steps = grid.steps(x if peaks is None else x * (1 / peaks))
+        # One matrix product is far quicker than one for each of a batch.
+        sums = steps.reshape(-1, len(codes.codes)) @ codes.codes.astype(np.float32)
+        sums = sums.reshape(*x.shape[:-1], codes.codes.shape[1])
+        sums *= grid.scale * codes.scales[0]
+        return np.asarray(sums if peaks is None else sums * peaks)
 
     def in_blocks(self, x: Array) -> Array:
         """Give the activation as MatMulNBits multiplies it."""
