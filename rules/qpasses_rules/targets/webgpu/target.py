@@ -15,7 +15,7 @@ from qpasses_rules.targets.shared.codes import float_bias, move_dequantized
 from qpasses_rules.targets.shared.conditions import microsoft, objects_to, types
 from qpasses_rules.targets.shared.objections import no_integer_products, without
 from qpasses_rules.targets.shared.runtime import FALLBACKS
-from qpasses_rules.targets.webgpu import activations, forms, recurrent, weights
+from qpasses_rules.targets.webgpu import activations, convolutions, forms, recurrent, weights
 
 _CONTRIB = """
     Attention BiasGelu FastGelu FusedConv GatherBlockQuantized Gelu GroupQueryAttention MatMulBnb4
@@ -72,6 +72,7 @@ WEBGPU = Target(
         (activations.drop_activation_quantizer, activations.drop_dynamic_quantizer),
         (*CLEAN_UP, activations.drop_repeated_clip),
         (weights.matmul_as_n_bits, weights.gather_table_as_bytes, center_before_normalizing),
+        [convolutions.pad_channels_to_fours],
         (quantizers.lower_dequantize, *steps_in(sums), *CLEAN_UP, drop_unused_imports),
     ],
     objections=[
@@ -81,6 +82,7 @@ WEBGPU = Target(
         objects_to(QUANTIZE, _quantizes_inside, "quantizes, which only the CPU can"),
         _works_on_codes,
         no_large_mean,
+        objects_to("Conv", convolutions.reads_threes, "has channels that are read in threes"),
         objects_to(DEQUANTIZE, _has_no_kernel, "has no GPU kernel for its type and opset"),
         objects_to(DEQUANTIZE, _is_int32_bias, "dequantizes a bias on every run"),
         objects_to(microsoft("MatMulNBits"), _has_float_zero_points, "has float zero points"),
