@@ -9,12 +9,12 @@ RATES = Rates(
     float_product=0.0086,
     int8_product=0.0025,
     block_product=0.0075,
-    float_depthwise=0.03,
-    int8_depthwise=0.03,
+    float_depthwise=0.021,
+    int8_depthwise=0.022,
     weight_byte=0.039,
     block=0.65,
     element=0.12,
-    conversion=0.3,
+    conversion=0.36,
     node=300,
 )
 """Measured on an AMD EPYC with AVX-512 VNNI."""
