@@ -5,7 +5,8 @@ grids, conditioning, weights    the arithmetic: ranges, smoothing and rotation, 
 layers, recipes                 a float layer in the graph, and its quantized form in numpy
 matmuls, units                  the rules for matmuls and tables, and for convolutions
 matmul_sites, unit_sites        the choices that each of those layers has
-products, filters, ...          rarer layers, each with its rule and its choices
+windows, attention, ...         rarer layers, each with its rule and its choices
+halves                          widens a float16 model first
 planner                         gathers the choices for one target
 """
 
