@@ -21,6 +21,7 @@ from qpasses.model.tensors import FileTensor, refer
 from qpasses.options import StrPath
 
 DATA_SUFFIX, _OPTIMUM_DATA_SUFFIX = ".data", "_data"
+_LARGE_BYTES = 2**28
 _IN_MEMORY = "the model"
 _EMBEDDED_BYTES, _MOST_EMBEDDED_BYTES = 2**24, 2**29
 
@@ -43,6 +44,11 @@ class StoredModel:
     """What follows a model's name in that of its data. Optimum and transformers.js rely on it."""
     stamps: Mapping[Path, object] = field(default_factory=dict, repr=False)
     """The state of each file when the model was read."""
+
+    @property
+    def is_large(self) -> bool:
+        """A large model is never loaded or run twice at once."""
+        return self.size > _LARGE_BYTES
 
     def check_unchanged(self) -> None:
         """Fail if a file has changed since it was read, as weights are read late, by offset."""

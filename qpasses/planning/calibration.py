@@ -23,7 +23,6 @@ from qpasses.planning.trials import Loaded
 from qpasses.rewrite.builder import Builder, Operand
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
-from qpasses.validation.background import in_pairs
 
 _LEAST_ROWS, _MOST_ROWS, _MOST_PEAKS = 256, 2048, 64
 _PEAK, _LOW, _HIGH, _COUNT = _EXTRA_ROWS = range(-4, 0)
@@ -43,9 +42,9 @@ def calibrate(
 ) -> tuple[dict[Tap, Statistics], dict[ir.Value, list[int]]]:
     """Give the statistics of the taps, and the shapes of `measured` in the first sample.
 
-    The rows that are kept take half as much room as the model, or `_LEAST_ROOM`.
+    The rows that are kept take a third as much room as the model, or `_LEAST_ROOM`.
     """
-    kept = max(stored.size // 2, _LEAST_ROOM) // (4 * sum(tap.channels for tap in taps) + 1)
+    kept = max(stored.size // 3, _LEAST_ROOM) // (4 * sum(tap.channels for tap in taps) + 1)
     kept = min(max(kept, _LEAST_ROWS), _MOST_ROWS)
     picked, stride = max(kept // len(samples), 1), ceil(len(samples) / kept)
     tapped = _Tapped(to_ir(stored), picked)
@@ -56,15 +55,13 @@ def calibrate(
     counters = {shape: tapped.shape(value) for shape, value in speakers.items()}
     tallies = {tap: _Tally(np.empty((kept, tap.channels), np.float32), picked) for tap in outputs}
     shapes: dict[ir.Value, list[int]] = {}
+    # Multiples of the golden ratio spread evenly, and fall in step with no image's width.
+    feeds = (
+        {**sample, tapped.places.name or "": (np.arange(picked) + number * picked) * _GOLDEN % 1}
+        for number, sample in enumerate(progress.counted(samples, "calibrating"))
+    )
     with Loaded(tapped.stored(), runtime, [*outputs.values(), *counters.values()]) as loaded:
-
-        def run(number: int) -> Sample:
-            # Multiples of the golden ratio spread evenly, and fall in step with no image's width.
-            places = (np.arange(picked) + number * picked) * _GOLDEN % 1
-            return loaded.run({**samples[number], tapped.places.name or "": places})
-
-        numbers = progress.counted(range(len(samples)), "calibrating")
-        for number, results in enumerate(in_pairs(run, numbers)):
+        for number, results in enumerate(loaded.runs(feeds)):
             shapes = shapes or {v: results[counters[inferred[v]]].tolist() for v in measured}
             for tap, name in outputs.items():
                 tallies[tap].add(results[name], keeps_rows=number % stride == 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -53,8 +53,9 @@ class Loaded:
     def run(self, sample: Sample) -> dict[str, Any]:
         return self._session.run([{name: sample[name] for name in sample.keys() & self._inputs}])[0]
 
-    def runs(self, samples: Sequence[Sample], activity: str) -> Iterator[dict[str, Any]]:
-        return in_pairs(self.run, progress.counted(samples, activity))
+    def runs(self, samples: Iterable[Sample]) -> Iterator[dict[str, Any]]:
+        """Run two samples at a time, unless that would take too much memory."""
+        return map(self.run, samples) if self._model.is_large else in_pairs(self.run, samples)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class References:
         self._samples, self._budget, self._logits, self._runtime = samples, budget, logits, runtime
         self._references: list[Shelved[dict[str, Any]]] = []
         self._rows: dict[str, list[Array]] = defaultdict(list)
-        for outputs in original.runs(samples, "running the original"):
+        for outputs in original.runs(progress.counted(samples, "running the original")):
             self._references.append(Shelved(outputs))
             for name, value in outputs.items():
                 if is_float(value) and value.size == max(value.shape, default=1) <= _LONGEST_ROW:
@@ -109,7 +110,8 @@ class References:
         """Measure the model on these outputs, or on all."""
         total, sums = Distances(self._logits), list[dict[str, float]]()
         with Loaded(model, self._runtime, outputs) as loaded:
-            for number, results in enumerate(loaded.runs(self._samples, "trying a plan")):
+            samples = progress.counted(self._samples, "trying a plan")
+            for number, results in enumerate(loaded.runs(samples)):
                 reference = self._references[number].fetch()
                 total.add({name: reference[name] for name in results}, results)
                 sums.append({output.name: self._harm(output, number + 1) for output in total})

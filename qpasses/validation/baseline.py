@@ -30,8 +30,6 @@ from qpasses.validation.whole import Noise
 _TRIES_FOR_NUMBERS = 4
 """Runs that may end in NaN or in nothing before the search settles for the first of them."""
 _MAX_ABORTS = 2
-_LARGE_BYTES = 1 << 28
-"""A larger model is never loaded twice at once."""
 _LARGER_SIZES = 7
 
 
@@ -83,7 +81,7 @@ class Baseline:
         handover: Handover | None = None,
     ) -> None:
         self.handover = handover or Handover()
-        self.runtime, self.is_large = runtime, stored.size > _LARGE_BYTES
+        self.runtime, self.is_large = runtime, stored.is_large
         program = copies.program_of(stored)
         self.given = list(GivenSamples(options.inputs, program))
         self.seeds = copies.pin_seeds(program)
