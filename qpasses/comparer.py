@@ -10,7 +10,7 @@ from qpasses import progress
 from qpasses.benchmark import compare_speed
 from qpasses.comparison.blame import blame
 from qpasses.comparison.pair import Pair
-from qpasses.errors import MismatchError, UnverifiedError, UsageError
+from qpasses.errors import MismatchError, OutputError, UnverifiedError, UsageError
 from qpasses.execution.executor import session
 from qpasses.metrics import MAX_DB, Budget, Distances, decibels, logits_among
 from qpasses.model.specialize import specialize
@@ -65,7 +65,7 @@ def run(
     if distances.snr_db < MAX_DB:
         try:
             report["layers"] = blame(pair, samples[worst.position], distances.logits, runtime)
-        except (RunFailure, OSError) as failure:
+        except (RunFailure, OSError, OutputError) as failure:
             report["remarks"].append(f"The layers could not be compared: {failure}")
         else:
             report["remarks"] += _unexplained(worst.distances, report["layers"])

@@ -438,3 +438,16 @@ def test_only_a_missed_budget_fails_the_command(tmp_path, capsys, monkeypatch):
     assert run.code == 1
     assert "below 40 dB; node 'fc1' does the most harm" in run.err
     assert blamed(json.loads(report.read_text())) == ["fc1"]
+
+
+def test_a_full_temporary_folder_costs_only_the_layers(compare, monkeypatch):
+    def full():
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("qpasses.comparison.values._MEMORY_BYTES", 0)
+    monkeypatch.setattr("qpasses.comparison.values._SMALL_BYTES", 0)
+    monkeypatch.setattr("qpasses.model.shelved.Scratch", full)
+    report = compare(Network(), with_int8_weights(Network()))
+    assert report["outputs"]
+    assert not report["layers"]
+    assert any("No space left" in remark for remark in report["remarks"])
