@@ -12,8 +12,7 @@ import numpy as np
 from qpasses.execution.program import Program
 from qpasses.execution.tensors import is_float
 from qpasses.graph.constants import Array
-from qpasses.samples.completion import is_cache
-from qpasses.samples.declared import declared_inputs
+from qpasses.samples.completion import has_cache
 from qpasses.samples.roles import usage_of
 
 DEFAULT_MIN_SNR, DEFAULT_MAX_KL = 20.0, 0.05
@@ -227,7 +226,7 @@ def logits_among(outputs: Mapping[str, Any], program: Program) -> list[str]:
     """
     tables = (usage_of(name, program, is_float=False).rows or 0 for name in program.inputs)
     vocabulary = max(tables, default=0)
-    has_cache = any(map(is_cache, declared_inputs(program).values()))
+    is_cached = has_cache(program)
 
     def is_logits(name: str, value: Any) -> bool:
         if not is_float(value) or value.ndim not in (2, 3):
@@ -235,7 +234,7 @@ def logits_among(outputs: Mapping[str, Any], program: Program) -> list[str]:
         is_named, width = "logit" in name.lower(), value.shape[-1]
         if width == vocabulary:
             return is_named or value.ndim == 3
-        return is_named and value.ndim == 3 and (has_cache or width >= _LEAST_VOCABULARY)
+        return is_named and value.ndim == 3 and (is_cached or width >= _LEAST_VOCABULARY)
 
     return [name for name, value in outputs.items() if is_logits(name, value)]
 

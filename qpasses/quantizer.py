@@ -52,8 +52,7 @@ from qpasses.planning.selection import Selector
 from qpasses.planning.trials import Loaded, References, Rewriter, Score
 from qpasses.report.data import Report
 from qpasses.runtime.client import RunFailure
-from qpasses.samples.completion import is_cache
-from qpasses.samples.declared import declared_inputs
+from qpasses.samples.completion import has_cache
 from qpasses.samples.given import GivenSamples
 
 _PLAIN_TARGET = "generic"
@@ -196,10 +195,8 @@ class _Run:
             floats = [value for value in values if value.type == ir.TensorType(ir.DataType.FLOAT)]
             samples = sampling.WithPadding.where_needed(self._samples, self._program)
             statistics, shapes = calibrate(prepared, taps, floats, samples, self._job.runtime)
-            has_cache = any(map(is_cache, declared_inputs(self._program).values()))
-            seen = Observations(
-                statistics, shapes, has_cache and bool(self._logits), self._job.runtime
-            )
+            is_decoder = has_cache(self._program) and bool(self._logits)
+            seen = Observations(statistics, shapes, is_decoder, self._job.runtime)
             return self._planner.problem(model, self._options, seen)
 
     def _first_within_budget(

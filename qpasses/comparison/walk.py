@@ -72,10 +72,10 @@ class Walk:
         is_inherited = name in self._rescaled and name not in self._program.outputs
         self._rescaled.discard(name)
         if is_float(array) or is_code(array):
-            wanted = self._wanted(match.value, piece)
-            error = difference(wanted, match.decoded(array))
+            wanted, got = self._wanted(match.value, piece), match.decoded(array)
+            error = difference(wanted, got)
             if (added := noise(wanted, error)) > _NEARLY_EXACT:
-                rescaling, left = Rescaling.fit(wanted, match.decoded(array))
+                rescaling, left = Rescaling.fit(wanted, got)
                 telling = rescaling if left < min(added * CLEARLY_LESS, ALIKE) else None
                 if is_inherited or self._is_made_up_for(name, match, piece, added, telling):
                     self._rescaled.add(name)

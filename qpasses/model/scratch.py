@@ -7,7 +7,11 @@ import stat
 import tempfile
 import uuid
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from qpasses.errors import OutputError
 
 PREFIX = ".qpasses-"
 _PRIVATE = stat.S_IRWXU | stat.S_ISVTX
@@ -16,6 +20,16 @@ _PRIVATE = stat.S_IRWXU | stat.S_ISVTX
 
 def unused_name(kind: str = "") -> str:
     return f"{PREFIX}{kind and kind + '-'}{uuid.uuid4().hex}"
+
+
+@contextmanager
+def needing(room: str) -> Iterator[None]:
+    """Turn a failure to write in the temporary folder into an OutputError that asks for room."""
+    try:
+        yield
+    except OSError as error:
+        message = f"the temporary folder: {error.strerror}; set TMPDIR to one with {room}"
+        raise OutputError(message) from error
 
 
 class Scratch:

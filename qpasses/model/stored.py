@@ -12,10 +12,10 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
-from qpasses.errors import InvalidModelError, OutputError, UsageError
+from qpasses.errors import InvalidModelError, UsageError
 from qpasses.model import sources
 from qpasses.model.external import DataFiles
-from qpasses.model.scratch import Scratch
+from qpasses.model.scratch import Scratch, needing
 from qpasses.model.skeleton import Skeleton, embed
 from qpasses.model.tensors import FileTensor, refer
 from qpasses.options import StrPath
@@ -154,12 +154,8 @@ def _store(skeleton: Skeleton, size: int, label: str) -> StoredModel:
 
 
 def _spill(skeleton: Skeleton, size: int, label: str) -> StoredModel:
-    try:
+    with needing(f"room for {label}"):
         scratch = Scratch()
         with (scratch.path / "weights").open("wb") as file:
             proto = skeleton.referring_to("weights", skeleton.write_weights(file))
-    except OSError as error:
-        raise OutputError(
-            f"the temporary folder: {error.strerror}; set TMPDIR to one with room for {label}"
-        ) from error
     return StoredModel(proto, scratch.path, size, label, owner=scratch)

@@ -13,8 +13,7 @@ from qpasses.errors import UsageError
 from qpasses.execution.program import Program
 from qpasses.ops import Role
 from qpasses.runtime.messages import Sample
-from qpasses.samples.completion import is_cache
-from qpasses.samples.declared import declared_inputs
+from qpasses.samples.completion import has_cache
 from qpasses.samples.roles import usage_of
 
 _FEWEST, _FEWEST_WITH_SMALL_OUTPUTS, _ADVISED = 4, 8, 32
@@ -69,7 +68,7 @@ class WithPadding(Sequence[Sample]):
 
 def _text_inputs(sample: Sample, program: Program) -> list[str]:
     """Name the mask and the ids of an encoder's text, unless that is padded already."""
-    if any(map(is_cache, declared_inputs(program).values())):
+    if has_cache(program):
         return []
     whole = {k: v for k, v in sample.items() if np.ndim(v) == 2 and v.size and v.dtype.kind in "ib"}
     masks = [whole[k] for k in whole if usage_of(k, program, is_float=False).role == Role.MASK]

@@ -21,9 +21,9 @@ _AIM, _REFINEMENTS, _MOST_HARM = 0.93, 4, 1e9
 
 def worth_probing(problem: Problem) -> list[Site]:
     """List the sites that would pay if they did no harm. No plan takes any other."""
-    harmless = {choice: 0.0 for site in problem.sites for choice in site.choices}
     if problem.is_compulsory:
         return list(problem.sites)
+    harmless = {choice: 0.0 for site in problem.sites for choice in site.choices}
     plan = Selector(problem, harmless).cheapest
     return list(plan) if problem.gain(plan) >= LEAST_GAIN else []
 

@@ -34,6 +34,10 @@ def completed(partial: Sample, program: Program) -> dict[str, Any]:
     return sample
 
 
+def has_cache(program: Program) -> bool:
+    return any(map(is_cache, declared_inputs(program).values()))
+
+
 def is_cache(one: Declared) -> bool:
     """Tell whether the input holds the keys or values of earlier tokens."""
     return bool(CACHE.search(one.name.lower())) and len(one.shape or ()) >= 3

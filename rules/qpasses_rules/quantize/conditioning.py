@@ -7,7 +7,7 @@ rotation spreads an outlier over a block of channels, which leaves both operands
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -72,6 +72,13 @@ class Conditioner:
     def extremes(self, seen: Statistics) -> Array:
         """Give rows among which each conditioned channel has its extremes, as far as is known."""
         return self.activation(seen.peaks if self.rotation else np.stack([seen.low, seen.high]))
+
+    def apart(self, b: Builder) -> tuple[list[Value], Conditioner]:
+        """Give the term that shifts an activation, if there is one, and the rest of this.
+
+        A statement takes that term as an operand, so that validation sees how much it cancels.
+        """
+        return [] if self.shift is None else [b.constant(-self.shift)], replace(self, shift=None)
 
     def build(self, b: Builder, x: Value) -> Value:
         """Smooth and rotate an activation in the graph. The caller has shifted it."""

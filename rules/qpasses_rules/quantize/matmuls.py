@@ -1,7 +1,5 @@
 """Matmuls and embedding tables, in the forms that the plan gives them."""
 
-from dataclasses import replace
-
 import numpy as np
 from onnx_ir import DataType, Value
 
@@ -45,9 +43,7 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
     recipe = known(planned(b, MatMulRecipe), UNPLANNED)
     intake, rounded = recipe.intake, recipe.rounded(layer.weight)
     beta = np.float32(attribute(b.root, "beta", 1))
-    shift, mixer = intake.conditioner.shift, replace(intake.conditioner, shift=None)
-    # The shift is an operand of the statement, so that validation sees how much it cancels.
-    offsets = [] if shift is None else [b.constant(-shift)]
+    offsets, mixer = intake.conditioner.apart(b)
 
     def result(x: Array, *terms: Array) -> Array:
         codes, bias = rounded.fetch()

@@ -6,7 +6,7 @@ That suits one between activations with long tails, as in the front end of a spe
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -58,9 +58,7 @@ def quantize_windows(b: Builder, x: Value) -> Value:
     rounded = recipe.matmul.rounded(
         lambda: np.moveaxis(weight.array, (1, 0), (-2, -1)).reshape(-1, filters)
     )
-    intake, shift = recipe.matmul.intake, recipe.conditioner.shift
-    mixer = replace(recipe.conditioner, shift=None)
-    offsets = [] if shift is None else [b.constant(-shift)]
+    intake, (offsets, mixer) = recipe.matmul.intake, recipe.conditioner.apart(b)
 
     def result(x: Array, *terms: Array) -> Array:
         codes, bias = rounded.fetch()
