@@ -3,8 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from qpasses.api import compare, inspect, optimize, quantize, verify
-from qpasses.errors import (
+from qpasses.base.errors import (
     IllegalNodesError,
     InvalidModelError,
     MismatchError,
@@ -14,10 +13,11 @@ from qpasses.errors import (
     UnverifiedError,
     UsageError,
 )
+from qpasses.commands.api import compare, inspect, optimize, quantize, verify
 
 if TYPE_CHECKING:
-    from qpasses.job import Result
-    from qpasses.verifier import Verification
+    from qpasses.commands.job import Result
+    from qpasses.commands.verify import Verification
 
 __version__ = "0.2.0"
 __all__ = [
@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `qpasses --help` does not wait for onnx.
-_HOMES = {"Result": "qpasses.job", "Verification": "qpasses.verifier"}
+_HOMES = {"Result": "qpasses.commands.job", "Verification": "qpasses.commands.verify"}
 
 
 def __getattr__(name: str) -> object:

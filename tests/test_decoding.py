@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import qpasses
-from qpasses import benchmark
-from qpasses.decoding import check_last_token
+from qpasses.base.options import Options
+from qpasses.commands import benchmark
+from qpasses.commands.decoding import check_last_token
 from qpasses.model.last_token import keep_last_token
 from qpasses.model.stored import read
-from qpasses.options import Options
 from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
 from tests.support.decoders import HEADS, VOCABULARY, decoder, step

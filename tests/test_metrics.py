@@ -5,9 +5,10 @@ import numpy as np
 import onnx
 import pytest
 
-from qpasses import progress
-from qpasses.execution.program import Program
-from qpasses.metrics import MAX_DB, MAX_KL, Budget, Distance, Distances, logits_among
+from qpasses.base import progress
+from qpasses.base.options import MAX_DB
+from qpasses.metrics.outputs import MAX_KL, Budget, Distance, Distances, logits_among
+from qpasses.runtime.program import Program
 
 INF, NAN = math.inf, math.nan
 

@@ -15,9 +15,9 @@ from statistics import geometric_mean
 import numpy as np
 
 import qpasses
-from qpasses.decoding import Decoder
-from qpasses.execution.program import Program
+from qpasses.commands.decoding import Decoder
 from qpasses.model.stored import read
+from qpasses.runtime.program import Program
 from qpasses.samples.declared import declared_inputs
 from tools.bench_models import ORIGINAL, OURS, Feeds, load, take_turns
 from tools.tables import table

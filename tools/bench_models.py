@@ -25,7 +25,7 @@ import numpy as np
 import onnxruntime
 
 import qpasses
-from qpasses.metrics import Distances
+from qpasses.metrics.outputs import Distances
 from qpasses_rules.targets.onnxruntime.analysis.layers import INTEGER_KERNELS
 from tools import corpus
 from tools.chart import chart

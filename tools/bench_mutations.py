@@ -25,12 +25,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from qpasses import MismatchError, UnverifiedError, optimizer
+from qpasses import MismatchError, UnverifiedError
+from qpasses.base.options import Options
+from qpasses.commands.optimize import optimize_on
 from qpasses.model.stored import StoredModel, read
-from qpasses.numerics import Numerics
-from qpasses.options import Options
 from qpasses.runtime.client import RunFailure, Runtime
-from qpasses.validation.baseline import observe
+from qpasses.runtime.copies import program_of
+from qpasses.validation.numerics import Numerics
 from qpasses.validation.validator import Validator
 from tools import corpus
 from tools.mutants import KINDS, Mutant, mutants, renamed
@@ -48,11 +49,11 @@ def effective_mutants(
 ) -> Iterator[Mutant]:
     names = [one.name for one in stored.proto.graph.output]
     sample = {name: _padded(one) if "mask" in name else one for name, one in inputs.items()}
-    (expected,) = observe(stored, names, [sample], runtime)
+    (expected,) = runtime.run(program_of(stored).giving(names), [sample])
 
     def is_effective(mutant: Mutant) -> bool:
         try:
-            (actual,) = observe(mutant.model, names, [sample], runtime)
+            (actual,) = runtime.run(program_of(mutant.model).giving(names), [sample])
         except RunFailure:
             return False
         return not all(np.array_equal(expected[name], actual[name]) for name in names)
@@ -67,7 +68,7 @@ def our_check(stored: StoredModel, runtime: Runtime, rename: bool = False) -> Ch
 
     def passes(candidate: StoredModel) -> bool:
         verdict = validator.judge(renamed(candidate) if rename else candidate, None)
-        _remove_region(verdict.details)
+        _remove_region(verdict.to_report())
         return verdict.status != "failed"
 
     return passes
@@ -79,7 +80,7 @@ def our_rewrite(stored: StoredModel, runtime: Runtime, target: str, seed: int = 
     def passes(mutant: StoredModel) -> bool:
         options = Options(target=target, rules=[wrong_rule(stored, mutant, next(classes))])
         try:
-            optimizer.run(stored, None, options, runtime)
+            optimize_on(runtime, stored, options)
         except MismatchError as error:
             assert error.report is not None
             _remove_region(error.report["validation"])

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import onnxruntime
 
-from qpasses.metrics import Distances
+from qpasses.metrics.outputs import Distances
 from tools import processes
 from tools.build_rivals import read_samples
 from tools.corpus import DEFAULT_FOLDER

@@ -19,10 +19,10 @@ import numpy as np
 import onnx
 
 import qpasses
-from qpasses.deployment.noise import relative_error
 from qpasses.model.stored import read
 from qpasses.runtime.client import Runtime
-from qpasses.validation.baseline import observe
+from qpasses.runtime.copies import program_of
+from qpasses.validation.whole import errors
 from tools import corpus
 from tools.tables import table
 
@@ -52,7 +52,7 @@ def on_arm(python: str, path: Path, model: corpus.Model, folder: Path, runtime: 
     subprocess.run(command, env=quiet, check=True, stderr=subprocess.DEVNULL)
     graph = onnx.load(folder / "fused.onnx").graph
     names = [output.name for output in graph.output]
-    (expected,) = observe(read(model.path), names, [model.inputs()], runtime)
+    (expected,) = runtime.run(program_of(read(model.path)).giving(names), [model.inputs()])
     actual = dict(zip(names, np.load(folder / "outputs.npz").values(), strict=True))
     types = {tensor.name: tensor.data_type for tensor in graph.initializer}
     integer = [node for node in graph.node if node.op_type in _INTEGER_LAYERS]
@@ -62,7 +62,7 @@ def on_arm(python: str, path: Path, model: corpus.Model, folder: Path, runtime: 
     )
     counts = Counter(node.op_type for node in graph.node)
     floats = sum(counts[name] for name in _FLOAT_LAYERS)
-    error = relative_error(expected, actual)
+    error = max(errors([expected], [actual]).values())
     return f"{len(integer)} integer ({signed} int8), {floats} float, {error:.1%}"
 
 

@@ -11,22 +11,22 @@ from collections import Counter
 
 import onnx
 
-from qpasses import optimizer
-from qpasses.deployment.localize import localize
-from qpasses.deployment.probe import Probe
-from qpasses.deployment.regions import Cutter
-from qpasses.errors import IllegalNodesError
+from qpasses.base.errors import IllegalNodesError
+from qpasses.base.options import Options
+from qpasses.commands.optimize import optimize_on
 from qpasses.model.stored import read
-from qpasses.options import RUNTIMES, Options
+from qpasses.runtime.backends import backend_names
 from qpasses.runtime.client import RunFailure, Runtime
-from qpasses.runtime.extras import extra_runtime
+from qpasses.validation.deployment.localize import localize
+from qpasses.validation.deployment.probe import Probe
+from qpasses.validation.deployment.regions import Cutter
 from tools.fuzzing.generator import generate
 
 
 def try_seed(seed: int, probe: Probe, show: bool) -> str:
     example = generate(seed, probe.onnxruntime, from_cases=False)
     try:
-        result = optimizer.run(example.model, None, probe.options, probe.onnxruntime)
+        result = optimize_on(probe.onnxruntime, example.model, probe.options)
     except IllegalNodesError:
         return "refused by the target"
     model, sample = read(result.to_proto()), example.samples[0]
@@ -47,14 +47,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("runtime", choices=RUNTIMES[1:])
+    parser.add_argument("runtime", choices=backend_names())
     parser.add_argument("seed", type=int, nargs="?", default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1, help="how many seeds")
     parser.add_argument("--show", action="store_true", help="print each faulty region")
     arguments = parser.parse_args()
     options = Options(target=arguments.runtime, verify=False, freeze_initializers=True)
     seeds = range(arguments.seed, arguments.seed + arguments.count)
-    with Runtime() as onnxruntime, extra_runtime(arguments.runtime) as runtime:
+    with Runtime() as onnxruntime, Runtime(arguments.runtime) as runtime:
         probe = Probe(runtime, onnxruntime, options)
         outcomes = Counter(try_seed(seed, probe, arguments.show) for seed in seeds)
     print(", ".join(f"{count} {kind}" for kind, count in sorted(outcomes.items())))

@@ -11,7 +11,7 @@ import onnx
 from onnx import TensorProto, helper
 from onnx.helper import make_node
 
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array
 from qpasses.model.tensors import refer
 from qpasses.ops import MICROSOFT
 

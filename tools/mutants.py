@@ -10,9 +10,9 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 
-from qpasses.execution.program import Node, Program
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array
 from qpasses.model.stored import StoredModel
+from qpasses.runtime.program import Node, Program
 from qpasses.validation.whole import scales_of
 
 Edit: TypeAlias = Callable[[np.random.Generator], None]

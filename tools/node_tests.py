@@ -18,10 +18,11 @@ from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
-from qpasses import optimizer
-from qpasses.errors import IllegalNodesError
-from qpasses.options import Options
+from qpasses.base.errors import IllegalNodesError
+from qpasses.base.options import Options
+from qpasses.commands.optimize import optimize_on
 from qpasses.runtime.client import RunFailure, Runtime
+from qpasses.runtime.program import Program
 
 
 class Form(NamedTuple):
@@ -43,7 +44,7 @@ def outcomes(test: TestCase, target: str, runtime: Runtime) -> Iterator[tuple[st
             continue
         options = Options(target=target, inputs=[form.feeds])
         try:
-            result = optimizer.run(form.model, None, options, runtime).to_proto()
+            result = optimize_on(runtime, form.model, options).to_proto()
             fault = _mismatch(test, result, form.feeds, runtime)
         except IllegalNodesError:
             yield "refused", form.name
@@ -81,7 +82,7 @@ def _mismatch(
 ) -> str | None:
     assert test.data_sets is not None
     try:
-        (found,) = runtime.run(model.SerializeToString(), [feeds])
+        (found,) = runtime.run(Program.of(model), [feeds])
         Runner.assert_similar_outputs(
             [_as_numpy(one) for one in test.data_sets[0][1]],
             [found[one.name] for one in model.graph.output],

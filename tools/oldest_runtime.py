@@ -16,8 +16,9 @@ from tempfile import TemporaryDirectory
 
 import onnx
 
-from qpasses import QpassesError, optimizer
-from qpasses.options import Options
+from qpasses import QpassesError
+from qpasses.base.options import Options
+from qpasses.commands.optimize import optimize_on
 from qpasses.runtime.client import Runtime
 from qpasses.testing import load_cases
 
@@ -71,9 +72,8 @@ def main() -> int:
         for name, model, inputs in originals(arguments.models, Path(folder)):
             if not old.failure(model, inputs):
                 with suppress(QpassesError):
-                    optimizer.run(
-                        model, result, Options(target="onnxruntime", verify=False), runtime
-                    )
+                    options = Options(target="onnxruntime", verify=False)
+                    optimize_on(runtime, model, options).save(result)
                     tried += 1
                     if failure := old.failure(result, inputs):
                         broken += 1

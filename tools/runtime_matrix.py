@@ -11,12 +11,12 @@ import sys
 import tempfile
 
 import qpasses
-from qpasses.deployment.probe import Kind, Probe
-from qpasses.errors import UnverifiedError
+from qpasses.base.errors import UnverifiedError
+from qpasses.base.options import Options
 from qpasses.model.stored import read
-from qpasses.options import RUNTIMES, Options
+from qpasses.runtime.backends import backend_names
 from qpasses.runtime.client import Runtime
-from qpasses.runtime.extras import extra_runtime
+from qpasses.validation.deployment.probe import Kind, Probe
 from tools import corpus
 from tools.tables import table
 
@@ -31,7 +31,7 @@ _WORDS = {Kind.REFUSED: "refused", Kind.WRONG: "**wrong**", Kind.MISPLACED: "CPU
 
 def as_given(model: corpus.Model, name: str) -> str:
     stored, sample = read(model.path), model.inputs()
-    with Runtime() as onnxruntime, extra_runtime(name) as runtime:
+    with Runtime() as onnxruntime, Runtime(name) as runtime:
         probe = Probe(runtime, onnxruntime, Options())
         fault = probe.placement_fault(stored, sample) or probe.gross_fault(stored, sample)
     return _WORDS[fault.kind] if fault else "runs"
@@ -62,9 +62,9 @@ def cell(model: corpus.Model, name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     corpus.add_arguments(parser)
-    parser.add_argument("--runtime", action="append", choices=RUNTIMES[1:], help="repeatable")
+    parser.add_argument("--runtime", action="append", choices=backend_names(), help="repeatable")
     arguments = parser.parse_args()
-    runtimes = arguments.runtime or RUNTIMES[1:]
+    runtimes = arguments.runtime or [name for name in backend_names() if name != "onnxruntime"]
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # For the regions of failures.
         rows = [
             [model.name, *(cell(model, name) for name in runtimes)]

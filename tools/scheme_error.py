@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from qpasses import optimizer
+from qpasses.base.options import Options
+from qpasses.commands.optimize import optimize_on
 from qpasses.model.stored import ModelSource, read
-from qpasses.options import Options
 from qpasses.rewrite import Array
 from qpasses.runtime.client import Runtime
+from qpasses.runtime.program import Program
 from qpasses_rules.float8.matmuls import FLOAT8, FLOAT8_SCALE
 from tools import corpus
 from tools.tables import table
@@ -31,16 +32,14 @@ def settings(scheme: str) -> list[dict[str, Any]]:
 
 def first_output(model: ModelSource, sample: dict[str, Any], runtime: Runtime) -> Array:
     stored = read(model)
-    (found,) = runtime.run(stored.proto.SerializeToString(), [sample], stored.folder)
+    (found,) = runtime.run(Program.of(stored.proto, stored.folder), [sample])
     return np.asarray(found[stored.proto.graph.output[0].name], np.float64)
 
 
 def rows(model: corpus.Model, scheme: str, runtime: Runtime) -> Iterator[list[str]]:
     expected = first_output(model.path, model.inputs(), runtime)
     for setting in settings(scheme):
-        result = optimizer.run(
-            model.path, None, Options.of("optimize", verify=False, **setting), runtime
-        )
+        result = optimize_on(runtime, model.path, Options.of("optimize", verify=False, **setting))
         found = first_output(result.to_proto(), model.inputs(), runtime)
         signal, error = np.linalg.norm(expected), np.linalg.norm(found - expected)
         yield [

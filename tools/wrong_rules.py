@@ -7,11 +7,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qpasses.execution import tensors
-from qpasses.execution.executor import Executor
-from qpasses.execution.program import Node, Program
 from qpasses.model.stored import StoredModel
 from qpasses.rewrite import LOSSY, Builder, Editor, Numerics, Pass, graph_pass
+from qpasses.runtime import tensors
+from qpasses.runtime.executor import Executor
+from qpasses.runtime.program import Node, Program
 
 
 def wrong_rule(original: StoredModel, mutant: StoredModel, numerics: Numerics) -> Pass:

@@ -9,12 +9,13 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from qpasses import api, progress
+from qpasses.base import progress
+from qpasses.base.errors import QpassesError, UsageError
+from qpasses.base.options import Options
+from qpasses.base.text import printable
 from qpasses.cli.config import DEFAULT_FILE, Config
 from qpasses.cli.parser import build_parser
-from qpasses.errors import QpassesError, UsageError
-from qpasses.options import Options
-from qpasses.plain import printable
+from qpasses.commands import api
 from qpasses.report import files
 
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ _NO_KEYWORDS = (
 def write_model(words: list[str]) -> None:
     """Run `optimize` or `quantize`. Rules declare some of their flags, so those load first."""
     with api.started() as runtime:  # Constant folding needs it too, so even without validation.
-        from qpasses.folders.run import rewritten
-        from qpasses.job import Job
+        from qpasses.commands.folders import rewritten
+        from qpasses.commands.job import Job
         from qpasses.report.trace import Trace
         from qpasses.rewrite.library import Library
 
@@ -120,8 +121,8 @@ def _reporting(
 
 def _check_overwrites(arguments: Arguments) -> None:
     """Refuse to write a file that the run reads. Only OUT may be IN."""
-    from qpasses.folders.folder import Folder
     from qpasses.model.destination import data_files, is_same_file
+    from qpasses.model.folders.folder import Folder
 
     reports, output = arguments.get("report", []), arguments.get("output")
     config = arguments.get("config", DEFAULT_FILE)

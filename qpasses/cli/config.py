@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qpasses.base.errors import UsageError
 from qpasses.cli.parser import Parser
-from qpasses.errors import UsageError
 
 DEFAULT_FILE = Path("pyproject.toml")
 _PATH_KEYS = ("inputs", "report", "rules")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
+from qpasses.base.errors import QpassesError
+from qpasses.base.text import printable
 from qpasses.cli.parser import WRITING, build_parser
 from qpasses.cli.process import run_to_exit
-from qpasses.errors import QpassesError
-from qpasses.plain import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from qpasses import __version__
-from qpasses.errors import UsageError
-from qpasses.options import OPTIONS, Option
+from qpasses.base.errors import UsageError
+from qpasses.base.options import OPTIONS, Option
 
 _IN_AND_OUT = [
     ("model", "IN", "the model to read, or a folder of them"),

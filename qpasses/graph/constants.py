@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
 
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from qpasses.base.arrays import Array
 
 _MAX_DENSIFIED_BYTES = 16 * 1024
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qpasses.graph.constants import Array, Const
+from qpasses.base.arrays import Array
+from qpasses.graph.constants import Const
 from qpasses.graph.operators import attribute, input_at, operand, producer
 from qpasses.graph.sizes import dims
 from qpasses.ops import MICROSOFT

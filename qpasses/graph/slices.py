@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array
 from qpasses.graph.contents import contents
 from qpasses.graph.operators import attribute, integers, named_input, operand
 from qpasses.graph.sizes import Dim, Dims, rank

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qpasses.errors import InvalidModelError, OutputError
+from qpasses.base.errors import InvalidModelError, OutputError
+from qpasses.base.options import StrPath
 from qpasses.model import formats
 from qpasses.model.scratch import PREFIX
 from qpasses.model.stored import DATA_SUFFIX, StoredModel, read
-from qpasses.options import StrPath
 
 
 class Destination:

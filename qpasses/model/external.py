@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from onnx import TensorProto
 
-from qpasses.errors import InvalidModelError
+from qpasses.base.errors import InvalidModelError
 from qpasses.model.tensors import FileTensor, byte_count
 
 

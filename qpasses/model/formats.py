@@ -12,7 +12,7 @@ import onnx
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
-from qpasses.errors import InvalidModelError
+from qpasses.base.errors import InvalidModelError
 from qpasses.model.limits import MAX_NESTING
 from qpasses.model.tensors import tensors_in
 

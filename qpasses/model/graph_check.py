@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 
 import onnx
 
-from qpasses.errors import InvalidModelError
+from qpasses.base.errors import InvalidModelError
 from qpasses.model import limits, node_check
 from qpasses.model.formats import one_line
 from qpasses.model.protos import Body, bodies, subgraphs_of

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from qpasses.graph.inference.engine import Inference
 from qpasses.graph.operators import signature_of
 from qpasses.graph.structure import graphs, walk
-from qpasses.inference.engine import Inference
 from qpasses.ops import MICROSOFT
 
 _INTERFACE = "qpasses.interface"

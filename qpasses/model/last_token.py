@@ -9,13 +9,13 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from qpasses.errors import UsageError
+from qpasses.base.errors import UsageError
+from qpasses.graph.inference.engine import Inference
 from qpasses.graph.names import Names
 from qpasses.graph.operators import attribute, operand, operator, producer
 from qpasses.graph.positions import MATMULS, input_axes
 from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.graph.structure import defined_in, graphs, is_read_once, use_count
-from qpasses.inference.engine import Inference
 from qpasses.model.normalize import former_names, to_ir
 from qpasses.model.stored import StoredModel
 

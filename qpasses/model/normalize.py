@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto
 
-from qpasses.errors import InvalidModelError
+from qpasses.base.errors import InvalidModelError
 from qpasses.graph.names import Names
 from qpasses.graph.structure import graphs
 from qpasses.model import unsupported_fields

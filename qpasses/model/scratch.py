@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from qpasses.errors import OutputError
+from qpasses.base.errors import OutputError
 
 PREFIX = ".qpasses-"
 _PRIVATE = stat.S_IRWXU | stat.S_ISVTX

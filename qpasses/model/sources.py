@@ -14,7 +14,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto
 
-from qpasses.errors import InvalidModelError
+from qpasses.base.errors import InvalidModelError
 from qpasses.graph.structure import defined_in, graphs
 from qpasses.model import formats, unsupported_fields
 from qpasses.model.external import DataFiles

@@ -12,16 +12,16 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
-from qpasses.errors import UsageError
+from qpasses.base.errors import UsageError
+from qpasses.base.options import Options
+from qpasses.base.text import spelled_right
+from qpasses.graph.inference.engine import Inference
 from qpasses.graph.sizes import PLACEHOLDERS, dims
 from qpasses.graph.structure import defined_in, graphs, walk
-from qpasses.inference.engine import Inference
 from qpasses.model.interface import inferred_view
 from qpasses.model.last_token import keep_last_token
 from qpasses.model.normalize import FIRST_IR_WITH_OVERRIDES, to_ir
 from qpasses.model.stored import StoredModel
-from qpasses.options import Options
-from qpasses.spelling import spelled_right
 
 _LEAVE = -1
 """In an input shape, a size that stays as the model declares it."""

@@ -15,14 +15,14 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from qpasses.errors import OutputError
+from qpasses.base.errors import OutputError
+from qpasses.base.options import StrPath
 from qpasses.model import formats, sources
 from qpasses.model.destination import Destination, is_copy_of, locked, writing
 from qpasses.model.limits import MAX_MESSAGE_BYTES
 from qpasses.model.scratch import Scratch
 from qpasses.model.skeleton import Skeleton
 from qpasses.model.stored import StoredModel
-from qpasses.options import StrPath
 
 
 class Staging:

@@ -12,13 +12,13 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
-from qpasses.errors import InvalidModelError, UsageError
+from qpasses.base.errors import InvalidModelError, UsageError
+from qpasses.base.options import StrPath
 from qpasses.model import sources
 from qpasses.model.external import DataFiles
 from qpasses.model.scratch import Scratch, needing
 from qpasses.model.skeleton import Skeleton, embed
 from qpasses.model.tensors import FileTensor, refer
-from qpasses.options import StrPath
 
 DATA_SUFFIX, _OPTIMUM_DATA_SUFFIX = ".data", "_data"
 _LARGE_BYTES = 2**28

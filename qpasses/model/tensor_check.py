@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto
 
-from qpasses.errors import InvalidModelError
+from qpasses.base.errors import InvalidModelError
 from qpasses.model.limits import MAX_RANK
 from qpasses.model.tensors import byte_count
 

@@ -13,8 +13,8 @@ import onnx
 import onnx_ir as ir
 from onnx import AttributeProto, TensorProto
 
-from qpasses.errors import InvalidModelError
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array
+from qpasses.base.errors import InvalidModelError
 from qpasses.model.limits import MAX_NESTING
 
 LARGE_BYTES = 4096

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import onnx_ir as ir
 
-from qpasses.errors import RuleError
+from qpasses.base.errors import RuleError
 
 MICROSOFT = "com.microsoft"
 

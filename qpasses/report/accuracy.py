@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from qpasses.metrics import MAX_DB
-from qpasses.plain import printable
+from qpasses.base.options import MAX_DB
+from qpasses.base.text import printable
 from qpasses.report.data import Report
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qpasses.errors import IllegalNodesError
+from qpasses.base.errors import IllegalNodesError
 from qpasses.graph.operators import describe, operator
 from qpasses.report.data import Report
 from qpasses.rewrite.manager import Blocker

@@ -33,18 +33,20 @@ def census(model: ir.Model, analyses: Sequence[Analysis] = ()) -> Report:
 
 
 class Recorder(Observer):
-    """Fills in a report's `before`, `after` and `examples`: the first rewrite by each rule."""
+    """Counts the nodes before and after, and sketches the first rewrite by each rule."""
 
-    def __init__(self, report: Report, analyses: Sequence[Analysis]) -> None:
-        self._report, self._analyses = report, analyses
-        self._examples: Report = {}
+    def __init__(self, analyses: Sequence[Analysis]) -> None:
+        self._analyses = analyses
+        self.before: Report = {}
+        self.after: Report = {}
+        self.examples: Report = {}
 
     def started(self, model: ir.Model) -> None:
-        self._report.setdefault("before", {}).update(census(model, self._analyses))
+        self.before = census(model, self._analyses)
 
     def rewriting(self, change: Change) -> None:
-        if change.step.name not in self._examples:
-            self._examples[change.step.name] = {
+        if change.step.name not in self.examples:
+            self.examples[change.step.name] = {
                 "summary": change.step.summary,
                 "node": change.root.name if change.root else None,
                 "before": _sketch(change.replaced, change.old_values),
@@ -52,8 +54,7 @@ class Recorder(Observer):
             }
 
     def finished(self, model: ir.Model) -> None:
-        self._report.setdefault("after", {}).update(census(model, self._analyses))
-        self._report["examples"] = self._examples
+        self.after = census(model, self._analyses)
 
 
 def _sketch(nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> Report:

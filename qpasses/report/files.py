@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from qpasses.errors import OutputError
+from qpasses.base.errors import OutputError
 
 
 def check_writable(path: Path) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 
-from qpasses.plain import printable
+from qpasses.base.text import printable
 from qpasses.report.data import Report
 
 

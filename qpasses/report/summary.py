@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from qpasses.plain import printable
+from qpasses.base.text import printable
 from qpasses.report.data import Report
 
 _BOILERPLATE = re.compile(r"^/|_output_0")

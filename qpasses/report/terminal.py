@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Mapping
 
-from qpasses.plain import printable
+from qpasses.base.text import printable
 from qpasses.report import accuracy, summary
 from qpasses.report.data import Report
 

@@ -7,9 +7,9 @@ from typing import TextIO
 
 import onnx_ir as ir
 
+from qpasses.base.text import printable
 from qpasses.graph.operators import describe
 from qpasses.graph.text import node_lines, operand_text
-from qpasses.plain import printable
 from qpasses.rewrite.observer import Change, Observer
 from qpasses.rewrite.steps import Step
 

@@ -1,9 +1,9 @@
 """The rule language and the machinery that applies it. Rules import from here."""
 
-from qpasses.graph.constants import Array, Const
+from qpasses.base.arrays import Array
+from qpasses.base.options import Option
+from qpasses.graph.constants import Const
 from qpasses.graph.quantization import Dequantized, Quantized, QuantParams
-from qpasses.numerics import Numerics
-from qpasses.options import Option
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.matching import Pattern
@@ -12,6 +12,7 @@ from qpasses.rewrite.pattern import SubPattern, any_of, either, optional, skippi
 from qpasses.rewrite.refusal import known, require
 from qpasses.rewrite.steps import Pass, Rule, Step, graph_pass, lowering, rule, steps_in
 from qpasses.rewrite.target import Analysis, Objection, Target
+from qpasses.validation.numerics import Numerics
 
 EXACT = Numerics.EXACT
 ROUNDING = Numerics.ROUNDING

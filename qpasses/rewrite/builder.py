@@ -9,15 +9,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array
+from qpasses.base.options import Options
+from qpasses.graph.inference.engine import Inference
 from qpasses.graph.names import Names
 from qpasses.graph.operators import Signature, attribute, named_input, signature
 from qpasses.graph.quantization import QuantParams
 from qpasses.graph.structure import walk
-from qpasses.history import Statement
-from qpasses.inference.engine import Inference
-from qpasses.options import Options
 from qpasses.rewrite.refusal import NeedsOpset, Refusal
+from qpasses.validation.history import Statement
 
 
 class View(Protocol):

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 
 import onnx_ir as ir
 
-from qpasses.errors import QpassesError, RuleError
+from qpasses.base.errors import QpassesError, RuleError
 from qpasses.graph.operators import describe
 from qpasses.rewrite.accounting import accounting_for
 from qpasses.rewrite.builder import Builder

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
+from qpasses.base.options import Options
 from qpasses.graph import fast_edits
 from qpasses.graph.constants import is_constant
+from qpasses.graph.inference.engine import Inference
 from qpasses.graph.names import Names
 from qpasses.graph.operators import definition, identity_takes
 from qpasses.graph.structure import graphs, subgraphs, use_count, walk
-from qpasses.inference.engine import Inference
-from qpasses.options import Options
 from qpasses.rewrite import provenance
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.observer import Change, Observer

@@ -14,14 +14,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
-from qpasses.errors import RuleError
-from qpasses.numerics import Numerics
-from qpasses.options import OPTIONS, Option, Options
+from qpasses.base.errors import RuleError
+from qpasses.base.options import OPTIONS, Option, Options
+from qpasses.base.text import spelled_right
 from qpasses.rewrite.onnxscript_rules import from_onnxscript
 from qpasses.rewrite.opsets.upgrade import raise_opset
 from qpasses.rewrite.steps import Step
 from qpasses.rewrite.target import Target
-from qpasses.spelling import spelled_right
+from qpasses.validation.numerics import Numerics
 
 ENTRY_POINT = "qpasses.rules"
 _T = TypeVar("_T")

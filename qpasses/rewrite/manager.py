@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qpasses import progress
-from qpasses.errors import QpassesError
+from qpasses.base import progress
+from qpasses.base.errors import QpassesError
+from qpasses.base.options import Options
+from qpasses.base.text import spelled_right
 from qpasses.graph.quantizer_check import check_quantizers
 from qpasses.graph.structure import subgraphs
-from qpasses.history import History
 from qpasses.model.interface import inferred_view
-from qpasses.options import Options
 from qpasses.rewrite.driver import Driver, crashed, never_settles
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.observer import Observer
@@ -23,7 +23,7 @@ from qpasses.rewrite.pattern import Matcher
 from qpasses.rewrite.steps import Pass, Rule, Step
 from qpasses.rewrite.target import Target
 from qpasses.runtime.client import Runtime
-from qpasses.spelling import spelled_right
+from qpasses.validation.history import History
 
 _MAX_ROUNDS = 100
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from qpasses.errors import RuleError
+from qpasses.base.errors import RuleError
 from qpasses.graph.operators import operator
-from qpasses.numerics import Numerics
 from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.matching import trace
 from qpasses.rewrite.pattern import any_of
 from qpasses.rewrite.refusal import known, require
 from qpasses.rewrite.steps import Replacement, Rule
+from qpasses.validation.numerics import Numerics
 
 if TYPE_CHECKING:
     from onnxscript.rewriter import RewriteRule

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from qpasses.graph.structure import walk
-from qpasses.history import History, Phase, Replacement
 from qpasses.model.stored import read
-from qpasses.numerics import Numerics
 from qpasses.rewrite.provenance import provenance
 from qpasses.rewrite.steps import Step
+from qpasses.validation.history import History, Phase, Replacement
+from qpasses.validation.numerics import Numerics
 
 
 class Recording:

@@ -11,9 +11,8 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from qpasses.errors import RuleError
-from qpasses.numerics import Numerics
-from qpasses.options import Option, Options
+from qpasses.base.errors import RuleError
+from qpasses.base.options import Option, Options
 from qpasses.rewrite.matching import (
     Parameter,
     Pattern,
@@ -23,6 +22,7 @@ from qpasses.rewrite.matching import (
     parameter_names,
     trace,
 )
+from qpasses.validation.numerics import Numerics
 
 Replacement: TypeAlias = ir.Value | Sequence[ir.Value | None]
 """What stands in for each output of a rule's root. None, or nothing, for an unused output."""

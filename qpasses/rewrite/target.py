@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from qpasses.numerics import Numerics
 from qpasses.rewrite.observer import Change
 from qpasses.rewrite.steps import Step
+from qpasses.validation.numerics import Numerics
 
 Objection: TypeAlias = Callable[[ir.Node], str | None]
 """Why a runtime cannot take the node, or None if it can."""

@@ -1,91 +1,105 @@
-"""One child process, and the requests that are in flight to it."""
+"""The child's end: answer requests for the backend that its argument names, several at a time."""
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import itertools
 import os
 import pickle
-import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from queue import SimpleQueue
-from typing import Any
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, NoReturn
 
-_PIPE_BYTES = 1 << 18
-_LEAN = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
-"""numpy starts no threads, and memory that one thread frees is there for the others."""
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""With no arena each large tensor is mapped anew, and small pages make that a third of a run."""
-_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
-"""Both runtimes report to their makers by default, and read these as they are imported."""
+import numpy as np
 
+from qpasses.base.arrays import Array, is_all_nan
+from qpasses.runtime.backends import Backend, Runner, backend_named
+from qpasses.runtime.messages import SECONDS, Call, Cause, Held, Load, Mode, Run, RunFailure, Sample
 
-class Died(Exception):
-    """The child ended before it answered."""
-
-    def __init__(self, alone: bool) -> None:
-        self.alone = alone
-        """No other request was in flight, so this one is to blame."""
+_CONCURRENT_REQUESTS = 5
+"""Each model whole, and a batch of pieces at each of the checker's three stages."""
+_LEAST_HELD_BYTES = 1 << 18
+"""A smaller tensor passes through the pipe in less time than a request takes."""
 
 
-class Child:
-    def __init__(self, worker: Sequence[str]) -> None:
-        path = {"PYTHONPATH": os.pathsep.join(sys.path)}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", *worker],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            pipesize=_PIPE_BYTES,
-            env=_HUGE_PAGES | os.environ | _LEAN | _NO_TELEMETRY | path,
-        )
-        self.alive = True
-        self._tickets = itertools.count()
-        self._waiting: dict[int, SimpleQueue[Any]] = {}
-        self._state, self._writing = threading.Lock(), threading.Lock()
-        threading.Thread(target=self._deliver, daemon=True).start()
+class _Server:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._sessions: dict[int, Runner] = {}
+        self._held: dict[tuple[int, int], Array] = {}
+        self._numbers = itertools.count()
+        self._replies, self._writing = os.fdopen(os.dup(1), "wb"), threading.Lock()
+        os.dup2(2, 1)  # Whatever a runtime prints must stay out of the replies.
 
-    def ask(self, session: int, request: object) -> Any:
-        """Send a request and wait for its reply. Any thread may call this."""
-        ticket, mailbox = next(self._tickets), SimpleQueue[Any]()
-        with self._state:
-            if not self.alive:
-                raise Died(alone=False)
-            self._waiting[ticket] = mailbox
-        assert self._process.stdin is not None
-        # If the pipe is broken, `_deliver` finds out too and answers for the child.
-        with self._writing, contextlib.suppress(OSError, ValueError):
-            pickle.dump((ticket, session, request), self._process.stdin, pickle.HIGHEST_PROTOCOL)
-            self._process.stdin.flush()
-        if isinstance(reply := mailbox.get(), Exception):
-            raise reply
-        return reply
-
-    def kill(self) -> None:
-        self.alive = False
-        self._process.kill()
-        self._process.wait()
-        assert self._process.stdin is not None
-        with self._writing, contextlib.suppress(OSError):
-            self._process.stdin.close()
-
-    def _deliver(self) -> None:
-        assert self._process.stdout is not None
+    def serve(self) -> NoReturn:
+        """Answer until the pipe closes, as it does however the parent ends."""
+        requests, pool = os.fdopen(0, "rb"), ThreadPoolExecutor(_CONCURRENT_REQUESTS)
         try:
-            with (
-                contextlib.suppress(EOFError, pickle.UnpicklingError),
-                self._process.stdout as pipe,
-            ):
-                while True:
-                    self._post(*pickle.load(pipe))
+            if not self._backend.is_gpu:
+                with suppress(Exception):  # The first request meets it again, and reports it.
+                    import_module(self._backend.module)
+            while True:
+                *request, released = pickle.load(requests)
+                for key in released:
+                    del self._held[key]
+                pool.submit(self._answer, *request)
         finally:
-            with self._state:
-                self.kill()
-                for mailbox in self._waiting.values():
-                    mailbox.put(Died(alone=len(self._waiting) == 1))
+            os._exit(0)  # An orderly exit would wait for the runs in flight.
 
-    def _post(self, ticket: int, reply: object) -> None:
-        with self._state:
-            self._waiting.pop(ticket).put(reply)
+    def _answer(self, ticket: int, session: int, request: Load | Run | Call | None) -> None:
+        reply: object
+        try:
+            reply = self._handle(session, request)
+        except RunFailure as failure:
+            reply = copy.copy(failure)  # Without the traceback, which would keep the session.
+        except Exception as error:
+            cause = Cause.INVALID if isinstance(request, Load) else Cause.INPUTS
+            reply = RunFailure(" ".join(str(error).split()) or repr(error), cause)
+        with self._writing:
+            pickle.dump((ticket, reply), self._replies, pickle.HIGHEST_PROTOCOL)
+            self._replies.flush()
+
+    def _handle(self, session: int, request: Load | Run | Call | None) -> object:
+        match request:
+            case Call(function, arguments):
+                return function(*map(self._resolved, arguments))
+            case Run(samples, holds):
+                return [self._run(self._sessions[session], sample, holds) for sample in samples]
+            case Load(mode=mode):
+                runner = self._backend.load(request)
+                self._sessions[session] = _timing(runner) if mode == Mode.TIMED else runner
+            case None:
+                self._sessions.pop(session, None)
+        return None
+
+    def _run(self, runner: Runner, sample: Sample, holds: bool) -> dict[str, Any]:
+        results = runner({name: self._resolved(value) for name, value in sample.items()})
+        return {name: self._kept(value) for name, value in results.items()} if holds else results
+
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._resolved(item) for item in value]
+        return self._held[value.key] if isinstance(value, Held) else value
+
+    def _kept(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.nbytes < _LEAST_HELD_BYTES:
+            return value
+        self._held[key := (os.getpid(), next(self._numbers))] = value
+        return Held(key, value.dtype, value.shape, value.size, value.nbytes, is_all_nan(value))
+
+
+def _timing(runner: Runner) -> Runner:
+    def timed(sample: Sample) -> dict[str, Any]:
+        start = time.perf_counter()
+        runner(sample)
+        return {SECONDS: time.perf_counter() - start}
+
+    return timed
+
+
+if __name__ == "__main__":
+    _Server(backend_named(sys.argv[1])).serve()

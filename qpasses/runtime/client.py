@@ -1,39 +1,40 @@
-"""The parent's end: send a model and inputs, get outputs."""
+"""The parent's end: a backend in a child process. It imports little, so that it starts first."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import itertools
 import threading
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from qpasses.runtime.child import Child, Died
+from qpasses.base.errors import UnverifiedError
+from qpasses.runtime.backends import backend_named
 from qpasses.runtime.memory import trim_heap
-from qpasses.runtime.messages import NO_SESSION, Cause, Load, RunFailure, Sample
+from qpasses.runtime.messages import Call, Cause, Held, Load, Lost, Mode, RunFailure, Sample
+from qpasses.runtime.process import Child, Died
 
-__all__ = ["RunFailure", "Runtime", "Session"]
+if TYPE_CHECKING:
+    from qpasses.runtime.program import Program
+    from qpasses.runtime.session import Session
 
-_ATTEMPTS = 3
+__all__ = ["Mode", "RunFailure", "Runtime"]
+
+_T = TypeVar("_T")
 
 
 class Runtime:
-    """Runs models in a child process, which starts on first use and again after an abort.
+    """Runs programs in a child process, which starts on first use and again after an abort.
 
-    By default the child is onnxruntime with its optimizer off. `worker` is a module that calls
-    `server.serve`, then its arguments. Several threads may use a runtime at once.
+    Several threads may use a runtime at once.
     """
 
-    def __init__(
-        self, name: str = "onnxruntime", worker: Sequence[str] = ("qpasses.runtime.worker",)
-    ) -> None:
-        self.name, self._worker = name, worker
+    def __init__(self, name: str = "onnxruntime") -> None:
+        self.name, self.backend = name, backend_named(name)
+        self.has_aborted = self._closed = False
         self._child: Child | None = None
-        self._closed = self._has_aborted = False
-        self._lock = threading.Lock()
-        self._turn = threading.Lock()
+        self._lock, self._turn = threading.Lock(), threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -41,13 +42,55 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def is_onnxruntime(self) -> bool:
+        return self.name == "onnxruntime"
+
+    def load(self, program: Program, mode: Mode = Mode.REFERENCE, **settings: Any) -> Session:
+        """Give a session, to run the program more than once. The keywords override its `Load`."""
+        from qpasses.runtime.session import Session
+
+        return Session(self, program, mode, **settings)
+
+    def run(
+        self, program: Program, samples: Sequence[Sample], mode: Mode = Mode.REFERENCE
+    ) -> list[dict[str, Any]]:
+        """Give the outputs by name, for each sample. Raises RunFailure."""
+        with self.load(program, mode) as session:
+            return session.run_all(samples)
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Apply a function where its arguments are: in the child, if that holds any of them."""
+        if not (held := held_among(arguments)):
+            return function(*arguments)
+        with contextlib.suppress(Died):
+            result: _T = self.holder_of(held).ask(0, Call(function, arguments))
+            return result
+        raise Lost
+
+    def fetch(self, value: Any) -> Any:
+        """Give a value, or a list of them, as arrays wherever they were."""
+        return self.call(_itself, value)
+
+    def holder_of(self, held: Sequence[Held]) -> Child:
+        child = self.start()
+        if any(value.key[0] != child.pid for value in held):
+            raise Lost
+        return child
+
     def start(self) -> Child:
         """Start the child now, so that it does its imports while the caller does its own."""
         with self._lock:
             if self._closed:
                 raise RunFailure(f"{self.name} was closed", Cause.ABORT)
             if self._child is None or not self._child.alive:
-                self._child = Child(self._worker)
+                if find_spec(self.backend.module) is None:
+                    package = self.backend.package
+                    raise UnverifiedError(
+                        f"{self.name} is not installed; run: pip install {package}"
+                    )
+                self.has_aborted = self._child is not None
+                self._child = Child(self.name)
             return self._child
 
     def turn(self, load: Load) -> contextlib.AbstractContextManager[object]:
@@ -56,20 +99,8 @@ class Runtime:
         Capped models take turns, so that what fits does not depend on timing. After an abort all
         do, so that the next has one suspect.
         """
-        if self._child and not self._child.alive:
-            self._has_aborted = True
-        return self._turn if self._has_aborted or load.capped else contextlib.nullcontext()
-
-    def session(self, model: bytes, folder: Path = Path(), **settings: Any) -> Session:
-        """A model to run more than once. The keywords are those of `Load`."""
-        return Session(self, Load(model, str(folder), **settings))
-
-    def run(
-        self, model: bytes, samples: Sequence[Sample], folder: Path = Path(), **settings: Any
-    ) -> list[dict[str, Any]]:
-        """Outputs by name for each sample. External data is found relative to `folder`."""
-        with self.session(model, folder, **settings) as session:
-            return session.run(samples)
+        self.start()
+        return self._turn if self.has_aborted or load.capped else contextlib.nullcontext()
 
     def release_memory(self) -> None:
         """Collect garbage, and have both processes give back what is free. It takes some 0.1 s."""
@@ -77,7 +108,7 @@ class Runtime:
         trim_heap()
         if self._child:
             with contextlib.suppress(Died):
-                self._child.ask(NO_SESSION, None)
+                self._child.ask(0, Call(trim_heap, ()))
 
     def close(self) -> None:
         with self._lock:
@@ -86,45 +117,11 @@ class Runtime:
                 self._child.kill()
 
 
-class Session:
-    """A model that is loaded on its first run, and again if the child has died since."""
+def held_among(values: Any) -> list[Held]:
+    if isinstance(values, list | tuple):
+        return [held for value in values for held in held_among(value)]
+    return [values] if isinstance(values, Held) else []
 
-    _numbers = itertools.count()
 
-    def __init__(self, runtime: Runtime, load: Load) -> None:
-        self._runtime, self._load = runtime, load
-        self._number = next(self._numbers)
-        self._host: Child | None = None
-        self.runs = 0
-        """How many samples it has been given since it was last loaded."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._host:
-            with contextlib.suppress(Died):
-                self._host.ask(self._number, None)
-
-    def run(self, samples: Sequence[Sample]) -> list[dict[str, Any]]:
-        from qpasses.runtime.narrow import pack, unpack  # Needs onnx, which `start` must not await.
-
-        request = [{name: pack(value) for name, value in one.items()} for one in samples]
-        for _ in range(_ATTEMPTS):
-            try:
-                with self._runtime.turn(self._load):
-                    child = self._loaded()
-                    self.runs += len(request)
-                    replies = child.ask(self._number, request)
-                return [{name: unpack(value) for name, value in one.items()} for one in replies]
-            except Died as death:
-                if death.alone:
-                    break
-        raise RunFailure(f"{self._runtime.name} aborted", Cause.ABORT)
-
-    def _loaded(self) -> Child:
-        child = self._runtime.start()
-        if child is not self._host:
-            child.ask(self._number, self._load)
-            self._host, self.runs = child, 0
-        return child
+def _itself(value: Any) -> Any:
+    return value

@@ -9,7 +9,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from qpasses.errors import UnverifiedError
+from qpasses.base.errors import UnverifiedError
 
 OLDEST = (1, 24)
 _VERSION = re.compile(rb"""^__version__ = ["'](\d+)\.(\d+)""", re.MULTILINE)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,8 +12,17 @@ Sample: TypeAlias = Mapping[str, Any]
 
 SECONDS = "seconds"
 MEMORY_CAP = 1 << 30
-NO_SESSION = -1
-"""To close this one is to ask the child to give back the memory that it has freed."""
+
+
+class Mode(Enum):
+    REFERENCE = auto()
+    """What ONNX says that the model means: the optimizer is off, and nothing loses precision."""
+    DEPLOYED = auto()
+    """The runtime's default options, as on a processor whose integer kernels do not saturate."""
+    TIMED = auto()
+    """The default options on this processor. Each sample is answered with `SECONDS` alone."""
+    PLACEMENT = auto()
+    """For a GPU: a sample is not run, but answered with the results that the CPU computes."""
 
 
 class Cause(Enum):
@@ -40,23 +50,54 @@ class RunFailure(Exception):
         return RunFailure, (str(self), self.cause)
 
 
+class Lost(Exception):
+    """A value that the child held went with it, when a model aborted it."""
+
+
 class Load(NamedTuple):
     model: bytes
     folder: str
     """Where external data is found."""
-    optimize: bool = False
-    pack: bool = False
+    mode: Mode
+    threads: int | None = None
+    packs: bool = False
     """Lay weights out for their kernels, even with the optimizer off."""
-    serial: bool = False
-    """Use one thread."""
     seconds: float | None = None
     """How long one run may take."""
     capped: bool = False
     """Its tensors may take `MEMORY_CAP` bytes. Such models run one at a time."""
-    deployed: bool = False
-    """Load it with the runtime's optimizer and allocators as a user gets them."""
-    timed: bool = False
-    """Load it with the runtime's defaults, and answer each sample with `SECONDS` alone."""
+    save_as: str = ""
+    """Where to write the graph that the optimizer makes."""
+
+
+class Run(NamedTuple):
+    samples: Sequence[Sample]
+    holds: bool
+    """Large results stay in the child."""
+
+
+class Call(NamedTuple):
+    """A function for the child to apply, to values that it may hold."""
+
+    function: Callable[..., Any]
+    arguments: Sequence[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """A tensor that stays in the child, for as long as the parent refers to this."""
+
+    key: tuple[int, int]
+    """The child's process id, and a number of its own."""
+    dtype: Any
+    shape: tuple[int, ...]
+    size: int
+    nbytes: int
+    is_all_nan: bool
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
 
 class Packed(NamedTuple):

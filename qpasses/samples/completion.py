@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from qpasses.execution.program import Node, Program
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array
 from qpasses.ops import Role
 from qpasses.runtime.messages import Sample
+from qpasses.runtime.program import Node, Program
 from qpasses.samples.declared import Declared, declared_inputs
 from qpasses.samples.roles import Usage, usage_of
 

@@ -10,8 +10,8 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
-from qpasses.execution.program import Program
 from qpasses.graph.sizes import PLACEHOLDERS
+from qpasses.runtime.program import Program
 
 Shape: TypeAlias = tuple[int | str, ...]
 """Numbers and names. An unnamed size is blank."""
@@ -58,6 +58,16 @@ class Declared:
 @lru_cache(maxsize=8)
 def declared_inputs(program: Program) -> dict[str, Declared]:
     return {name: Declared.of(name, stated) for name, stated in program.inputs.items()}
+
+
+def free_axes(program: Program) -> dict[str, list[int]]:
+    """Give the free axes of each required input that has any."""
+    axes = {
+        name: [axis for axis, size in enumerate(declared.shape or ()) if isinstance(size, str)]
+        for name, declared in declared_inputs(program).items()
+        if name not in program.defaults
+    }
+    return {name: free for name, free in axes.items() if free}
 
 
 def spell(shape: Sequence[int | str]) -> str:

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qpasses.errors import UnverifiedError
-from qpasses.execution import tensors
-from qpasses.execution.program import Program
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array, is_code, is_float, total_size
+from qpasses.base.errors import UnverifiedError
 from qpasses.ops import Role
+from qpasses.runtime import tensors
 from qpasses.runtime.messages import Sample
+from qpasses.runtime.program import Program
 from qpasses.samples.completion import completed, head_size, is_cache, is_position
-from qpasses.samples.declared import declared_inputs, spell
+from qpasses.samples.declared import declared_inputs, free_axes, spell
 from qpasses.samples.roles import Usage, usage_of
 from qpasses.samples.sizes import Dimensions, Shapes
-from qpasses.samples.values import Draw
+from qpasses.samples.values import Draw, Extreme
 
 MAX_ELEMENTS = 1 << 25
 """In all the generated inputs of one sample."""
@@ -79,22 +79,42 @@ class Generator:
         """Give samples like the first of these, at the edges of what deployments see."""
         seen = [self._shapes(sample) for sample in plain]
         for number, shapes in enumerate(self._dimensions.edges(seen[0]), len(plain)):
-            # A large image is not run at a third size, nor at one that no deployment has.
-            if shapes not in seen and (_elements(seen[0]) < _AMPLE or self._has_cache):
+            if shapes not in seen and _elements(shapes) <= MAX_ELEMENTS:
                 seen.append(shapes)
                 yield self._like(plain[0], shapes, number)
-        masks = [name for name, usage in self.usages.items() if usage.role == Role.MASK]
-        if masks := [name for name in masks if np.ndim(plain[0][name]) == 2]:
-            padded_left = {name: np.ascontiguousarray(plain[0][name][:, ::-1]) for name in masks}
-            yield self._with_positions({**plain[0], **padded_left})
+        for extreme in Extreme:
+            if moved := self._moved(max(plain[:2], key=total_size), extreme):
+                yield self._with_positions(moved)
         if self._is_small(seen[0]):
             yield from self.long(plain[0], _LONG)
 
     def long(self, like: Sample, length: int) -> Iterator[Sample]:
         """Give samples in which one open size is this long."""
-        for shapes in self._dimensions.long(self._shapes(like), length):
-            if shapes != self._shapes(like) and _elements(shapes) <= _MAX_TRACED_ELEMENTS * 16:
+        return self._resized(like, self._dimensions.long(self._shapes(like), length))
+
+    def square(self, like: Sample, size: int) -> Iterator[Sample]:
+        """Give a sample in which every open size but the batch is this one, if there is any."""
+        return self._resized(like, [self._dimensions.square(self._shapes(like), size)])
+
+    def largest_open(self, sample: Sample) -> int:
+        """Give the largest size that the sample has on a free axis."""
+        shapes, free = self._shapes(sample), free_axes(self._program)
+        return max((shapes[name][axis] for name in free for axis in free[name]), default=0)
+
+    def _resized(self, like: Sample, all_shapes: Iterable[Shapes]) -> Iterator[Sample]:
+        for shapes in all_shapes:
+            if shapes != self._shapes(like) and _elements(shapes) <= MAX_ELEMENTS // 2:
                 yield self._like(like, shapes, 0)
+
+    def _moved(self, plain: Sample, extreme: Extreme) -> Sample | None:
+        """Give the sample with each input at the extreme, if any input has that."""
+        moved = {
+            name: Draw(name, declared.dtype, (), self.usages[name]).at(extreme, plain[name])
+            for name, declared in self._inputs.items()
+            if isinstance(plain[name], np.ndarray)
+        }
+        changed = {name: value for name, value in moved.items() if value is not None}
+        return {**plain, **changed} if changed else None
 
     @property
     def _has_cache(self) -> bool:
@@ -208,9 +228,9 @@ class Generator:
         for name, tensor in self._program.defaults.items():
             if math.prod(tensor.dims) <= _SMALL_WEIGHTS:
                 default = tensors.load(tensor, self._program.folder)
-                if tensors.is_code(default) and not tensors.is_float(default):
+                if is_code(default) and not is_float(default):
                     found[name] = np.asarray(default.astype(np.int32) ^ 1).astype(default.dtype)
-                elif tensors.is_float(default):
+                elif is_float(default):
                     scaled = np.where(default == 0, 0.5, default.astype(np.float64))
                     scaled *= rng.uniform(0.5, 0.9, default.shape)
                     found[name] = scaled.astype(default.dtype)

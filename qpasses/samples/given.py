@@ -1,40 +1,55 @@
-"""The user's own samples, as people save them, fitted to the model's inputs."""
+"""The user's own samples, fitted to the model's inputs."""
 
 from __future__ import annotations
 
-import zipfile
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from copy import copy
 from difflib import get_close_matches
-from os import PathLike
-from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 
-from qpasses.errors import UsageError
-from qpasses.execution.program import Program
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array
+from qpasses.base.errors import UsageError
 from qpasses.runtime.messages import Sample
+from qpasses.runtime.program import Program
 from qpasses.samples.completion import completed
 from qpasses.samples.declared import Declared, declared_inputs, spell
+from qpasses.samples.sources import UNNAMED, Source, sources_in
 
-_UNNAMED = "arr_"
-"""numpy.savez calls its unnamed arrays this, and a number."""
+_ENOUGH_FILES = 8
+"""With fewer, a batch is taken for a stack of samples, by a command that needs many."""
+_MOST_PARTS = 256
+"""A batch with more rows, as of a table, is cut into this many."""
+_LARGEST_BATCH = 1 << 24
+"""Elements. A larger batch is a stack for every command."""
+
+
+class _Entry(NamedTuple):
+    source: Source
+    keys: dict[str, str]
+    """For each input that the source has, its key there."""
+    rows: int | slice | None
+    """The part of a stack."""
 
 
 class GivenSamples(Sequence[Sample]):
     """Each sample is read, fitted and completed when it is asked for, so none stays in memory."""
 
-    def __init__(self, sources: Iterable[Any], program: Program) -> None:
-        """A source is a dict of arrays, one array, an .npz, an .npy, or a folder."""
+    def __init__(self, inputs: Iterable[Any], program: Program, needs_many: bool = False) -> None:
         self._program, self._declared = program, declared_inputs(program)
-        self._sources = [one for source in sources for one in _expanded(source)]
+        sources = [source for pair in enumerate(inputs) for source in sources_in(*pair[::-1])]
+        splits = needs_many and len(sources) < _ENOUGH_FILES
+        self._entries: list[_Entry] = []
+        for source in sources:
+            with _blaming(source.label):
+                keys = self._keys(source.values)
+            self._entries += (_Entry(source, keys, at) for at in self._parts(source, keys, splits))
 
     def __len__(self) -> int:
-        return len(self._sources)
+        return len(self._entries)
 
     @overload
     def __getitem__(self, index: int) -> Sample: ...
@@ -42,29 +57,72 @@ class GivenSamples(Sequence[Sample]):
     def __getitem__(self, index: slice) -> GivenSamples: ...
     def __getitem__(self, index: int | slice) -> Sample | GivenSamples:
         if isinstance(index, slice):
-            return GivenSamples(self._sources[index], self._program)
-        source = self._sources[index]
-        try:
-            values = self._by_input(_read(source))
+            some = copy(self)
+            some._entries = self._entries[index]
+            return some
+        source, keys, rows = self._entries[index]
+        with _blaming(self.label(index)):
+            values = {name: source.values[key] for name, key in keys.items()}
+            for name in self._stacked(source, keys) if rows is not None else ():
+                values[name] = values[name][rows]
             fitted = {name: _fitted(value, self._declared[name]) for name, value in values.items()}
             return completed(fitted, self._program)
-        except ValueError as error:
-            label = source.path if isinstance(source, _Saved) else "inputs"
-            raise UsageError(f"{label}: {error}") from error
 
-    def _by_input(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Drop other keys, such as labels. Unnamed arrays go to the inputs in their order."""
-        if named := {name: values[name] for name in self._declared if name in values}:
+    def label(self, index: int) -> str:
+        """Name a sample in a message: its file, and its place in a stack."""
+        source, _, rows = self._entries[index]
+        return source.label + ("" if rows is None else f"[{getattr(rows, 'start', rows)}]")
+
+    def _keys(self, values: Mapping[str, Any]) -> dict[str, str]:
+        """Leave out other keys, such as labels. Unnamed arrays go to the inputs in their order."""
+        if named := {name: name for name in self._declared if name in values}:
             # Beside a full sample such a key is harmless. Otherwise it may be a misspelt input.
-            if (others := values.keys() - named.keys()) and len(named) < len(self._declared):
+            if (others := set(values) - set(named)) and len(named) < len(self._declared):
                 _check_spelling(others, self._declared.keys() - named.keys())
             return named
         required = [name for name in self._declared if name not in self._program.defaults]
-        unnamed = [f"{_UNNAMED}{number}" for number in range(len(values))]
-        if values.keys() == set(unnamed) and len(unnamed) <= len(required):
-            return dict(zip(required, (values[key] for key in unnamed), strict=False))
+        unnamed = [f"{UNNAMED}{number}" for number in range(len(values))]
+        if set(values) == set(unnamed) and len(unnamed) <= len(required) + 1:  # One may be a label.
+            return dict(zip(required, unnamed, strict=False))
         expected = ", ".join(map(repr, self._declared))
         raise ValueError(f"the model has no input {min(values)!r}; its inputs are {expected}")
+
+    def _stacked(self, source: Source, keys: Mapping[str, str]) -> dict[str, tuple[int, ...]]:
+        """Give the shapes of the inputs that a stack would have a row of for each sample."""
+        shapes = {name: source.shape(key) for name, key in keys.items()}
+        count = max((shape[0] for shape in shapes.values() if len(shape) > 1), default=0)
+        return {
+            name: shape
+            for name, shape in shapes.items()
+            if shape[:1] == (count,) and not self._declared[name].is_sequence
+        }
+
+    def _parts(
+        self, source: Source, keys: Mapping[str, str], splits: bool
+    ) -> Sequence[int | slice | None]:
+        """Cut a stack into its samples. Anything else is one sample."""
+        pairs = [(self._declared[name], s) for name, s in self._stacked(source, keys).items()]
+        if not pairs or any(declared.shape is None for declared, _ in pairs):
+            return [None]
+        count = pairs[0][1][0]
+        if all(declared.admits(shape[1:]) for declared, shape in pairs):
+            return range(count)
+        if count < 2 or not all(declared.admits((1, *shape[1:])) for declared, shape in pairs):
+            return [None]
+        if not all(declared.admits(shape) for declared, shape in pairs):
+            return [slice(row, row + 1) for row in range(count)]
+        if not splits and all(math.prod(shape) <= _LARGEST_BATCH for _, shape in pairs):
+            return [None]
+        step = -(-count // _MOST_PARTS)
+        return [slice(row, row + step) for row in range(0, count, step)]
+
+
+@contextmanager
+def _blaming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(f"{label}: {error}") from error
 
 
 def check_named_sizes(sample: Sample, declared: Mapping[str, Declared]) -> None:
@@ -82,54 +140,7 @@ def check_named_sizes(sample: Sample, declared: Mapping[str, Declared]) -> None:
                     )
 
 
-@dataclass(frozen=True)
-class _Saved:
-    """One sample on disk: a file, or a folder of ONNX's test data."""
-
-    path: Path
-
-
-def _expanded(source: Any) -> Iterator[Any]:
-    if not isinstance(source, str | PathLike):
-        yield source
-    elif not (path := Path(source)).is_dir() or any(path.glob("input_*.pb")):
-        yield _Saved(path)
-    else:
-        sets = (one.parent for one in path.glob("*/input_0.pb"))
-        files = (one for one in path.iterdir() if one.suffix.lower() in (".npz", ".npy"))
-        if not (found := sorted(one for one in (*files, *sets) if not one.name.startswith("."))):
-            raise UsageError(f"{path}: the folder has no .npz, .npy or test_data_set in it")
-        yield from map(_Saved, found)
-
-
-def _read(source: Any) -> Mapping[str, Any]:
-    if not isinstance(source, _Saved):
-        return source if hasattr(source, "keys") else {f"{_UNNAMED}0": source}
-    try:
-        if source.path.is_dir():
-            return dict(_test_data(source.path))
-        with source.path.open("rb") as file:
-            loaded = np.load(file)
-            return {f"{_UNNAMED}0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except OSError as error:
-        raise ValueError(error.strerror or error) from error
-    except (ValueError, EOFError, zipfile.BadZipFile, DecodeError) as error:
-        raise ValueError(
-            "not an .npz or .npy of plain arrays; write it with numpy.savez"
-        ) from error
-
-
-def _test_data(folder: Path) -> Iterator[tuple[str, Array]]:
-    for path in folder.glob("input_*.pb"):
-        tensor = onnx.TensorProto.FromString(path.read_bytes())
-        name = tensor.name or _UNNAMED + path.stem.removeprefix("input_")
-        if onnx.external_data_helper.uses_external_data(tensor):
-            raise ValueError(f"{path.name} holds no data of its own")
-        yield name, onnx.numpy_helper.to_array(tensor)
-
-
 def _check_spelling(others: Iterable[str], missing: Iterable[str]) -> None:
-
     for key in sorted(others):
         if nearest := get_close_matches(key, list(missing), n=1, cutoff=0.8):
             raise ValueError(f"the model has no input {key!r}; did you mean {nearest[0]!r}?")
@@ -146,7 +157,8 @@ def _fitted(value: Any, declared: Declared) -> Any:
 
 
 def _tensor(value: Any, declared: Declared) -> Array:
-    array = _converted(np.asarray(value), declared)
+    array = np.array(value) if isinstance(value, np.memmap) else np.asarray(value)
+    array = _converted(array, declared)
     for shaped in (array, array[None]):  # The batch axis is often left off.
         if declared.admits(shaped.shape):
             return shaped

@@ -6,19 +6,21 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from qpasses.execution.program import Node, Program
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array
 from qpasses.ops import Role, Trait, operators
+from qpasses.runtime.program import Node, Program
+from qpasses.runtime.tensors import load
 
 _MAX_USES = 200
 
 
-class Grid(NamedTuple):
+class Quantizer(NamedTuple):
     """The quantizer that a value feeds."""
 
     scale: Array
@@ -31,11 +33,13 @@ class Usage:
     role: Role = Role.DATA
     rows: int | None = None
     """Of the smallest table that an index reaches, if known."""
-    grid: Grid | None = None
+    grid: Quantizer | None = None
     sizes: dict[int, int] = field(default_factory=dict)
     """By axis: the size that a weight demands."""
     choices: list[Any] = field(default_factory=list)
     """The categories that an encoder knows, or the numbers that the value is compared with."""
+    marks: list[float] = field(default_factory=list)
+    """The numbers at which a comparison or a clamp of it changes its mind."""
     grows_along: int | None = None
     """The axis on which a Concat adds to it, as to a cache."""
 
@@ -58,6 +62,10 @@ _CATEGORIES = (
     "string_vocabulary",
 )  # fmt: skip
 _COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+_THRESHOLDS = _COMPARISONS | {"Clip", "Equal", "Max", "Min", "Shrink", "ThresholdedRelu"}
+_THRESHOLD_ATTRIBUTES = ("alpha", "lambd", "max", "min", "nodes_values", "threshold")
+_MAX_MARKS = 4096
+"""A larger constant is a mask or a table."""
 
 
 def usage_of(name: str, program: Program, is_float: bool) -> Usage:
@@ -67,7 +75,8 @@ def usage_of(name: str, program: Program, is_float: bool) -> Usage:
         if rows := _rows(use):
             usage.rows = min(rows, usage.rows or rows)
         usage.choices += (one for one in _choices(use) if one not in usage.choices)
-        usage.grid = usage.grid or _grid(use)
+        usage.marks += marks_of(use.node, use.program)
+        usage.grid = usage.grid or _quantizer(use)
     for use in _uses(name, program, _KEEPS_SHAPE):
         usage.sizes = _sizes(use) | usage.sizes
         if use.node.op == "Concat" and use.position < len(use.node.inputs) - 1:
@@ -75,6 +84,27 @@ def usage_of(name: str, program: Program, is_float: bool) -> Usage:
     if usage.role < Role.MASK:
         usage.role = _named_role(name, is_float) or usage.role
     return usage
+
+
+def marks_of(node: Node, program: Program) -> list[float]:
+    """List the numbers that the node compares a value with. IsNaN compares it with NaN."""
+    if node.op == "IsNaN" or (node.op == "Equal" and len(node.reads) == 1):
+        return [np.nan]
+    if node.op == "IsInf":
+        return [np.inf, -np.inf]
+    if node.op not in _THRESHOLDS and node.proto.domain != "ai.onnx.ml":
+        return []
+    tensors = [
+        *(stated.t for stated in node.proto.attribute),
+        *map(program.constants.get, node.reads),
+    ]
+    small = (t for t in tensors if t is not None and t.data_type and prod(t.dims) <= _MAX_MARKS)
+    arrays = [load(tensor, program.folder) for tensor in small]
+    for stated in node.proto.attribute:
+        if stated.name in _THRESHOLD_ATTRIBUTES:
+            arrays.append(np.array([*stated.floats] or [stated.f]))
+    numbers = (array.ravel().tolist() for array in arrays if array.dtype.kind in "fiu")
+    return [number for some in numbers for number in some]
 
 
 def static_shape(name: str, program: Program) -> tuple[int, ...] | None:
@@ -167,7 +197,7 @@ def _choices(use: _Use) -> list[Any]:
     ]
 
 
-def _grid(use: _Use) -> Grid | None:
+def _quantizer(use: _Use) -> Quantizer | None:
     node, program = use.node, use.program
     if (node.op, use.position) != ("QuantizeLinear", 0):
         return None
@@ -177,7 +207,9 @@ def _grid(use: _Use) -> Grid | None:
     if zero_point is None or zero_point.size != scale.size:
         stated = node.attribute("output_dtype")
         zero_point = np.zeros(scale.shape, tensor_dtype_to_np_dtype(stated) if stated else np.uint8)
-    return Grid(scale.ravel().astype(np.float64), zero_point.ravel(), node.attribute("axis", 1))
+    return Quantizer(
+        scale.ravel().astype(np.float64), zero_point.ravel(), node.attribute("axis", 1)
+    )
 
 
 def _sizes(use: _Use) -> dict[int, int]:

@@ -21,6 +21,8 @@ _SMALLEST = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
 _GROWTH = (8, 16, 32, 64, 128, 224, 256, 384, 512, 1024, 2048, 3000, 4096, 16384, 65536)
 """Powers of two suit strided networks; the others are what image and audio models fix."""
 _MAX_GROWN_ELEMENTS = 1 << 20
+_EVEN = 16
+"""The plain sizes are primes, so one sample has sizes that the usual strides and blocks divide."""
 _MAX_TOKENS = 512
 _UNKNOWN_RANKS = (2, 1, 3, 4, 0)
 
@@ -45,7 +47,7 @@ class Dimensions:
                     yield pair
 
     def edges(self, like: Shapes) -> Iterator[Shapes]:
-        """Give what deployments add to plain shapes: batches and lengths of 1 and 0."""
+        """Give what deployments add to plain shapes: batches and lengths of 1 and 0, even sizes."""
         layout = self._layout_of(like)
         for sizes in layout.edges(layout.sizes_in(like)):
             yield layout.fill(sizes)
@@ -63,6 +65,11 @@ class Dimensions:
         """Give the shapes of a plain sample with one open size after another this long."""
         layout = self._layout_of(like)
         return map(layout.fill, layout.stretched(layout.sizes_in(like), length))
+
+    def square(self, like: Shapes, size: int) -> Shapes:
+        """Give the shapes of a plain sample with a batch of one, and all else this large."""
+        layout = self._layout_of(like)
+        return layout.fill(layout.square(size) or layout.sizes_in(like))
 
     def _layout_of(self, shapes: Shapes) -> _Layout:
         unranked = (name for name, one in self._declared.items() if one.shape is None)
@@ -156,6 +163,15 @@ class _Layout:
             own = [one for one in empty if "encoder" not in one]
             yield plain | dict.fromkeys(own if self._past else empty[:1], 0)
         yield self._with_batch(plain | one_token, 1)
+        if self._largest_input(plain) < _HEAVY_ELEMENTS:
+            yield self._with_batch(self._all(_EVEN), 4)
+            yield self._with_batch(plain, 0)
+            yield plain | dict.fromkeys(self._new, 0)
+
+    def square(self, size: int) -> _Sizes:
+        return (
+            self._with_batch(self._all(size), 1) if self._open else dict.fromkeys(self._batch, size)
+        )
 
     def stretched(self, plain: _Sizes, length: int) -> Iterator[_Sizes]:
         """Lengthen the tokens, then the cache or a second axis."""

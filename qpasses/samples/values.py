@@ -5,19 +5,34 @@ from __future__ import annotations
 import math
 import zlib
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 import onnx_ir as ir
 
-from qpasses.execution.tensors import finite_values
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array, finite_values
 from qpasses.ops import Role
-from qpasses.samples.roles import Grid, Usage
+from qpasses.samples.roles import Quantizer, Usage
 
 _SPREADS = (0.5, 0.2, 3.0, 12.0)
 """The standard deviation of plain floats, by sample. Only a small model gets to the wide ones."""
 _TIES, _SATURATING = 0.2, 0.05
 _WORDS = np.array(["the", "Quick", "fox", "", "42", "naïve words"], object)
+
+
+class Extreme(Enum):
+    """A part of an input's domain that plain samples leave out."""
+
+    NEGATIVE_INDICES = auto()
+    LEFT_PADDING = auto()
+    HOLES = auto()
+    """In a mask."""
+    NOTHING = auto()
+    """A row of a mask that hides everything, and integers that are 0."""
+    LARGE_INTEGERS = auto()
+    """Beyond what float32 and, for int64, what int32 holds, as timestamps and hashes are."""
+    MARKS = auto()
+    """Each number that the input is compared with, and its neighbours."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +52,33 @@ class Draw:
     def array(self) -> Array:
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), self.sample])
         return np.asarray(self._numbers(rng)).reshape(self.shape).astype(self.dtype.numpy())
+
+    def at(self, extreme: Extreme, plain: Array) -> Array | None:
+        """Give a plain array moved to the extreme; None if this input has no such extreme."""
+        role, usage, rng = self.usage.role, self.usage, np.random.default_rng(extreme.value)
+        is_mask = role == Role.MASK and plain.ndim > 1
+        is_number = role <= Role.FACTOR and plain.dtype.kind in "iu" and plain.itemsize >= 4
+        marks = [mark for mark in usage.marks if abs(mark) < 2**31]
+        match extreme:
+            case Extreme.NEGATIVE_INDICES if usage.rows and plain.dtype.kind == "i":
+                moved = np.where(plain % 2, plain - usage.rows, plain)
+                moved.flat[:1] = -1
+            case Extreme.LEFT_PADDING if is_mask:
+                moved = plain[..., ::-1]
+            case Extreme.HOLES if is_mask:
+                moved = np.broadcast_to(np.arange(plain.shape[-1]) % 3 != 1, plain.shape)
+            case Extreme.NOTHING if is_mask or is_number:
+                moved = plain.copy()
+                moved[slice(-1, None) if is_mask else ...] = 0
+            case Extreme.LARGE_INTEGERS if is_number:
+                bits = 8 * plain.itemsize * 13 // 16
+                moved = rng.integers(-(2**bits) * (plain.dtype.kind == "i"), 2**bits, plain.shape)
+            case Extreme.MARKS if marks and role <= Role.FACTOR and plain.dtype.kind in "fiu":
+                around = (0,) if plain.dtype.kind == "f" else (0, -1, 1)
+                moved = np.resize([mark + step for step in around for mark in marks], plain.shape)
+            case _:
+                return None
+        return np.array(moved, order="C").astype(plain.dtype)
 
     @property
     def _size(self) -> int:
@@ -142,7 +184,7 @@ def _spanning(rows: int, count: int, rng: np.random.Generator) -> Array:
     return rng.permutation(indices)
 
 
-def _around(grid: Grid, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+def _around(grid: Quantizer, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     """Floats over a quantizer's whole range, some on its ties and some beyond its ends."""
     dtype, size = grid.zero_point.dtype, math.prod(shape)
     channel = _channels(grid, shape, rng)
@@ -162,7 +204,7 @@ def _around(grid: Grid, shape: tuple[int, ...], rng: np.random.Generator) -> Arr
     return result
 
 
-def _channels(grid: Grid, shape: tuple[int, ...], rng: np.random.Generator) -> Array | int:
+def _channels(grid: Quantizer, shape: tuple[int, ...], rng: np.random.Generator) -> Array | int:
     """For each element, the scale that it meets; any one of them where that is not plain."""
     count = grid.scale.size
     if count == 1:

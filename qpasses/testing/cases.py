@@ -24,7 +24,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qpasses.options import StrPath
+from qpasses.base.options import StrPath
 
 DEFAULT_OPSET = 21
 

@@ -7,20 +7,21 @@ from functools import cache
 
 import onnx_ir as ir
 
+from qpasses.base.options import Options
 from qpasses.graph.structure import defined_in, graphs
 from qpasses.graph.text import node_lines
-from qpasses.history import History
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import StoredModel, read
-from qpasses.numerics import Numerics
-from qpasses.options import Options
 from qpasses.rewrite import Step, Target
 from qpasses.rewrite.manager import rewrite
 from qpasses.rewrite.observer import Observer
-from qpasses.runtime.client import Runtime
+from qpasses.runtime.client import RunFailure, Runtime
+from qpasses.runtime.copies import program_of
+from qpasses.samples.stream import SampleStream
 from qpasses.testing.cases import Case
 from qpasses.testing.variants import attribute_variants, variants
-from qpasses.validation.baseline import Baseline
+from qpasses.validation.history import History
+from qpasses.validation.numerics import Numerics
 from qpasses.validation.validator import Validator
 from qpasses.validation.verdict import Verdict
 
@@ -86,7 +87,9 @@ def check_attributes(case: Case, step: Step) -> None:
     """Raise AssertionError if the step overlooks an attribute that the case leaves out."""
     for setting, variant in attribute_variants(case.model()):
         original = read(variant)
-        if Baseline(original, Options(), _runtime()).run().failure:
+        if isinstance(
+            SampleStream(program_of(original), (), _runtime()).baseline().outputs, RunFailure
+        ):
             continue
         run = run_case(case, step, original)
         if run.history.applied:

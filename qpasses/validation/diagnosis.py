@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from qpasses.errors import InvalidModelError, QpassesError, RuleError
+from qpasses.base.errors import InvalidModelError, QpassesError, RuleError
 from qpasses.model.formats import one_line
 from qpasses.model.stored import StoredModel, blaming
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Cause, RunFailure
+from qpasses.runtime.program import Program
 
 
 @contextmanager
@@ -29,7 +30,7 @@ def suspecting(stored: StoredModel, runtime: Runtime) -> Iterator[None]:
 
 def _fault(stored: StoredModel, runtime: Runtime) -> str | None:
     try:
-        runtime.run(stored.proto.SerializeToString(), [], stored.folder)
+        runtime.run(Program.of(stored.proto, stored.folder), [])
     except RunFailure as failure:
         if failure.cause != Cause.UNSUPPORTED:
             return one_line(failure)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from qpasses.execution import tensors
-from qpasses.execution.executor import Values
-from qpasses.execution.program import Program
+from qpasses.runtime import tensors
+from qpasses.runtime.messages import Sample
+from qpasses.runtime.program import Program
 from qpasses.samples.declared import Declared, declared_inputs, spell
 
 
@@ -23,11 +23,14 @@ def interface_faults(original: Program, candidate: Program) -> Iterator[str]:
             yield f"input {name!r} has another default"
 
 
-def misdeclared_outputs(original: Program, candidate: Program, outputs: Values) -> Iterator[str]:
+def misdeclared_outputs(
+    original: Program, candidate: Program, outputs: Sequence[Sample]
+) -> Iterator[str]:
     """Declared shapes are often stale, so each is held to the shapes that really come out."""
     theirs, ours = _outputs(original), _outputs(candidate)
-    for name, values in outputs.items():
-        for shape in (one.shape for one in values if isinstance(one, np.ndarray)):
+    for name in theirs:
+        values = (sample[name] for sample in outputs)
+        for shape in (value.shape for value in values if isinstance(value, np.ndarray)):
             if theirs[name].admits(shape) and not ours[name].admits(shape):
                 yield f"output {name!r} is declared {ours[name]}, but has shape {spell(shape)}"
 

@@ -8,28 +8,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
 
-from qpasses.execution import tensors
-from qpasses.execution.executor import Values, try_whole
-from qpasses.execution.program import Node, Program
-from qpasses.graph.constants import Array
+from qpasses.base.arrays import Array, epsilon, is_code, is_float
+from qpasses.base.threads import in_background
+from qpasses.metrics import tolerances
+from qpasses.metrics.elements import energy
+from qpasses.metrics.outputs import relative_error
+from qpasses.runtime import tensors
 from qpasses.runtime.client import Runtime
-from qpasses.runtime.messages import RunFailure, Sample
-from qpasses.validation import tolerances
-from qpasses.validation.background import in_background
-from qpasses.validation.difference import distance, energy
-from qpasses.validation.sensitivity import trials_of
+from qpasses.runtime.messages import Mode, RunFailure, Sample
+from qpasses.runtime.program import Node, Program
+from qpasses.validation.alignment.structure import after_steps
+from qpasses.validation.pieces.nudging import trials_of
 
-Errors: TypeAlias = dict[str, float]
-"""Relative L2, by output."""
+Outputs: TypeAlias = Sequence[Sample]
+"""By name, for each sample."""
 
 _REDRAWS = 2
+"""Each takes a run of the original, and is made only if the noise so far does not explain all."""
 
 
 class Drift(NamedTuple):
@@ -39,95 +40,116 @@ class Drift(NamedTuple):
     is_within: bool
 
     def __str__(self) -> str:
+        if math.isinf(self.error):
+            return f"output {self.output!r} has another shape, or a new NaN or infinity"
         off = f"output {self.output!r} is {self.error:.2%} off"
         return f"{off}, where rounding explains {self.bound:.2%}"
 
 
-@dataclass
+def attempt(
+    runtime: Runtime, program: Program, samples: Sequence[Sample], mode: Mode = Mode.REFERENCE
+) -> Outputs | RunFailure:
+    """Run the program, and give a failure as the result."""
+    try:
+        return runtime.run(program, samples, mode)
+    except RunFailure as failure:
+        return failure
+
+
+def errors(expected: Outputs, actual: Outputs) -> dict[str, float]:
+    """Give the relative error of each output."""
+    return {
+        name: relative_error(*([sample[name] for sample in side] for side in (expected, actual)))
+        for name in expected[0]
+    }
+
+
 class Noise:
     """How far the original's outputs move when it is run in other right ways."""
 
-    original: Program
-    samples: Sequence[Sample]
-    exact: Values
-    """Its outputs on those samples."""
-    runtime: Runtime
-
-    def __post_init__(self) -> None:
-        self._redrawn: list[Errors] = []
-        self._deployed = in_background(
-            lambda: try_whole(self.original, self.samples, self.runtime, optimize=True)
-        )
+    def __init__(
+        self, original: Program, samples: Sequence[Sample], exact: Outputs, runtime: Runtime
+    ) -> None:
+        """Making one starts a run of the original as deployed. `exact` are its own outputs."""
+        self.samples, self.exact, self._original, self._runtime = samples, exact, original, runtime
+        self._deployed = in_background(lambda: attempt(runtime, original, samples, Mode.DEPLOYED))
+        self._redrawn: list[dict[str, float]] = []
 
     @property
-    def deployed(self) -> Values | RunFailure:
-        """The original's outputs with onnxruntime's default options."""
+    def deployed(self) -> Outputs | RunFailure:
         return self._deployed.result()
-
-    def wait(self) -> None:
-        self._deployed.result()
 
     def known(self, name: str) -> float:
         """Give the largest noise of an output that has been measured so far."""
-        return max(errors.get(name, 0.0) for errors in (self._optimized, *self._redrawn))
+        return max(found[name] for found in (self._of_optimizer, *self._redrawn))
+
+    def drifts(self, outputs: Outputs, floor: float | None = None) -> list[Drift]:
+        """Hold outputs to the noise. More of that is measured only if what is known falls short."""
+        found, floor = errors(self.exact, outputs), floor or least_bound(self._original)
+        while True:
+            drifts = [self._drift(name, error, outputs, floor) for name, error in found.items()]
+            if all(drift.is_within for drift in drifts) or len(self._redrawn) == _REDRAWS:
+                return drifts
+            moved = _redrawn(self._original, self.samples, seed=len(self._redrawn))
+            self._redrawn.append(self._errors(attempt(self._runtime, *moved, Mode.DEPLOYED)))
 
     @cached_property
-    def _optimized(self) -> Errors:
-        return self.errors(self.deployed)
+    def _of_optimizer(self) -> dict[str, float]:
+        return self._errors(self.deployed)
 
-    def drifts(self, outputs: Values, floor: float | None = None) -> list[Drift]:
-        """Hold outputs to the noise. More of that is measured only if what is known falls short."""
-        errors, floor = self.errors(outputs), floor or least_bound(self.original)
-        while True:
-            found = [self._drift(name, error, outputs, floor) for name, error in errors.items()]
-            if all(drift.is_within for drift in found) or len(self._redrawn) == _REDRAWS:
-                return found
-            moved = redrawn(self.original, self.samples, seed=len(self._redrawn))
-            self._redrawn.append(self.errors(try_whole(*moved, self.runtime, optimize=True)))
+    def _errors(self, outputs: Outputs | RunFailure) -> dict[str, float]:
+        return errors(self.exact, self.exact if isinstance(outputs, RunFailure) else outputs)
 
-    def errors(self, outputs: Values | RunFailure, exact: Values | None = None) -> Errors:
-        """Measure each output but classes, and lengths that the data decides, which jump."""
-        found: Errors = {}
-        outputs = self.exact if isinstance(outputs, RunFailure) else outputs
-        for name, wanted in (exact or self.exact).items():
-            if tensors.is_float(wanted[0]) or tensors.is_code(wanted[0]):
-                pairs = [
-                    (a, b) for a, b in zip(wanted, outputs[name], strict=True) if a.shape == b.shape
-                ]
-                error = distance([a for a, _ in pairs], [b for _, b in pairs])
-                found[name] = math.inf if math.isnan(error) else error
-        return found
-
-    def _drift(self, name: str, error: float, outputs: Values, floor: float) -> Drift:
+    def _drift(self, name: str, error: float, outputs: Outputs, floor: float) -> Drift:
+        wanted, got = ([sample[name] for sample in side] for side in (self.exact, outputs))
+        jumps = name in self._after_decisions
+        if not is_float(wanted[0]) and not is_code(wanted[0]) and not isinstance(wanted[0], list):
+            # Labels near a tie flip, and a few samples may not have shown that yet.
+            count = sum(map(np.size, wanted))
+            floor = math.sqrt(tolerances.FLIPPED_LABELS / max(count, 1)) if jumps else 0
         noise = self.known(name)
-        bound = min(floor + tolerances.WHOLE_MARGIN * noise, tolerances.WHOLE_MOST)
-        if error <= bound or error > tolerances.WHOLE_MARGIN * noise:
-            return Drift(name, error, bound, error <= bound)
-        ours, theirs = (sum(map(energy, side[name])) for side in (outputs, self.exact))
-        keeps_size = max(ours, theirs) <= tolerances.WHOLE_SIZE_RATIO**2 * min(ours, theirs)
-        return Drift(name, error, bound, keeps_size)
+        bound = min(floor + tolerances.WHOLE_MARGIN * noise, max(floor, tolerances.WHOLE_MOST))
+        if error <= bound:
+            return Drift(name, error, bound, True)
+        is_resized = jumps and any(map(_has_other_length, wanted, got))
+        is_erratic = is_resized or (
+            math.isfinite(error) and error <= tolerances.WHOLE_MARGIN * noise
+        )
+        return Drift(name, error, bound, is_erratic and _keeps_size(wanted, got))
+
+    @cached_property
+    def _after_decisions(self) -> set[str]:
+        return after_steps(self._original)
+
+
+def _has_other_length(wanted: Any, got: Any) -> bool:
+    return np.ndim(wanted) == np.ndim(got) and np.shape(wanted) != np.shape(got)
+
+
+def _keeps_size(wanted: Sequence[Any], got: Sequence[Any]) -> bool:
+    if not is_float(wanted[0]):
+        return True
+    least, most = sorted(sum(map(energy, side)) for side in (wanted, got))
+    is_few = sum(map(np.size, [*wanted, *got])) <= tolerances.FEW_DETECTED
+    return math.isfinite(most) and (is_few or most <= tolerances.WHOLE_SIZE_RATIO**2 * least)
 
 
 def least_bound(original: Program) -> float:
     """Give what rounding may add up to at an output, in the model's coarsest float type."""
-    ulps = (tensors.epsilon(tensors.numpy_type(half)) for half in original.halves)
+    ulps = (epsilon(tensors.numpy_type(half)) for half in original.halves)
     return max(tolerances.WHOLE, tolerances.HALF_PEAK_OVER_TYPICAL * max(ulps, default=0))
 
 
-def redrawn(
+def _redrawn(
     original: Program, samples: Sequence[Sample], seed: int
 ) -> tuple[Program, list[Sample]]:
     """Move the scales and float inputs a little, so that the model rounds anew."""
     copy, rng = original.copy(), np.random.default_rng(seed)
     for program in copy.nested:
         for name, scale in scales_of(program.nodes, program).items():
-            moved = scale * (
-                1 + tolerances.REDRAWN_SCALE * rng.choice([-1, -0.6, 0.6, 1], scale.shape)
-            )
-            tensor = program.constants[name]
-            tensor.CopyFrom(
-                onnx.numpy_helper.from_array(np.asarray(moved, scale.dtype), tensor.name)
-            )
+            steps = tolerances.REDRAWN_SCALE * rng.choice([-1, -0.6, 0.6, 1], scale.shape)
+            tensor, moved = program.constants[name], np.asarray(scale * (1 + steps), scale.dtype)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(moved, tensor.name))
     return copy, [
         {name: trials_of(value, tolerances.REDRAWN_INPUT)[2 + seed] for name, value in one.items()}
         for one in samples

@@ -1,28 +1,17 @@
-"""Findings as sentences and as the plain data of the report."""
+"""Findings as sentences."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qpasses.execution.executor import Values
-from qpasses.execution.program import Program
 from qpasses.runtime.messages import RunFailure, Sample
-from qpasses.validation.difference import compare, distance
-from qpasses.validation.findings import Finding, Uncheckable
-from qpasses.validation.structure import quantizes
-from qpasses.validation.whole import Drift, Noise
-
-_DEPLOYED = "As deployed, with onnxruntime's default options,"
-_NOTICEABLE = 1e-3
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+from qpasses.runtime.program import Program
+from qpasses.validation.alignment.structure import quantizes
+from qpasses.validation.pieces.findings import Finding, Uncheckable, worst_of_each
 
 
 def mismatch(layer: Finding, region: Path | None) -> str:
@@ -39,7 +28,7 @@ def uncheckable(problem: Uncheckable) -> str:
 
 
 def within(layers: Sequence[Finding]) -> str:
-    if not (count := len(layers)):
+    if not (count := len(layers := worst_of_each(layers))):
         return "no piece has changed"
     text = f"each of {count:,} changed pieces" if count > 1 else "the one changed piece"
     lossy = sum(layer.loss is not None for layer in layers)
@@ -55,8 +44,7 @@ def broken(failure: RunFailure, layers: Sequence[Finding]) -> str:
     return f"{text}; {_disable(rules)}" if rules else text
 
 
-def noisy(output: str, error: float | None, least: float) -> str:
-    ratio = -math.inf if error is None else -20 * math.log10(error)
+def noisy(output: str, ratio: float, least: float) -> str:
     return (
         f"output {output!r} has a signal-to-noise ratio of {ratio:.1f} dB, "
         f"below the {least:g} dB of --min-snr"
@@ -75,9 +63,9 @@ def coarser(original: Program, candidate: Program) -> str:
     return advice if is_coarser else ""
 
 
-def constant_outputs(samples: Sequence[Sample], outputs: Values) -> list[str]:
+def constant_outputs(samples: Sequence[Sample], outputs: Sequence[Sample]) -> list[str]:
     """Say which outputs are the same whatever the input, since their agreeing shows nothing."""
-    names = [name for name, values in outputs.items() if _is_same_throughout(values)]
+    names = [name for name in outputs[0] if _is_same_throughout([own[name] for own in outputs])]
     if not names or not any(samples) or len(samples) < 2:
         return []
     others = f" (and {len(names) - 1} more)" if names[1:] else ""
@@ -96,82 +84,5 @@ def _is_same_throughout(values: Sequence[Any]) -> bool:
     )
 
 
-def deployed_notes(entries: Sequence[dict[str, Any]], is_lossy: bool) -> list[str]:
-    if not entries:
-        return []
-    worst = max(
-        entries, key=lambda entry: math.inf if entry["distance"] is None else entry["distance"]
-    )
-    if not (apart := worst["distance"]):
-        return [f"{_DEPLOYED} the outputs are equal."] if apart == 0 else []
-    note = f"{_DEPLOYED} output {worst['name']!r} differs by {_percent(apart)}."
-    if not is_lossy and apart > _NOTICEABLE and (noise := worst["noise"]) and 3 * noise >= apart:
-        note += f" Rounding alone moves the original's by {_percent(noise)}."
-    return [note]
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
-
-
-def sample_entry(sample: Sample) -> dict[str, Any]:
-    return {
-        name: list(np.shape(one[0] if isinstance(one, list) and one else one))
-        for name, one in sample.items()
-    }
-
-
-def output_entry(name: str, expected: list[Any], actual: list[Any]) -> dict[str, Any]:
-    difference = compare(expected, actual)
-    return {
-        "name": name,
-        "max_error": _number(difference.largest),
-        "relative_error": _number(distance(expected, actual) if difference.share else 0.0),
-        "differing": difference.share,
-    }
-
-
-def layer_entry(layer: Finding) -> dict[str, Any]:
-    difference = layer.difference
-    entry = {
-        "value": layer.value,
-        "node": layer.node.proto.name if layer.node else None,
-        "operator": layer.node.op if layer.node else None,
-        "rules": list(layer.rules),
-        "error": _number(difference.error),
-        "bound": _number(difference.bound),
-        "unit": difference.unit,
-        "differing": difference.share,
-    }
-    return entry if layer.loss is None else entry | {"loss": _number(layer.loss)}
-
-
-def deployed_entries(
-    noise: Noise, outputs: Values, drifts: Sequence[Drift]
-) -> list[dict[str, Any]]:
-    before = noise.exact if isinstance(noise.deployed, RunFailure) else noise.deployed
-    apart, original, result = (
-        noise.errors(outputs, before),
-        noise.errors(before),
-        noise.errors(outputs),
-    )
-    return [
-        {
-            "name": drift.output,
-            "distance": _number(apart[drift.output]),
-            "original": _number(original[drift.output]),
-            "result": _number(result[drift.output]),
-            "noise": _number(noise.known(drift.output)),
-            "bound": _number(drift.bound),
-        }
-        for drift in drifts
-    ]
-
-
 def _disable(rules: Sequence[str]) -> str:
     return f"pass --disable {','.join(rules)}"
-
-
-def _number(value: float) -> float | None:
-    """JSON has no infinity."""
-    return float(value) if math.isfinite(value) else None

@@ -12,8 +12,9 @@ import qpasses
 from qpasses.model.staging import Staging
 from qpasses.model.stored import read
 from qpasses.runtime.client import RunFailure, Runtime
+from qpasses.runtime.program import Program
 from qpasses.testing import parse_model
-from tests.support.command import run_command, saved
+from tests.support.command import WITH_A_NO_OP, run_command, saved
 
 PLUG_IN = "g (float[4] x) => (float[4] y) { same = Identity(x) y = acme.Thing(same) }"
 
@@ -123,9 +124,9 @@ def test_a_check_that_cannot_be_made_is_not_passed():
 def test_the_child_has_telemetry_off(monkeypatch, tmp_path):
     seen = tmp_path / "seen"
     probe = f"import os; open({str(seen)!r}, 'w').write(os.environ['ORT_DISABLE_TELEMETRY'])"
-    (tmp_path / "probe.py").write_text(probe)
+    (tmp_path / "onnxruntime.py").write_text(probe)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
-    with Runtime("probe", ["probe"]) as runtime, pytest.raises(RunFailure):
-        runtime.run(b"", [])
+    with Runtime() as runtime, pytest.raises(RunFailure):
+        runtime.run(Program.of(parse_model(WITH_A_NO_OP)), [])
     assert seen.read_text() == "1"

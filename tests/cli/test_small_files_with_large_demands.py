@@ -45,6 +45,6 @@ def test_folding_leaves_it_alone(tmp_path, name):
 
 
 def test_a_vast_input_is_not_generated(tmp_path):
-    text = "g (float[99999, 99999] x) => (float[99999, 99999] y) { a = Identity(x)  y = Neg(a) }"
+    text = "g (float[99999, 99999] x) => (float[99999, 99999] y) { a = Relu(x)  y = Relu(a) }"
     code, error, peak = optimize_capped(saved(tmp_path / "m.onnx", text))
     assert (code, error.count("\n")) == (5, 1) and peak < GIGABYTE / 2

@@ -9,11 +9,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import qpasses
-from qpasses import comparer
-from qpasses.comparison import harm, values
-from qpasses.comparison.walk import Layer
-from qpasses.errors import MismatchError, UsageError
-from qpasses.options import Options
+from qpasses.base.errors import MismatchError, UsageError
+from qpasses.base.options import Options
+from qpasses.commands.compare import compared
+from qpasses.quantization.blame import harm, values
+from qpasses.quantization.blame.walk import Layer
 from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
 from tests.support.command import run_command
@@ -109,14 +109,14 @@ def runtime():
 
 @pytest.fixture
 def compare(runtime, monkeypatch):
-    monkeypatch.setattr(comparer, "compare_speed", lambda *_: {"error": "not timed"})
+    monkeypatch.setattr("qpasses.commands.compare.compare_speed", lambda *_: {"error": "not timed"})
 
     def run(reference, candidate, inputs=SAMPLES, **keywords):
         models = (
             one.model() if isinstance(one, Network) else one for one in (reference, candidate)
         )
         options = Options.of("compare", inputs=inputs, **keywords)
-        return comparer.run(*models, options, runtime).report
+        return compared(*models, options, runtime).report
 
     return run
 
@@ -427,7 +427,7 @@ def test_a_kl_budget_needs_logits(compare):
 
 
 def test_only_a_missed_budget_fails_the_command(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(comparer, "compare_speed", lambda *_: {"error": "not timed"})
+    monkeypatch.setattr("qpasses.commands.compare.compare_speed", lambda *_: {"error": "not timed"})
     net = Network()
     net.weights[1] = net.weights[1] * 1.5
     paths, report = [tmp_path / "a.onnx", tmp_path / "b.onnx"], tmp_path / "report.json"
@@ -444,8 +444,8 @@ def test_a_full_temporary_folder_costs_only_the_layers(compare, monkeypatch):
     def full():
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("qpasses.comparison.values._MEMORY_BYTES", 0)
-    monkeypatch.setattr("qpasses.comparison.values._SMALL_BYTES", 0)
+    monkeypatch.setattr("qpasses.quantization.blame.values._MEMORY_BYTES", 0)
+    monkeypatch.setattr("qpasses.quantization.blame.values._SMALL_BYTES", 0)
     monkeypatch.setattr("qpasses.model.shelved.Scratch", full)
     report = compare(Network(), with_int8_weights(Network()))
     assert report["outputs"]

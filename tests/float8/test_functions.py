@@ -6,7 +6,7 @@ import pytest
 from onnx_ir import DataType
 
 import qpasses
-from qpasses.errors import UsageError
+from qpasses.base.errors import UsageError
 from qpasses.testing import parse_model
 from qpasses_rules.float8 import TYPES, functions, quantize, spread
 from tests.support.running import outputs_of

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import qpasses
-from qpasses.errors import IllegalNodesError, MismatchError, UsageError
+from qpasses.base.errors import IllegalNodesError, MismatchError, UsageError
 from qpasses.testing import parse_model
 from qpasses_rules.float8 import TYPES, matmuls, quantize
 from tests.support.command import run_command, saved

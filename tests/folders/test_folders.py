@@ -11,10 +11,10 @@ import onnxruntime
 import pytest
 
 import qpasses
-from qpasses.folders.folder import Folder
-from qpasses.folders.plan import plan_for
+from qpasses.base.options import Options
+from qpasses.commands.folder_plan import plan_for
+from qpasses.model.folders.folder import Folder
 from qpasses.model.tensors import refer
-from qpasses.options import Options
 from qpasses.testing import parse_model
 from tests.support.command import operators, run_command, saved
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from qpasses.graph.contents import contents
+from qpasses.graph.inference.engine import Inference
 from qpasses.graph.sizes import dims, static_size
-from qpasses.inference.engine import Inference
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
 from qpasses.testing import parse_model

@@ -11,8 +11,8 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as failures
 
 from qpasses.graph.contents import contents
+from qpasses.graph.inference.engine import Inference
 from qpasses.graph.sizes import dims
-from qpasses.inference.engine import Inference
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
 from qpasses.testing import parse_model

@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import qpasses
-from qpasses.errors import IllegalNodesError
+from qpasses.base.errors import IllegalNodesError
 from qpasses.testing import parse_model
 from qpasses_rules.integer import multiplier_and_shift, requantize
 from tests.support.running import outputs_of

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import qpasses
-from qpasses.errors import IllegalNodesError, UsageError
+from qpasses.base.errors import IllegalNodesError, UsageError
 from qpasses.rewrite.opsets.changes import CHANGES
 from qpasses.rewrite.opsets.upgrade import NEWEST, OLDEST
 from qpasses.testing import parse_model

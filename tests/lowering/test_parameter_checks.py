@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qpasses
-from qpasses.errors import InvalidModelError
+from qpasses.base.errors import InvalidModelError
 from tests.support.lowering import Fed, one_node
 
 X, CODES = Fed(np.zeros((2, 3), np.float32)), Fed(np.zeros((2, 3), np.uint8))

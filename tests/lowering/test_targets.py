@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import qpasses
-from qpasses.errors import IllegalNodesError
+from qpasses.base.errors import IllegalNodesError
 from qpasses.testing import parse_model
 from tests.support.lowering import TARGETS, lower, reals, run
 

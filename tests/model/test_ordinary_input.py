@@ -10,12 +10,13 @@ import pytest
 from onnx import TensorProto, helper
 
 import qpasses
+from qpasses.base.options import Options
+from qpasses.commands import optimize
+from qpasses.commands.job import Job
 from qpasses.model import stored
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
 from qpasses.model.tensors import FileTensor
-from qpasses.optimizer import run
-from qpasses.options import Options
 from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
 from tests.support.weights import holds, save, weight, with_weights
@@ -30,7 +31,9 @@ def runtime():
 @pytest.fixture
 def optimized(runtime, tmp_path):
     def validate(source, name="out.onnx", **options):
-        result = run(source, tmp_path / name, Options.of("optimize", **options), runtime)
+        job = Job.of(Options.of("optimize", **options), runtime)
+        with optimize.optimized(source, tmp_path / name, job) as result:
+            pass
         assert result.report["validation"]["status"] in ("exact", "close")
         return result.to_proto()
 

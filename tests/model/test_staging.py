@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from qpasses.errors import OutputError
+from qpasses.base.errors import OutputError
 from qpasses.model import staging
 from qpasses.model.staging import Staging
 from qpasses.model.stored import read

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qpasses.errors import IllegalNodesError
+from qpasses.base.errors import IllegalNodesError
 from qpasses.testing import parse_model
 from tests.support.deployment import deployed_operators
 from tests.support.qdq_networks import attention_network, residual_network

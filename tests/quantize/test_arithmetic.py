@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from qpasses.planning.problem import Statistics
-from qpasses_rules.quantize.conditioning import Conditioner
-from qpasses_rules.quantize.forms import STATIC, Conditioning
+from qpasses.quantization.problem import Statistics
+from qpasses_rules.quantize.conditioning import Conditioner, Conditioning
 from qpasses_rules.quantize.grids import Grid
-from qpasses_rules.quantize.recipes import Intake
-from qpasses_rules.quantize.weights import carry_for, in_blocks, per_column
+from qpasses_rules.quantize.recipes import Quantizer
+from qpasses_rules.quantize.schemes import StaticInt8
+from qpasses_rules.quantize.statements import stated_bias
+from qpasses_rules.quantize.weights import hessian_factors, in_blocks, per_column
 
 
 def normal(seed, *shape):
@@ -39,14 +40,24 @@ def test_a_channel_that_was_silent_gets_no_huge_factor():
 
 
 def test_no_pair_of_products_overflows_16_bits():
-    weight, largest = np.sign(normal(0, 64, 16)), np.full(64, 255, np.float32)
+    weight = np.sign(normal(0, 64, 16)) * (1 + normal(1, 64, 16) / 50)
 
     def worst_pair(rounded):
         codes = rounded.codes.astype(int)
         return np.abs(255 * (codes[::2] + codes[1::2])).max()
 
     assert worst_pair(per_column(weight)) > 2**15
-    assert 2**15 - 512 < worst_pair(per_column(weight, (largest, largest))) < 2**15
+    for hessian in (None, hessian_factors(normal(2, 400, 8) @ normal(3, 8, 64))):
+        assert 2**15 - 512 < worst_pair(per_column(weight, True, hessian=hessian)) < 2**15
+
+
+def test_a_statement_does_not_trust_codes_that_miss_the_weight():
+    x, weight = normal(0, 200, 64) * np.exp(normal(1, 64)) + 3, normal(2, 64, 8)
+    conditioner = Conditioner.fit(Conditioning.ROTATED, seen(x), weight)
+    quantizer = Quantizer(StaticInt8(), conditioner, x.mean(0))
+    right, unconditioned = quantizer.codes(conditioner.weight(weight)), quantizer.codes(weight)
+    np.testing.assert_allclose(stated_bias(right, quantizer, weight), x.mean(0) @ weight, atol=1e-4)
+    assert np.isnan(stated_bias(unconditioned, quantizer, weight))
 
 
 @pytest.mark.parametrize("depth", [80, 800])
@@ -54,10 +65,10 @@ def test_compensation_lowers_the_error_on_rows_that_it_did_not_see(depth):
     mixing, weight = normal(0, 12, depth), normal(1, depth, 16)
     fitted, unseen = (normal(k, 400, 12) @ mixing + normal(k + 1, 400, depth) / 2 for k in (2, 4))
 
-    def error(carry):
-        return np.square(unseen @ (in_blocks(weight, 4, 32, carry).real() - weight)).mean()
+    def error(hessian):
+        return np.square(unseen @ (in_blocks(weight, 4, 32, hessian).real() - weight)).mean()
 
-    assert error(carry_for(fitted)) < error(None) / 2
+    assert error(hessian_factors(fitted)) < error(None) / 2
 
 
 def test_a_range_gives_up_its_tail_only_where_that_pays():
@@ -71,7 +82,7 @@ def test_a_product_whose_large_terms_cancel_is_exact():
     grid, weight = Grid.spanning(-3e4, 3e4), np.float32([[0.7], [0.3], [-1], [1 / 127]])
     x = np.float32([[100, 100, 100, 1]]) * grid.scale
     codes = per_column(weight)
-    product = Intake(STATIC[0], grid=grid).product(x, codes)
+    product = StaticInt8(grid=grid).reference(x, codes)
     assert product.item() == grid.scale * codes.scales[0, 0]
 
 

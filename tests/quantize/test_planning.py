@@ -5,20 +5,20 @@ import itertools
 import numpy as np
 import pytest
 
-from qpasses.execution.copies import program_of
-from qpasses.inference.engine import Inference
-from qpasses.metrics import Budget, Distances
+from qpasses.graph.inference.engine import Inference
+from qpasses.metrics.outputs import Budget, Distances
 from qpasses.model.interface import inferred_view
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
-from qpasses.planning.calibration import calibrate
-from qpasses.planning.margin import margin
-from qpasses.planning.problem import Choice, Link, Problem, Site, Tap
-from qpasses.planning.sampling import WithPadding
-from qpasses.planning.search import Search
-from qpasses.planning.selection import Selector
-from qpasses.planning.trials import Loaded, References, Score
+from qpasses.quantization.calibration import calibrate
+from qpasses.quantization.margin import margin
+from qpasses.quantization.problem import Choice, Link, Problem, Site, Tap
+from qpasses.quantization.sampling import WithPadding
+from qpasses.quantization.search import Search
+from qpasses.quantization.selection import Selector
+from qpasses.quantization.trials import References, Score
 from qpasses.runtime.client import Runtime
+from qpasses.runtime.copies import program_of
 from tests.support.float_networks import gaussian, with_weights
 
 
@@ -92,7 +92,8 @@ def test_the_margin_goes_by_how_the_error_varies_and_not_by_the_signal():
 
     samples = [{"x": np.full((2, 2), size, np.float32)} for size in (0.001, 1, 1, 1)]
     budget = Budget(min_snr=20)
-    with Runtime() as runtime, Loaded(shifted(0), runtime) as original:
+    with Runtime() as runtime:
+        original = program_of(shifted(0))
         score = References(original, samples, budget, [], runtime).score(shifted(0.01))
     assert score.spent == pytest.approx(budget.spent(score.distances), rel=1e-3)
 

@@ -9,7 +9,7 @@ import pytest
 from onnxruntime.transformers import float16
 
 import qpasses
-from qpasses.errors import MismatchError, UsageError
+from qpasses.base.errors import MismatchError, UsageError
 from tests.support import float_networks as networks
 from tests.support.command import run_command
 from tests.support.float_networks import WIDTH, gaussian, with_weights
@@ -91,7 +91,7 @@ def test_a_layer_too_small_to_gain_is_left():
     [
         (3, {}, "pass at least 4 with --inputs"),
         (8, {"max_kl": 0.1}, "needs a language model's logits"),
-        (8, {"min_snr": float("nan")}, "takes a finite number"),
+        (8, {"min_snr": float("nan")}, "--min-snr takes a number"),
         (8, {"target": "arithmetic"}, "no forms for the target 'arithmetic'"),
     ],
 )

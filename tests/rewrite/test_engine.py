@@ -5,9 +5,9 @@ import pytest
 from onnx_ir import Node, Value
 
 import qpasses
+from qpasses.base.options import Options
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
-from qpasses.options import Options
 from qpasses.rewrite import EXACT, Const, Target, any_of, graph_pass, lowering, require, rule
 from qpasses.rewrite.manager import rewrite
 from qpasses.runtime.client import Runtime

@@ -8,19 +8,20 @@ import numpy as np
 import pytest
 
 from qpasses.runtime.client import RunFailure, Runtime
-from qpasses.runtime.messages import Cause
+from qpasses.runtime.messages import Cause, Held, Lost
+from qpasses.runtime.program import Program
 from qpasses.testing import parse_model
 
 
-def serialized(text):
-    return parse_model(text).SerializeToString()
+def program(text):
+    return Program.of(parse_model(text))
 
 
-NEGATE = serialized("g (float[2] x) => (float[2] y) { y = Neg(x) }")
-ABORTS = serialized("""g () => (uint8[1] y) <uint8[1] x = {1}, float s = {1}, uint8 z = {0}> {
+NEGATE = program("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+ABORTS = program("""g () => (uint8[1] y) <uint8[1] x = {1}, float s = {1}, uint8 z = {0}> {
   y = com.microsoft.QLinearSigmoid(x, s, z, s)
 }""")
-ENDLESS = serialized("""g () => (int64 y) <bool yes = {1}, int64 x = {0}> {
+ENDLESS = program("""g () => (int64 y) <bool yes = {1}, int64 x = {0}> {
   y = Loop<body = b (int64 i, bool go, int64 v) => (bool on, int64 w) {
     on = Identity(go)
     w = Neg(v)
@@ -41,8 +42,8 @@ def negated(runtime, number):
 @pytest.mark.parametrize(
     ("model", "feeds", "cause"),
     [
-        (serialized("g (float x) => (float y) { y = vendor.Plugin(x) }"), {}, Cause.UNSUPPORTED),
-        (serialized("g (float x) => (bool y) { y = Neg(x) }"), {}, Cause.MISTYPED),
+        (program("g (float x) => (float y) { y = vendor.Plugin(x) }"), {}, Cause.UNSUPPORTED),
+        (program("g (float x) => (bool y) { y = Neg(x) }"), {}, Cause.MISTYPED),
         (NEGATE, {"x": np.zeros(3, np.float32)}, Cause.INPUTS),
         (ABORTS, {}, Cause.ABORT),
         (ENDLESS, {}, Cause.LIMIT),
@@ -50,8 +51,9 @@ def negated(runtime, number):
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_a_failure_has_its_cause_and_the_next_run_works(runtime, model, feeds, cause):
-    with pytest.raises(RunFailure) as caught:
-        runtime.run(model, [feeds], seconds=0.05 if cause == Cause.LIMIT else None)
+    seconds = 0.05 if cause == Cause.LIMIT else None
+    with pytest.raises(RunFailure) as caught, runtime.load(model, seconds=seconds) as session:
+        session.run(feeds)
     assert caught.value.cause == cause
     assert negated(runtime, 1) == -1
 
@@ -65,13 +67,13 @@ def test_threads_get_their_own_answers(runtime):
 def test_a_long_run_holds_up_no_other_and_ends_on_close():
     with ThreadPoolExecutor(1) as pool:
         with Runtime() as runtime:
-            endless = pool.submit(runtime.run, ENDLESS, [{}])
+            endless = pool.submit(runtime.load(ENDLESS, capped=False).run, {})
             assert [negated(runtime, number) for number in range(5)] == [0, -1, -2, -3, -4]
         assert isinstance(endless.exception(), RunFailure)
 
 
 def test_a_run_outlives_the_aborts_of_another_thread():
-    slow = serialized("""g (int64 n) => (int64 y) <bool yes = {1}, int64 x = {1}> {
+    slow = program("""g (int64 n) => (int64 y) <bool yes = {1}, int64 x = {1}> {
       y = Loop<body = b (int64 i, bool go, int64 v) => (bool on, int64 w) {
         on = Identity(go)
         w = Neg(v)
@@ -87,15 +89,29 @@ def test_a_run_outlives_the_aborts_of_another_thread():
 
 def test_a_session_is_loaded_again_after_an_abort(runtime):
     sample = {"x": np.ones(2, np.float32)}
-    with runtime.session(NEGATE) as session:
-        session.run([sample])
+    with runtime.load(NEGATE) as session:
+        session.run(sample)
         with pytest.raises(RunFailure):
             runtime.run(ABORTS, [{}])
-        assert session.run([sample])[0]["y"].tolist() == [-1, -1]
+        assert session.run(sample)["y"].tolist() == [-1, -1]
+
+
+def test_a_large_result_stays_in_the_child_and_goes_with_it():
+    wide = program("g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    with Runtime() as runtime, runtime.load(wide) as session:
+        (first,) = session.run_all([{"x": np.ones(100_000, np.float32)}], holds=True)
+        assert isinstance(first["y"], Held)
+        assert runtime.call(np.sum, first["y"]) == -100_000
+        assert session.run({"x": first["y"]})["y"].min() == 1
+        with pytest.raises(RunFailure):
+            runtime.run(ABORTS, [{}])
+        with pytest.raises(Lost):
+            runtime.fetch(first["y"])
 
 
 PARENT = """
-import subprocess, sys, threading
+import onnx, subprocess, sys, threading
+from qpasses.runtime.program import Program
 from qpasses.runtime.client import Runtime
 
 class Sharing(subprocess.Popen):
@@ -103,8 +119,9 @@ class Sharing(subprocess.Popen):
         super().__init__(*arguments, **keywords | {"stderr": sys.stdout})
 
 subprocess.Popen = Sharing
-runtime, (endless, quick) = Runtime(), map(bytes.fromhex, sys.argv[1:])
-threading.Thread(target=runtime.run, args=(endless, [{}])).start()
+models = (onnx.load_from_string(bytes.fromhex(text)) for text in sys.argv[1:])
+runtime, (endless, quick) = Runtime(), map(Program.of, models)
+threading.Thread(target=runtime.load(endless, capped=False).run, args=[{}]).start()
 for _ in range(20):
     runtime.run(quick, [])
 print("busy", flush=True)
@@ -113,7 +130,8 @@ print("busy", flush=True)
 
 def test_a_busy_child_dies_with_a_parent_that_is_killed():
     """The child shares the parent's stdout here, which therefore ends only when both have."""
-    command = [sys.executable, "-c", PARENT, ENDLESS.hex(), NEGATE.hex()]
+    models = (one.model.SerializeToString().hex() for one in (ENDLESS, NEGATE))
+    command = [sys.executable, "-c", PARENT, *models]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline().strip() == b"busy"
         parent.kill()

@@ -9,7 +9,7 @@ import pytest
 import qpasses
 from qpasses.rewrite.library import Library
 from qpasses.runtime.client import RunFailure, Runtime
-from qpasses.runtime.extras import extra_runtime
+from qpasses.runtime.program import Program
 from tests.runtimes.forms import FORMS
 from tools.node_tests import node_tests
 
@@ -25,11 +25,11 @@ WITHOUT_AN_EXACT_FORM = {
 @cache
 def runtime(name):
     """One child for all the forms; it ends when this process does."""
-    return Runtime() if name == "onnxruntime" else extra_runtime(name)
+    return Runtime(name)
 
 
 def result(name, model, form):
-    return runtime(name).run(model.SerializeToString(), [form.sample()])[0]["y"]
+    return runtime(name).run(Program.of(model), [form.sample()])[0]["y"]
 
 
 @cache
@@ -88,5 +88,5 @@ def test_operators_said_to_be_lacking_fail_onnxs_own_tests(name):
             tried.add(operator)
             sample = dict(zip((one.name for one in graph.input), test.data_sets[0][0], strict=True))
             with pytest.raises(RunFailure):
-                runtime(name).run(test.model.SerializeToString(), [sample])
+                runtime(name).run(Program.of(test.model), [sample])
     assert len(tried) > 15

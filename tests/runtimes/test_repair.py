@@ -8,7 +8,7 @@ import pytest
 
 import qpasses
 from qpasses.rewrite.library import Library
-from qpasses.runtime import extras
+from qpasses.runtime.program import Program
 from qpasses.testing import parse_model
 from tests.runtimes.forms import FORMS, Form, pair, params
 from tests.runtimes.test_forms import computes
@@ -70,7 +70,9 @@ def test_what_no_form_cures_names_the_node_the_reason_and_the_sizes_to_pin():
 
 
 def test_an_absent_runtime_is_said_not_to_have_run(monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda module: None)
+    monkeypatch.setattr(
+        "qpasses.runtime.client.find_spec", lambda name: name == "onnxruntime" or None
+    )
     report = qpasses.optimize(BY_NAME["int8 pair"].model(), target="tract").report
     assert report["deployment"]["status"] == "not run"
     (remark,) = report["remarks"]
@@ -135,7 +137,7 @@ def test_the_phase_of_a_constant_signal_is_a_number_on_tract():
 
     def has_nan(proto):
         sample = {"x": np.tile(np.linspace(0.1, 0.9, 8, dtype="f")[:, None, None], (1, 40, 1))}
-        return np.isnan(child("tract").run(proto.SerializeToString(), [sample])[0]["y"]).any()
+        return np.isnan(child("tract").run(Program.of(proto), [sample])[0]["y"]).any()
 
     assert has_nan(model)
     assert not has_nan(qpasses.optimize(model, target="tract", verify=False).to_proto())

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import qpasses
-from qpasses.runtime import extras
 from tests.runtimes.forms import FORMS
 
 BY_NAME = {form.name: form for form in FORMS}
@@ -57,7 +56,9 @@ def test_telemetry_is_off_before_openvino_is_imported_and_only_in_the_child(tmp_
 
 
 def test_a_runtime_that_is_not_installed_is_named_with_its_package(monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda module: None)
+    monkeypatch.setattr(
+        "qpasses.runtime.client.find_spec", lambda name: name == "onnxruntime" or None
+    )
     with pytest.raises(qpasses.UnverifiedError, match="pip install opencv-python-headless"):
         verify("int8 pair", None, "opencv")
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import qpasses
-from qpasses.runtime.extras import check_usable, extra_runtime
+from qpasses.validation.deployment.probe import probing
 from tests.runtimes.forms import FORMS, Form, pair, params
 from tests.runtimes.test_forms import expected, float_weights, result
 
@@ -26,8 +26,8 @@ STYLES = [
 @cache
 def is_usable():
     try:
-        with extra_runtime("webgpu") as runtime:
-            check_usable(runtime)
+        with probing("webgpu", None, None):
+            pass
     except qpasses.UnverifiedError:
         return False
     return True

@@ -120,7 +120,7 @@ def test_a_shape_stays_on_the_pair_after_an_int8_table(dtype, shapes):
 
 def test_a_fusion_does_not_undo_a_lowering():
     model = parse_model("g (float[4] x) => (float[4] y) { y = Gelu(x) }")
-    with pytest.raises(qpasses.errors.IllegalNodesError):
+    with pytest.raises(qpasses.IllegalNodesError):
         qpasses.optimize(model, target="integer")
 
 

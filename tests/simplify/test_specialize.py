@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import qpasses
-from qpasses.errors import UsageError
+from qpasses.base.errors import UsageError
 from qpasses.testing import parse_model
 
 MODEL = """

@@ -10,14 +10,14 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from qpasses.inference.engine import Inference
+from qpasses.base.options import Options
+from qpasses.graph.inference.engine import Inference
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
-from qpasses.numerics import Numerics
-from qpasses.options import Options
 from qpasses.rewrite.library import Library
 from qpasses.rewrite.manager import rewrite
 from qpasses.runtime.client import Runtime
+from qpasses.validation.numerics import Numerics
 
 TARGETS = ("standard", "qdq", "arithmetic")
 

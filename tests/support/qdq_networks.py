@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from qpasses.inference.engine import Inference
+from qpasses.graph.inference.engine import Inference
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import read
 from qpasses.testing import parse_model

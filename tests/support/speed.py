@@ -5,8 +5,8 @@ from functools import cache
 
 import pytest
 
-from qpasses.optimizer import run
-from qpasses.options import Options
+from qpasses.base.options import Options
+from qpasses.commands.optimize import optimize_on
 from qpasses.runtime.client import Runtime
 from qpasses_rules.targets.onnxruntime.analysis.layers import INTEGER_KERNELS
 from tests.support.deployment import deployed_operators
@@ -20,8 +20,8 @@ _shared_runtime = cache(Runtime)
 
 
 def for_onnxruntime(model, **options):
-    return run(
-        model, None, Options.of("optimize", target="onnxruntime", **options), _shared_runtime()
+    return optimize_on(
+        _shared_runtime(), model, Options.of("optimize", target="onnxruntime", **options)
     )
 
 

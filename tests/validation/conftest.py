@@ -2,8 +2,8 @@ import tempfile
 
 import pytest
 
+from qpasses.base.options import Options
 from qpasses.model.stored import read
-from qpasses.options import Options
 from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
 from qpasses.validation.validator import Validator

@@ -5,11 +5,11 @@ import onnx
 import pytest
 
 import qpasses
-from qpasses.execution import copies, executor
-from qpasses.model.stored import read
-from qpasses.runtime.client import Runtime
+from qpasses.runtime import session
+from qpasses.runtime.messages import Mode
+from qpasses.runtime.program import Program
+from qpasses.runtime.reference import with_unsigned_operands
 from qpasses.testing import parse_model
-from qpasses.validation.baseline import observe
 from tests.support.networks import changed, perceptron
 
 RIGHT, WRONG = "Sub(zero, {})", "Abs({})"
@@ -69,14 +69,14 @@ def test_a_loop_that_goes_wrong_late_is_caught(judge):
 
 
 def test_a_loop_without_end_is_stopped(judge, monkeypatch):
-    monkeypatch.setattr(executor, "LOOP_SECONDS", 0.1)
+    monkeypatch.setattr(session, "LOOP_SECONDS", 0.1)
     text = """g (float[8] x) => (float[8] y) <bool yes = {1}> {
       y = Loop<body = b (int64 i, bool go, float[8] v) => (bool on, float[8] w) {
         on = Identity(go)
         w = Neg(v)
       }>("", yes, x)
     }"""
-    verdict = judge(text, text)
+    verdict = judge(text, text.replace("Neg", "Abs"))
     assert verdict.status == "unverified"
     assert "a loop was still running" in verdict.summary
 
@@ -126,7 +126,7 @@ def test_a_plugin_passes_through_the_optimizer():
 def test_a_form_without_a_kernel_runs_on_the_reference(judge):
     text = "g (int16[64] x) => (int16[64] y) <int16 low = {{{}}}> {{ y = {}(x, low) }}"
     verdict = judge(text.format(3, "Clip"), text.format(3, "Max"))
-    assert (verdict.status, "not_run_whole" in verdict.details) == ("exact", True)
+    assert (verdict.status, "not_run_whole" in verdict.to_report()) == ("exact", True)
     assert judge(text.format(3, "Clip"), text.format(4, "Max")).status == "failed"
 
 
@@ -229,34 +229,44 @@ PARAMETERS = """s = Constant<value = float {1}>() wide = Constant<value = float 
   first = Constant<value = int64[1] {0}>()"""
 
 
+@pytest.mark.parametrize("mode", [Mode.REFERENCE, Mode.DEPLOYED])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_copies_multiply_no_signed_by_unsigned_codes(runtime, monkeypatch, kernel):
-    monkeypatch.setattr(copies, "saturates", lambda _: True)
+def test_no_product_of_signed_and_unsigned_codes_saturates(runtime, monkeypatch, kernel, mode):
+    monkeypatch.setattr(session, "saturates", lambda _: True)
     text = "g (uint8[4, 4] a, int8[4, 4] b) => " + KERNELS[kernel].format(PARAMETERS)
-    stored = read(parse_model(text))
-    copy = copies.exact_copy(copies.program_of(stored), runtime)
-    assert sum(node.attribute("to") == 2 for node in copy.nodes) >= 1
+    program = Program.of(parse_model(text))
+    assert any(node.attribute("to") == 2 for node in with_unsigned_operands(program).nodes)
     feeds = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
     exact = 4 * 255 * 127 * (4 if kernel == "ConvInteger" else 1)
     expected = round(exact / 1024) if kernel == "QLinearMatMul" else exact
-    assert set(observe(stored, ["y"], [feeds], runtime)[0]["y"].flat) == {expected}
+    assert set(runtime.run(program, [feeds], mode)[0]["y"].flat) == {expected}
 
 
-def test_shifted_copies_still_tell_right_from_wrong(judge, monkeypatch):
-    monkeypatch.setattr(copies, "saturates", lambda _: True)
+def test_shifted_codes_still_tell_right_from_wrong(judge, monkeypatch):
+    monkeypatch.setattr(session, "saturates", lambda _: True)
     fused = perceptron(fused=True)
     assert judge(perceptron(), fused).status == "close"
     assert judge(perceptron(), changed(fused, "wz", lambda zero: zero + 1)).status == "failed"
 
 
-def test_the_probe_agrees_with_the_kernel():
+def test_codes_are_shifted_inside_a_branch_too(runtime, monkeypatch):
+    monkeypatch.setattr(session, "saturates", lambda _: True)
+    model = parse_model("""g (bool c, uint8[1, 2] a, int8[2, 1] b) => (int32[1, 1] y) {
+      y = If<then_branch = t () => (int32[1, 1] p) { m = MatMulInteger(a, b) p = Neg(m) },
+             else_branch = e () => (int32[1, 1] q) { q = MatMulInteger(a, b) }>(c)
+    }""")
+    feeds = {"a": np.full((1, 2), 255, np.uint8), "b": np.full((2, 1), 127, np.int8)}
+    results = runtime.run(Program.of(model), [feeds | {"c": np.array(c)} for c in (True, False)])
+    assert [result["y"].item() for result in results] == [-64770, 64770]
+
+
+def test_the_probe_agrees_with_the_kernel(runtime):
     model = parse_model(
         "g (uint8[1, 64] a, int8[64, 1] b) => (int32[1, 1] y) { y = MatMulInteger(a, b) }"
     )
     feeds = {"a": np.full((1, 64), 250, np.uint8), "b": np.full((64, 1), -120, np.int8)}
-    with Runtime() as runtime:
-        (result,) = runtime.run(model.SerializeToString(), [feeds])
-        assert copies.saturates(runtime) == (result["y"].item() != -64 * 250 * 120)
+    with runtime.load(Program.of(model), as_is=True) as loaded:
+        assert session.saturates(runtime) == (loaded.run(feeds)["y"].item() != -64 * 250 * 120)
 
 
 def test_a_quantized_network_inside_a_branch_is_compared_in_pieces(judge):

@@ -6,8 +6,8 @@ import pytest
 
 import qpasses
 from qpasses import UsageError
-from qpasses.execution.copies import program_of
 from qpasses.model.stored import read
+from qpasses.runtime.copies import program_of
 from qpasses.samples.given import GivenSamples
 from qpasses.testing import parse_model
 from tests.support.command import run_command, saved

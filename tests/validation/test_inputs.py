@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from qpasses import UnverifiedError, UsageError
+from qpasses.base.options import Options
 from qpasses.model.stored import read
-from qpasses.options import Options
+from qpasses.runtime.copies import program_of
+from qpasses.samples.stream import SampleStream
 from qpasses.testing import parse_model
-from qpasses.validation.baseline import observe, samples_for
 from tests.support.networks import encoder
 
 
@@ -17,8 +18,9 @@ def generate(runtime):
 
     def samples(model, **options):
         stored = read(parse_model(model) if isinstance(model, str) else model)
-        found = samples_for(stored, Options.of("optimize", **options), runtime)
-        observe(stored, [one.name for one in stored.proto.graph.output], found, runtime)
+        program, inputs = program_of(stored), Options.of("optimize", **options).inputs
+        found = list(SampleStream(program, inputs, runtime).typical())
+        runtime.run(program, found)
         return found
 
     return samples
@@ -164,7 +166,9 @@ def test_a_given_sample_that_does_not_fit_is_named(generate, tmp_path, sample, m
         generate(ADD, inputs=[tmp_path / "mine.npz"])
 
 
-@pytest.mark.parametrize(("content", "message"), [(None, "No such file"), (b"text", "not an .npz")])
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "No such file"), (b"text", "it is damaged, or not an .npz")]
+)
 def test_an_unreadable_sample_file_is_named(generate, tmp_path, content, message):
     if content:
         (tmp_path / "mine.npz").write_bytes(content)
@@ -184,7 +188,7 @@ def test_given_samples_that_the_original_cannot_run_show_nothing(judge):
     assert "the original fails on the inputs given" in verdict.summary
 
 
-def test_observe_gives_inner_values(runtime):
+def test_a_program_gives_inner_values(runtime):
     model = parse_model("g (float[4] x) => (float[4] y) { t = Neg(x) y = Relu(t) }")
-    (values,) = observe(read(model), ["t"], [{"x": GOOD[0]}], runtime)
+    (values,) = runtime.run(program_of(read(model)).giving(["t"]), [{"x": GOOD[0]}])
     np.testing.assert_equal(values, {"t": -GOOD[0]})

@@ -16,8 +16,8 @@ from tools.mutants import KINDS, renamed
 def test_flipped_codes_that_grow_are_no_alarm(judge, signed):
     verdict = judge(perceptron(signed=signed), perceptron(fused=True))
     assert verdict.status == "close", verdict.summary
-    assert verdict.details["outputs"][0]["relative_error"] > 1e-4
-    assert max(layer["error"] for layer in verdict.details["layers"]) == 1
+    assert verdict.to_report()["outputs"][0]["relative_error"] > 1e-4
+    assert max(layer["error"] for layer in verdict.to_report()["layers"]) == 1
 
 
 @pytest.mark.parametrize("layer", [1, 5, 10])
@@ -62,7 +62,7 @@ def test_one_wrong_row_of_a_table_is_caught(judge, table, row):
 
 def test_the_first_wrong_value_is_named_whatever_it_is_called(judge):
     wrong = renamed(read(changed(encoder(), "w1", np.flipud))).skeleton().whole()
-    failure = judge(encoder(), wrong).details["failure"]
+    failure = judge(encoder(), wrong).to_report()["failure"]
     (second_product,) = (
         node.output[0]
         for node, source in zip(wrong.graph.node, encoder().graph.node, strict=True)
@@ -94,7 +94,7 @@ FUSED = "y = com.microsoft.QLinearAdd(a, half, z, b, half, z, one, odd)"
 def test_ties_may_round_the_other_way(judge):
     verdict = judge(SPELLED_OUT, TIES.format(scale=1, zero=1, body=FUSED))
     assert verdict.status == "close"
-    assert verdict.details["outputs"][0]["differing"] > 0.1
+    assert verdict.to_report()["outputs"][0]["differing"] > 0.1
 
 
 def test_one_code_everywhere_is_a_wrong_zero_point(judge):
@@ -163,7 +163,7 @@ def test_verify_takes_the_options_that_narrowed_the_candidate():
     options = {"dims": {"n": 5}, "freeze_initializers": True, "outputs": ["a"]}
     narrowed = qpasses.optimize(parse_model(TWO_WAYS), **options).to_proto()
     report = qpasses.verify(parse_model(TWO_WAYS), narrowed, **options).report
-    assert report["validation"]["samples"][0] == {"x": [5, 4]}
+    assert report["validation"]["summary"] == "every output is the same expression"
 
 
 def test_codes_in_another_layout_are_followed(judge):
@@ -179,4 +179,4 @@ def test_codes_in_another_layout_are_followed(judge):
     candidate.graph.node.append(onnx.helper.make_node("Transpose", ["k10"], ["last"]))
     verdict = judge(perceptron(signed=True), candidate)
     assert verdict.status == "close", verdict.summary
-    assert verdict.details["outputs"][0]["relative_error"] > 1e-4
+    assert verdict.to_report()["outputs"][0]["relative_error"] > 1e-4

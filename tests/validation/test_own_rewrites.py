@@ -9,10 +9,10 @@ import pytest
 from onnx_ir import Value
 
 import qpasses
-from qpasses.history import History, Phase, Statement
-from qpasses.numerics import Numerics
 from qpasses.rewrite import EXACT, Builder, rule
 from qpasses.testing import parse_model
+from qpasses.validation.history import History, Phase, Statement
+from qpasses.validation.numerics import Numerics
 from tests.support.command import run_command
 from tests.support.networks import changed, encoder, perceptron
 
@@ -127,7 +127,7 @@ def test_a_lossy_rule_is_held_to_its_statement(judge):
     candidate = f"{COARSE} t = Div(whole, k) y = Add(t, c)"
     verdict = judge(PRECISE, LOSSY.format(candidate), history)
     assert verdict.status == "close", verdict.summary
-    assert 1e-4 < verdict.details["outputs"][0]["relative_error"] < 1e-2
+    assert 1e-4 < verdict.to_report()["outputs"][0]["relative_error"] < 1e-2
     wrong = LOSSY.format(candidate.replace("Round", "Floor"))
     assert judge(PRECISE, wrong, history).status == "failed"
 
@@ -138,7 +138,7 @@ def test_the_loss_is_reported_by_layer_and_may_be_limited(judge):
         LOSSY.format(f"{COARSE} t = Div(whole, k) y = Add(t, c)"),
         made_by(Numerics.LOSSY, "t", t=STATED),
     )
-    (layer,) = judge(*arguments, min_snr=40).details["layers"]
+    (layer,) = judge(*arguments, min_snr=40).to_report()["layers"]
     assert layer["error"] <= layer["bound"] < layer["loss"] < 0.05
     assert "below the 90 dB of --min-snr" in judge(*arguments, min_snr=90).summary
 
@@ -155,7 +155,7 @@ def test_the_optimizers_own_flips_are_no_alarm(judge):
     verdict = judge(
         perceptron(signed=True), perceptron(signed=True, fused=True), history, deployed=True
     )
-    (output,) = verdict.details["deployed"]
+    (output,) = verdict.to_report()["deployed"]
     assert verdict.status == "close"
     assert 0 < output["result"] <= output["bound"]
 

@@ -6,7 +6,7 @@ import pytest
 
 import qpasses
 from qpasses.testing import parse_model
-from qpasses.validation import visits
+from qpasses.validation.pieces import visits
 
 ATTENTION = """g (float[16, 32] x) => (float[16, 16] y)
   <float[32, 8] wq = {{...}}, float[32, 8] wk = {{...}}, float[8] bias = {{...}},
@@ -27,7 +27,7 @@ BIASED = ATTENTION.format(keys="biased = Add(k, bias) turned = Transpose(biased)
 def test_a_dropped_bias_that_softmax_hides_is_caught(judge):
     verdict = judge(BIASED, ATTENTION.format(keys="turned = Transpose(k)"))
     assert verdict.status == "failed"
-    assert verdict.details["failure"]["value"] == "k"
+    assert verdict.to_report()["failure"]["value"] == "k"
 
 
 def test_a_bias_that_moves_into_the_layer_before_is_no_alarm(judge):
@@ -50,7 +50,7 @@ def test_a_zero_point_that_normalization_hides_is_caught(judge):
       scaled = Mul(wide, scale)
       y = LayerNormalization(scaled, gain)
     }}"""
-    assert judge(text.format(128), text.format(129)).details["failure"]["value"] == "sums"
+    assert judge(text.format(128), text.format(129)).to_report()["failure"]["value"] == "sums"
 
 
 def test_a_constant_that_moves_few_codes_is_caught(judge):
@@ -191,7 +191,7 @@ def test_a_small_file_gets_no_gigabytes(judge):
       wide = Expand(x, size)
       y = ReduceSum<keepdims = 0>(wide)
     }"""
-    verdict = judge(text, text)
+    verdict = judge(text, text.replace("ReduceSum", "ReduceL1"))
     assert verdict.status == "unverified"
     assert "more than 1 GiB" in verdict.summary
 
@@ -221,6 +221,6 @@ def test_weights_that_differ_only_in_their_last_element_are_told_apart(judge, ch
         return model
 
     ends = np.arange(6)
-    assert judge(chain(ends), chain(ends)).details["layers"] == []
+    assert judge(chain(ends), chain(ends)).to_report()["layers"] == []
     verdict = judge(chain(ends), chain(ends + 0.5 * (ends == changed)))
-    assert verdict.details["failure"]["value"] == f"x{changed + 1}"
+    assert verdict.to_report()["failure"]["value"] == f"x{changed + 1}"

@@ -234,7 +234,7 @@ def test_a_cache_may_be_empty():
 
 def test_an_output_that_ignores_the_input_is_pointed_out():
     constant = model(LINEAR, w=0 * W, c=np.float32(COLUMN))
-    notes = qpasses.optimize(constant).report["validation"]["notes"]
+    notes = qpasses.optimize(constant, target="onnxruntime").report["validation"]["notes"]
     assert any("'y' does not depend on the input" in note for note in notes)
 
 

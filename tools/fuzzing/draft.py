@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from qpasses.graph.operators import signature
 from qpasses.rewrite import Array
 from qpasses.runtime.client import RunFailure, Runtime
+from qpasses.runtime.program import Program
 
 SAMPLES = 2
 """Inputs are drawn twice, at two sizes. An axis is dynamic where the two differ."""
@@ -190,7 +191,7 @@ class Draft:
 
     def run(self, model: onnx.ModelProto, inputs: Sequence[Tensor]) -> list[dict[str, Any]]:
         try:
-            return self._runtime.run(model.SerializeToString(), self.samples(inputs))
+            return self._runtime.run(Program.of(model), self.samples(inputs))
         except RunFailure as failure:
             raise Unfit from failure
 

@@ -14,6 +14,7 @@ import onnx
 
 from qpasses.rewrite import Array
 from qpasses.runtime.client import RunFailure, Runtime
+from qpasses.runtime.program import Program
 from tools.fuzzing import arithmetic, movement, mutation, quantized, scopes
 from tools.fuzzing.draft import SAMPLES, Draft, Tensor, Unfit, names_read
 
@@ -77,7 +78,7 @@ class Example:
                 wanted = [size if stated == name else old for stated, old in shape]
                 sample[one.name] = np.resize(one.examples[0], wanted)
             with suppress(RunFailure):
-                runtime.run(self.model.SerializeToString(), [sample])
+                runtime.run(Program.of(self.model), [sample])
                 found.append(sample)
         return found
 

@@ -7,9 +7,9 @@ from traceback import format_exception
 
 import onnx
 
-from qpasses import optimizer
-from qpasses.errors import IllegalNodesError, QpassesError
-from qpasses.options import Options
+from qpasses.base.errors import IllegalNodesError, QpassesError
+from qpasses.base.options import Options
+from qpasses.commands.optimize import optimize_on
 from qpasses.rewrite.library import Library
 from qpasses.runtime.client import Runtime
 from tools.fuzzing.generator import Example
@@ -49,7 +49,7 @@ def _optimized(model: onnx.ModelProto, options: Options, runtime: Runtime) -> by
     with TemporaryDirectory() as folder:
         path = Path(folder, "result.onnx")
         try:
-            optimizer.run(model, path, options, runtime)
+            optimize_on(runtime, model, options).save(path)
         except IllegalNodesError as error:
             if not Library.installed().target(options.target).objections:
                 raise Fault("refused by a target that takes anything", str(error)) from error

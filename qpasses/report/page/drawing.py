@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 
 import networkx as nx
 
-from qpasses.plain import printable
+from qpasses.base.text import printable
 from qpasses.report.data import Report
 from qpasses.report.page.markup import svg, tag
 from qpasses.report.summary import shortened

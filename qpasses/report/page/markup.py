@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from qpasses.plain import printable
+from qpasses.base.text import printable
 
 _MAX_LISTED = 4
 _FIGURE = re.compile(r"(KL )?[-~<\d.,e+%x ]*(dB|of [\d,]+|equal)?")

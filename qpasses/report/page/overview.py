@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from qpasses.metrics import MAX_DB
+from qpasses.base.options import MAX_DB
 from qpasses.report import accuracy, summary
 from qpasses.report.data import Report
 from qpasses.report.page.markup import tag

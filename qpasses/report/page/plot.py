@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
-from qpasses.metrics import MAX_DB
+from qpasses.base.options import MAX_DB
 from qpasses.report import accuracy
 from qpasses.report.data import Report
 from qpasses.report.page.axis import Axis

@@ -11,17 +11,17 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
-from qpasses.errors import IllegalNodesError, UsageError
+from qpasses.base.errors import IllegalNodesError, UsageError
 from qpasses.graph.operators import describe
 from qpasses.graph.structure import walk
 from qpasses.model.repair import FIRST_OPSET_WITH_AXIS, REPAIRED
-from qpasses.numerics import Numerics
 from qpasses.ops import MICROSOFT
 from qpasses.rewrite.editor import Editor
 from qpasses.rewrite.inline import inline_call
 from qpasses.rewrite.opsets.changes import CHANGES, ROUND_DIFFERENTLY, Adapter
 from qpasses.rewrite.refusal import known
 from qpasses.rewrite.steps import graph_pass
+from qpasses.validation.numerics import Numerics
 
 OLDEST, NEWEST = 7, 27
 """onnxruntime runs nothing older, and has no quantizers in anything newer."""

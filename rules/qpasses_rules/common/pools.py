@@ -3,9 +3,9 @@
 import numpy as np
 from onnx_ir import Node
 
+from qpasses.graph.inference.symbols import at_least
 from qpasses.graph.operators import attribute, operand
 from qpasses.graph.sizes import dims
-from qpasses.inference.symbols import at_least
 from qpasses.rewrite import Array
 
 

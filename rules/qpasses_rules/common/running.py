@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from qpasses.rewrite import Array, Const
 from qpasses.runtime.client import RunFailure, Runtime
+from qpasses.runtime.program import Program
 
 _IR_VERSION = 10
 _CAST_OPSET = 13
@@ -28,7 +29,7 @@ def run_nodes(
     nodes: Sequence[ir.Node], given: Mapping[ir.Value, Array], runtime: Runtime
 ) -> dict[ir.Value, Array]:
     """Give the results of nodes that read constants, the given values and one another."""
-    (found,) = runtime.run(_model_of(nodes, given).SerializeToString(), [{}])
+    (found,) = runtime.run(Program.of(_model_of(nodes, given)), [{}])
     return {value: found[_fetched(value)] for node in nodes for value in node.outputs}
 
 

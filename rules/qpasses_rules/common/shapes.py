@@ -2,8 +2,8 @@
 
 from onnx_ir import Value
 
+from qpasses.graph.inference.symbols import at_least
 from qpasses.graph.sizes import Dim, Dims, dims, same_dims
-from qpasses.inference.symbols import at_least
 from qpasses.rewrite import Builder
 
 

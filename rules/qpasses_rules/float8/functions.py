@@ -16,7 +16,7 @@ from onnxscript import DOUBLE, FLOAT, OnnxFunction, script
 from onnxscript.onnx_opset import all_opsets
 from onnxscript.values import Opset
 
-from qpasses.errors import UsageError
+from qpasses.base.errors import UsageError
 from qpasses_rules.float8.scheme import FLOAT8_OPSET, TYPES, largest, spread
 
 Function: TypeAlias = OnnxFunction[..., Any]

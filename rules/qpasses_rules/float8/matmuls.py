@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx_ir import DataType, Function, Value
 
-from qpasses.errors import UsageError
+from qpasses.base.errors import UsageError
+from qpasses.base.options import Option, Options
 from qpasses.graph.operators import attribute
 from qpasses.ops import MICROSOFT
-from qpasses.options import Option, Options
 from qpasses.rewrite import LOSSY, Array, Builder, Const, known, require, rule
 from qpasses_rules.float8.scheme import FLOAT8_OPSET, TYPES, quantize
 

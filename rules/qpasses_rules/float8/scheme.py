@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx_ir import DataType
 
-from qpasses.errors import UsageError
+from qpasses.base.errors import UsageError
 from qpasses.rewrite import Array
 
 FLOAT8_OPSET = 19

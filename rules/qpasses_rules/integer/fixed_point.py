@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qpasses.errors import UsageError
+from qpasses.base.errors import UsageError
 from qpasses.rewrite import Array
 
 MULTIPLIER_BITS = 31

@@ -1,7 +1,7 @@
 """The lossy rules of `quantize`, and how their forms are fitted and weighed.
 
-forms, machine, costs           what a layer can become, what a target runs, and how quickly
-grids, conditioning, weights    the arithmetic: ranges, smoothing and rotation, rounding
+schemes, machine, costs         what a matmul can become, what a target runs, and how quickly
+grids, conditioning, weights    the arithmetic: ranges, SmoothQuant and rotation, GPTQ
 layers, recipes                 a float layer in the graph, and its quantized form in numpy
 matmuls, units                  the rules for matmuls and tables, and for convolutions
 matmul_sites, unit_sites        the choices that each of those layers has
@@ -20,7 +20,11 @@ from qpasses_rules.quantize.recurrent import quantize_lstm, quantize_steps
 from qpasses_rules.quantize.units import cancel_equalization, quantize_unit
 from qpasses_rules.quantize.windows import quantize_windows
 
+QDQ_RULES = (quantize_matmul, quantize_table, quantize_unit, quantize_product)
+"""Those that need nothing but standard operators."""
+
 __all__ = [
+    "QDQ_RULES",
     "cancel_equalization",
     "quantize_attention",
     "quantize_filters",

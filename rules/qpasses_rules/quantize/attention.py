@@ -13,19 +13,20 @@ from qpasses.graph.operators import attribute, operand, operator
 from qpasses.graph.sizes import rank, static_size
 from qpasses.graph.structure import use_count
 from qpasses.ops import MICROSOFT
-from qpasses.planning.problem import PLAN, Choice, Site, Statistics, Tap, name_of_result
+from qpasses.quantization.problem import PLAN, Choice, Site, Statistics, Tap, name_of_result
 from qpasses.rewrite import LOSSY, Array, Builder, any_of, known, require, rule
 from qpasses.runtime.client import Runtime
+from qpasses_rules.common.saturation import SAFE_CODE
 from qpasses_rules.quantize.conditioning import Conditioner, floored
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.layers import UNPLANNED, name_after, planned
-from qpasses_rules.quantize.matmuls import INTEGER_MATMUL
+from qpasses_rules.quantize.machine import Machine
+from qpasses_rules.quantize.schemes.static import INTEGER_MATMUL
 from qpasses_rules.quantize.statements import as_function
 
 _ATTENTION = f"{MICROSOFT}.MultiHeadAttention"
-_LARGEST_WEIGHT, _LARGEST_CODE = 181, 90
-"""Two products of these fit in the 16 bits in which x86 adds them, if it has no VNNI."""
+_LARGEST_WEIGHT = 255
 _UNSIGNED, _SIGNED = Grid(np.float32(1), np.uint8(128)), Grid(np.float32(1), np.int8(0))
 _SOFTMAX_PASSES, _ROUNDING_PASSES, _OPERAND_PASSES, _HEAD_NODES = 3, 2.5, 5, 16
 
@@ -39,6 +40,8 @@ class AttentionRecipe:
     """Its shift adds the same to all the scores of a query, which Softmax ignores."""
     values: Conditioner
     """The weights of a query add up to 1, so its shift comes out whole."""
+    bound: int | None = SAFE_CODE
+    """On the codes of keys and values, where the kernel may saturate."""
     runtime: Runtime = field(default_factory=Runtime)
 
     @classmethod
@@ -48,18 +51,20 @@ class AttentionRecipe:
         return cls(Conditioner(None, steps), centered, centered)
 
     @classmethod
-    def fit(cls, seen: Sequence[Statistics], heads: int, runtime: Runtime) -> AttentionRecipe:
+    def fit(
+        cls, seen: Sequence[Statistics], heads: int, bound: int | None, runtime: Runtime
+    ) -> AttentionRecipe:
         queries, keys, values = seen
         q = floored(np.maximum(queries.high, -queries.low)) / 127
         k, v = (
-            floored(np.maximum(x.high - x.mean, x.mean - x.low)) / _LARGEST_CODE
+            floored(np.maximum(x.high - x.mean, x.mean - x.low)) / (bound or 127)
             for x in (keys, values)
         )
         # The two steps of a channel must multiply to the same throughout a head.
         products = (q * k).reshape(heads, -1)
         room = np.sqrt(products.max(1, keepdims=True) / products).ravel()
         centered = Conditioner(keys.mean, k * room), Conditioner(values.mean, v)
-        return cls(Conditioner(None, q * room), *centered, runtime)
+        return cls(Conditioner(None, q * room), *centered, bound, runtime)
 
     def score_steps(self, heads: int) -> Array:
         assert self.queries.factors is not None and self.keys.factors is not None
@@ -82,8 +87,9 @@ def quantize_attention(b: Builder) -> Value:
     scales = np.float32(scale) * recipe.score_steps(heads)
 
     queries = _in_heads(b, q, recipe.queries, _UNSIGNED, heads)
-    keys = [b.Transpose(x, perm=[0, 2, 1]) for x in _in_heads(b, k, recipe.keys, _SIGNED, heads)]
-    values = _in_heads(b, v, recipe.values, _SIGNED, heads)
+    keys = _in_heads(b, k, recipe.keys, _SIGNED, heads, recipe.bound)
+    keys = [b.Transpose(x, perm=[0, 2, 1]) for x in keys]
+    values = _in_heads(b, v, recipe.values, _SIGNED, heads, recipe.bound)
     parts = zip(queries, keys, values, scales, strict=True)
     context = b.Concat(*(_head(b, *part) for part in parts), axis=2)
     softmax = as_function(next(n for n in b.nodes if n.op_type == "Softmax"), recipe.runtime)
@@ -94,10 +100,10 @@ def quantize_attention(b: Builder) -> Value:
 
 
 def _in_heads(
-    b: Builder, x: Value, conditioner: Conditioner, grid: Grid, heads: int
+    b: Builder, x: Value, conditioner: Conditioner, grid: Grid, heads: int, bound: int | None = None
 ) -> Sequence[Value]:
     centered = x if conditioner.shift is None else b.Add(x, -conditioner.shift)
-    codes = grid.quantize(b, conditioner.build(b, centered))
+    codes = grid.quantize(b, conditioner.build(b, centered), bound)
     return b.multi("Split", heads, codes, axis=2, split=[(static_size(x, 2) or 0) // heads] * heads)
 
 
@@ -120,12 +126,13 @@ def _attend(
     k: Array,
     v: Array,
 ) -> Array:
-    conditioned = (
-        recipe.queries.activation(q),
-        recipe.keys.activation(k),
-        recipe.values.activation(v),
+    low, high = (-recipe.bound, recipe.bound) if recipe.bound else (-128, 127)
+    operands = (
+        _SIGNED.steps(recipe.queries.activation(q)),
+        _SIGNED.steps(recipe.keys.activation(k)).clip(low, high),
+        _SIGNED.steps(recipe.values.activation(v)).clip(low, high),
     )
-    in_heads = (np.split(_SIGNED.steps(x), len(scales), axis=2) for x in conditioned)
+    in_heads = (np.split(x, len(scales), axis=2) for x in operands)
     contexts = []
     for queries, keys, values, scale in zip(*in_heads, scales, strict=True):
         scores = queries @ keys.swapaxes(1, 2)
@@ -148,14 +155,22 @@ def _is_plain(node: Node) -> bool:
     )
 
 
-def find(nodes: Iterable[Node]) -> dict[Node, list[Tap]]:
+def _find(nodes: Iterable[Node]) -> dict[Node, list[Tap]]:
     return {
         node: [Tap(x, -1, static_size(x, -1) or 0) for x in node.inputs[:3] if x]
         for node in filter(_is_plain, nodes)
     }
 
 
-def attention_site(node: Node, taps: Sequence[Tap], costs: Costs) -> Site | None:
+def taps(nodes: Iterable[Node], _: Machine) -> list[Tap]:
+    return [tap for operands in _find(nodes).values() for tap in operands]
+
+
+def sites(nodes: Iterable[Node], machine: Machine, costs: Costs) -> list[Site | None]:
+    return [_site(node, operands, machine, costs) for node, operands in _find(nodes).items()]
+
+
+def _site(node: Node, taps: Sequence[Tap], machine: Machine, costs: Costs) -> Site | None:
     seen = [costs.seen.statistics[tap] for tap in taps if tap in costs.seen.statistics]
     if len(seen) < len(taps) or costs.seen.is_decoder:
         return None
@@ -167,6 +182,7 @@ def attention_site(node: Node, taps: Sequence[Tap], costs: Costs) -> Site | None
     in_float = products * rates.float_product + scores * _SOFTMAX_PASSES * rates.element
     passes = scores * (_SOFTMAX_PASSES + _ROUNDING_PASSES) + operands * _OPERAND_PASSES
     cost = products * rates.int8_product + passes * rates.element + heads * _HEAD_NODES * rates.node
-    recipes = {name_of_result(node): AttentionRecipe.fit(seen, heads, costs.seen.runtime)}
+    bound = SAFE_CODE if machine.saturates else None
+    recipes = {name_of_result(node): AttentionRecipe.fit(seen, heads, bound, costs.seen.runtime)}
     choice = Choice("int8 attention", cost, 1, recipes)
     return Site([node.name or ""], in_float, [choice], choice) if cost < in_float else None

@@ -11,16 +11,14 @@ from onnx_ir import Node
 from qpasses.graph.operators import attribute, input_at, operand, operator
 from qpasses.graph.sizes import static_size
 from qpasses.rewrite import Array, Const
-from qpasses_rules.quantize.forms import DYNAMIC
 from qpasses_rules.quantize.layers import float_constant
-from qpasses_rules.quantize.recipes import Intake
+from qpasses_rules.quantize.schemes import DynamicInt8
 from qpasses_rules.quantize.weights import Codes, per_column
 
 W, R, BIAS, LENGTHS, INITIAL_H, INITIAL_C, PEEPHOLES = range(1, 8)
 _RUNS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
-_LARGEST_CODE, _USUAL_CODE = 255, 176
-_product = Intake(DYNAMIC).product
+_product = DynamicInt8().reference
 
 
 @dataclass(frozen=True)
@@ -52,12 +50,11 @@ class Recurrence:
     def size(self, position: int, axis: int) -> int:
         return static_size(operand(self.node, position), axis) or 0
 
-    def rounded(self, position: int) -> list[Codes]:
+    def rounded(self, position: int, saturates: bool) -> list[Codes]:
         """Give a weight for each direction, with a column for each gate of each unit."""
         weight = Const.of(operand(self.node, position))
         assert weight is not None
-        largest, usual = (np.full(weight.shape[2], n, "f") for n in (_LARGEST_CODE, _USUAL_CODE))
-        return [per_column(matrix.T, (largest, usual)) for matrix in weight.array]
+        return [per_column(matrix.T, saturates) for matrix in weight.array]
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,38 @@
 """Make an activation easier to quantize by a change that the weight undoes.
 
 `x @ w` is `((x - shift) / factors @ R) @ (R.T @ (factors * w)) + shift @ w` for any orthogonal R.
-The shift centres each channel, the factors trade range between activation and weight, and the
-rotation spreads an outlier over a block of channels, which leaves both operands nearly Gaussian.
+The shift centres each channel. The factors are SmoothQuant's, and trade range between activation
+and weight. The Hadamard rotation, as in QuaRot, spreads an outlier over a block of channels.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cache
 
 import numpy as np
 from onnx_ir import Value
 
 from qpasses.graph.sizes import rank
-from qpasses.planning.problem import Statistics
+from qpasses.quantization.problem import Statistics
 from qpasses.rewrite import Array, Builder
-from qpasses_rules.quantize.forms import Conditioning
 
 _LARGEST_ROTATION = 64
+"""A rotation costs this many products for each element."""
 _SPIKE = 12
 """A channel that reaches further than this many deviations is judged by its reach."""
 _EXPONENTS = (0.25, 0.4, 0.55, 0.7, 0.85)
+"""The values of SmoothQuant's alpha that are tried."""
+
+
+class Conditioning(IntEnum):
+    """What is done to the activation first, and undone in the weight. Each includes those above."""
+
+    NONE = 0
+    SMOOTHED = 1
+    CENTERED = 2
+    ROTATED = 3
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Turn a target's rates into the cost of a layer in each form."""
+"""Turn a target's rates into the cost of a layer in each scheme."""
 
 from __future__ import annotations
 
@@ -9,10 +9,8 @@ from onnx_ir import Graph, Node
 
 from qpasses.graph.operators import input_at, operand
 from qpasses.graph.sizes import static_size
-from qpasses.planning.problem import Observations
-from qpasses_rules.quantize.conditioning import rotation_for
-from qpasses_rules.quantize.forms import STATIC, Activation, Conditioning, Form
-from qpasses_rules.quantize.machine import Rates
+from qpasses.quantization.problem import Observations
+from qpasses_rules.quantize.conditioning import Conditioning, rotation_for
 
 _TOKENS = 64
 """A decoder is taken to read its prompt, and then to write this many tokens."""
@@ -21,7 +19,28 @@ _PASSES = {"Softmax": 4, "LayerNormalization": 3, "Erf": 4, "Gelu": 4, "Sigmoid"
 _ONE_ROW_SLOWDOWN = 4
 _COLD_SLOWDOWN = 6
 """A decoder's weights flush the cache for each token, so every node starts cold."""
-_PER_TOKEN_PASSES, _PER_TOKEN_NODES, _ROTATION_NODES = 4, 8, 3
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Nanoseconds on one thread. `python -m tools.fit_costs` measures them."""
+
+    float_product: float
+    """For each multiplication of a matmul or convolution."""
+    int8_product: float
+    block_product: float
+    """With weights in blocks, which are unpacked as they are used."""
+    float_depthwise: float
+    int8_depthwise: float
+    weight_byte: float
+    """To fetch a weight that is not in the cache, which rules a layer with few rows."""
+    block: float
+    """To start on a block of weights, in such a layer."""
+    element: float
+    """For each element of a simple pass over a tensor, such as Mul or QuantizeLinear."""
+    conversion: float
+    """For each element of an image that goes between floats and codes, and changes its layout."""
+    node: float
 
 
 @dataclass(frozen=True)
@@ -31,44 +50,35 @@ class Costs:
     byte: float
     """What a byte of the file is worth, in nanoseconds."""
 
-    def product(self, rows: float, depth: int, columns: int, form: Form | None) -> float:
-        """Give the cost of one matmul, apart from what is done to its activation."""
-        rates, weights = self.rates, depth * columns
-        size, rate = 4.0 * weights, rates.float_product
-        if form is not None:
-            size = weights * (form.bits / 8 + 4 / (form.block or depth))
-            rate = rates.block_product if form.block else rates.int8_product
-        blocks = weights / form.block if form and form.block else 0
-        fetching = size * rates.weight_byte + blocks * rates.block
-        tail = rates.element * columns if form and not form.block else 0
-        if form and form.activation == Activation.PER_TOKEN:
-            tail *= 3
-        each = (
-            max(count * weights * rate, fetching) + count * tail + self._node
-            for count in self._runs(rows)
-        )
-        return sum(each) + size * self.byte
+    def float_product(self, rows: float, depth: int, columns: int) -> float:
+        return self._product(rows, depth * columns, self.rates.float_product, bytes_each=4)
 
-    def conditioning(self, rows: float, depth: int, form: Form, folded: Conditioning) -> float:
-        """Give the cost of conditioning an activation, of which the node before takes `folded`."""
-        passes = max(min(form.conditioning, Conditioning.CENTERED) - folded, 0)
-        if form.conditioning != Conditioning.ROTATED:
-            return self._passes(rows, depth, passes, passes)
+    def int8_product(self, rows: float, depth: int, columns: int) -> float:
+        """Price a matmul of codes, and the scaling of its sums."""
+        product = self._product(rows, depth * columns, self.rates.int8_product, 1 + 4 / depth)
+        return product + self.passes(rows, columns, passes=1, nodes=0)
+
+    def block_product(self, rows: float, depth: int, columns: int, bits: int, block: int) -> float:
+        weights, rate = depth * columns, self.rates.block_product
+        return self._product(rows, weights, rate, bits / 8 + 4 / block, blocks=weights / block)
+
+    def conditioning(
+        self, rows: float, depth: int, kind: Conditioning, folded: Conditioning
+    ) -> float:
+        """Price the conditioning of an activation, of which the node before takes `folded`."""
+        passes = max(min(kind, Conditioning.CENTERED) - folded, 0)
+        if kind != Conditioning.ROTATED:
+            return self.passes(rows, depth, passes, passes)
         rotating = rotation_for(depth) * self.rates.float_product / self.rates.element
-        return self._passes(rows, depth, passes + rotating, passes + _ROTATION_NODES)
-
-    def rounding(self, rows: float, depth: int, form: Form) -> float:
-        """Give the cost of quantizing an activation, unless the kernel does that."""
-        if form.activation == Activation.PER_TOKEN:
-            return self._passes(rows, depth, _PER_TOKEN_PASSES, _PER_TOKEN_NODES)
-        return 0 if form.block else self._passes(rows, depth, 1, 1)
+        return self.passes(rows, depth, passes + rotating, passes + 3)  # Reshape, MatMul, Reshape.
 
     def convolution(
         self, rows: float, columns: int, depth: int, taps: int, in_codes: bool
     ) -> float:
         """Give the cost of a convolution whose filters each read `depth` channels."""
         if depth > 1:
-            return self.product(rows, depth * taps, columns, STATIC[0] if in_codes else None)
+            product = self.int8_product if in_codes else self.float_product
+            return product(rows, depth * taps, columns)
         rate = self.rates.int8_depthwise if in_codes else self.rates.float_depthwise
         return rows * columns * taps * rate + self.rates.node
 
@@ -93,7 +103,17 @@ class Costs:
         passes = _PASSES.get(node.op_type, 1)
         return size * (passes * self.rates.element + depth * self.rates.float_product)
 
-    def _passes(self, rows: float, depth: int, passes: float, nodes: int) -> float:
+    def _product(
+        self, rows: float, weights: int, rate: float, bytes_each: float, blocks: float = 0
+    ) -> float:
+        """Price each run by its arithmetic or the fetching of its weights, whichever is more."""
+        size = weights * bytes_each
+        fetching = size * self.rates.weight_byte + blocks * self.rates.block
+        each = (max(count * weights * rate, fetching) + self._node for count in self._runs(rows))
+        return sum(each) + size * self.byte
+
+    def passes(self, rows: float, depth: int, passes: float, nodes: int) -> float:
+        """Price some nodes that between them go over a tensor this many times."""
         each = depth * passes * self.rates.element
         return sum(count * each + nodes * self._node for count in self._runs(rows))
 

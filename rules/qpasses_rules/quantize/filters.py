@@ -10,11 +10,12 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from qpasses.graph.operators import input_at, operator
-from qpasses.planning.problem import PLAN, Choice, Site, name_of_result
+from qpasses.quantization.problem import PLAN, Choice, Site, name_of_result
 from qpasses.rewrite import LOSSY, Builder, any_of, known, rule
 from qpasses.runtime.client import Runtime
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.layers import CONVOLUTIONS, UNPLANNED, float_constant, planned
+from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.statements import as_function
 from qpasses_rules.quantize.weights import per_column
 
@@ -47,7 +48,7 @@ def quantize_filters(b: Builder, x: Value) -> Value:
     return b.like_root(x, b.DequantizeLinear(codes, rounded.scales[0], axis=axis), bias)
 
 
-def filter_sites(nodes: Iterable[Node], costs: Costs) -> Iterator[Site]:
+def sites(nodes: Iterable[Node], _: Machine, costs: Costs) -> Iterator[Site]:
     for node in nodes:
         weight = float_constant(node.inputs[1]) if operator(node) in CONVOLUTIONS else None
         if weight and weight.size >= _LEAST_WEIGHTS and np.isfinite(weight.array).all():

@@ -9,9 +9,17 @@ from onnx_ir import Value
 
 from qpasses.rewrite import Array, Builder
 
+LEAST_PEAK = np.float32(1e-30)
+"""A row of zeros is divided by this."""
 _SHRINKS = 0.9 ** np.arange(12)
+"""The shares of the largest value at which a range may be cut."""
 _CLIPPING_WEIGHT = 3
 """A clipped value does more harm than its square says: the errors all point one way."""
+
+
+def peaks_of(x: Array) -> Array:
+    """Give the largest magnitude in each row."""
+    return np.asarray(np.abs(x).max(-1, keepdims=True, initial=LEAST_PEAK))
 
 
 @dataclass(frozen=True)
@@ -48,10 +56,6 @@ class Grid:
         bound = min(largest * _SHRINKS, key=error)
         return cls.covering(len(rows), max(low, -bound), min(high, bound), is_symmetric)
 
-    def codes(self, real: Array) -> Array:
-        """Give the codes, as floats."""
-        return self.steps(real) + np.float32(self.zero_point)
-
     def steps(self, real: Array) -> Array:
         """Give how many steps from zero each value is put."""
         limits, zero = np.iinfo(self.zero_point.dtype), int(self.zero_point)
@@ -61,8 +65,10 @@ class Grid:
     def rounded(self, real: Array) -> Array:
         return self.steps(real) * self.scale
 
-    def quantize(self, b: Builder, x: Value) -> Value:
-        return b.QuantizeLinear(x, self.scale, self.zero_point)
+    def quantize(self, b: Builder, x: Value, within: int | None = None) -> Value:
+        """Build the codes. Signed ones may be kept `within` a bound."""
+        codes = b.QuantizeLinear(x, self.scale, self.zero_point)
+        return codes if within is None else b.Clip(codes, np.int8(-within), np.int8(within))
 
     def dequantize(self, b: Builder, codes: Value) -> Value:
         return b.DequantizeLinear(codes, self.scale, self.zero_point)

@@ -15,7 +15,7 @@ from qpasses.graph.operators import attribute, input_at, operand, operator, prod
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import is_read_once
 from qpasses.ops import MICROSOFT
-from qpasses.planning.problem import PLAN, name_of_result
+from qpasses.quantization.problem import PLAN, name_of_result
 from qpasses.rewrite import Array, Builder, Const, Dequantized
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")

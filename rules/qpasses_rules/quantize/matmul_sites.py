@@ -1,30 +1,33 @@
-"""Weigh the forms of the matmuls that read one activation, and of embedding tables."""
+"""Weigh the schemes of the matmuls that read one activation, and of embedding tables."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx_ir import Node, Value
 
+from qpasses.base import progress
 from qpasses.graph.operators import operator, producer
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
-from qpasses.planning.problem import Choice, Site, Statistics, Tap, name_of_result
+from qpasses.quantization.problem import Choice, Site, Statistics, Tap, name_of_result
 from qpasses.rewrite import Const
+from qpasses_rules.quantize.conditioning import Conditioning
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.fitting import TRIED_COLUMNS, Fit, fitted, suits
-from qpasses_rules.quantize.forms import DYNAMIC, Activation, Conditioning, Form
 from qpasses_rules.quantize.layers import Linear, Lookup
 from qpasses_rules.quantize.machine import Machine
-from qpasses_rules.quantize.recipes import Intake, LookupRecipe, MatMulRecipe
+from qpasses_rules.quantize.matmuls import quantize_matmul, quantize_table
+from qpasses_rules.quantize.recipes import LookupRecipe, MatMulRecipe, Quantizer
+from qpasses_rules.quantize.schemes import Scheme, StaticInt8, WeightOnly
 
 _LEAST_WEIGHTS, _LEAST_TABLE = 1024, 1 << 16
 _FOLDED = {"LayerNormalization": Conditioning.CENTERED, "RMSNormalization": Conditioning.SMOOTHED}
-_TROUBLE = 1e-3
-"""Compensation is free at run time. This cost keeps `quantize` from it where it gains nothing."""
+_GPTQ_PENALTY = 1e-3
+"""GPTQ is free at run time. This cost keeps `quantize` from it where it gains nothing."""
 
 
 @dataclass(frozen=True)
@@ -58,16 +61,27 @@ class Readers:
         return _FOLDED.get(operator(source), Conditioning.NONE) if is_stored else Conditioning.NONE
 
 
-def find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[list[Lookup]]]:
+def taps(nodes: Sequence[Node], machine: Machine) -> list[Tap]:
+    return [readers.tap for readers in _find(nodes, machine)[0]]
+
+
+def sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> Iterator[Site | None]:
+    groups, tables = _find(nodes, machine)
+    for readers in progress.counted(_with_twins(groups, costs.seen.statistics), "fitting schemes"):
+        yield _matmul_site(readers, machine, costs)
+    yield from (_table_site(lookups, machine, costs) for lookups in tables)
+
+
+def _find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[list[Lookup]]]:
     """List the groups of matmuls, and by table the lookups that share no weight with one."""
     layers: dict[Value, list[Linear]] = defaultdict(list)
     tables: dict[Value, list[Lookup]] = defaultdict(list)
     for node in nodes:
-        if (layer := Linear.of(node)) and layer.stored.size >= _LEAST_WEIGHTS * machine.has_float:
+        layer = Linear.of(node) if quantize_matmul in machine.rules else None
+        lookup = Lookup.of(node) if quantize_table in machine.rules else None
+        if layer and layer.stored.size >= _LEAST_WEIGHTS * machine.has_float:
             layers[layer.x].append(layer)
-        elif (
-            machine.has_tables and (lookup := Lookup.of(node)) and lookup.table.size >= _LEAST_TABLE
-        ):
+        elif lookup and lookup.table.size >= _LEAST_TABLE:
             tables[lookup.table.value].append(lookup)
     groups = []
     for readers in layers.values():
@@ -81,7 +95,7 @@ def find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[l
     return groups, list(tables.values())
 
 
-def with_twins(groups: Sequence[Readers], seen: Container[Tap]) -> list[Readers]:
+def _with_twins(groups: Sequence[Readers], seen: Container[Tap]) -> list[Readers]:
     """Let a branch that did not run follow one that did, as in a decoder that merges two graphs."""
 
     def weights(readers: Readers) -> tuple[tuple[Value, bool], ...]:
@@ -109,7 +123,7 @@ def _is_tied(lookup: Lookup, layer: Linear) -> bool:
     return np.array_equal(lookup.table.tensor.numpy().T, layer.weight())
 
 
-def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None:
+def _matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None:
     seen, depth = costs.seen.statistics.get(readers.tap), readers.tap.channels
     step = -(-sum(layer.shape[1] for layer in readers.layers) // TRIED_COLUMNS)
     weight = np.hstack([layer.weight(slice(None, None, step)).copy() for layer in readers.layers])
@@ -117,58 +131,62 @@ def matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None
         return None
     count = seen.count if seen else 1
 
-    def cost(form: Form | None) -> float:
-        total = sum(costs.product(count, depth, layer.shape[1], form) for layer in readers.layers)
-        if form:
-            total += costs.conditioning(count, depth, form, readers.folded)
-            total += costs.rounding(count, depth, form)
-        return total
+    widths = [layer.shape[1] for layer in readers.layers]
+    in_float = sum(costs.float_product(count, depth, columns) for columns in widths)
 
-    forms = [form for form in machine.forms if _fits(form, readers, seen)]
-    forms = [form for form in forms if cost(form) < cost(None) or not machine.has_float]
+    def cost(scheme: Scheme) -> float:
+        mixing = costs.conditioning(count, depth, scheme.conditioning, readers.folded)
+        products = sum(scheme.product_cost(costs, count, depth, columns) for columns in widths)
+        return mixing + scheme.activation_cost(costs, count, depth) + products
 
-    def choice(intake: Intake, error: float) -> Choice:
-        total = cost(intake.form) + (0 if intake.rows is None else _TROUBLE * cost(None))
-        return Choice(str(intake.form), total, error, _recipes(readers, intake, machine))
+    def choice(quantizer: Quantizer, error: float) -> Choice:
+        total = cost(quantizer.scheme) + (0 if quantizer.rows is None else _GPTQ_PENALTY * in_float)
+        return Choice(str(quantizer.scheme), total, error, _recipes(readers, quantizer))
 
-    if not forms:
+    schemes = [scheme for scheme in machine.schemes if _fits(scheme, readers, seen)]
+    schemes = [scheme for scheme in schemes if cost(scheme) < in_float or not machine.has_float]
+    if not schemes:
         return None
-    fits = list(fitted(forms, seen, weight, machine) if seen else map(Fit.blind, forms))
-    choices = [choice(fit.intake, fit.unseen_error) for fit in fits]
-    likeliest, same = min(zip(fits, choices, strict=True), key=lambda p: _unlikeness(p[0].intake))
+    fits = list(fitted(schemes, seen, weight) if seen else map(Fit.blind, schemes))
+    choices = [choice(fit.quantizer, fit.unseen_error) for fit in fits]
+    likeliest, same = min(
+        zip(fits, choices, strict=True), key=lambda p: _unlikeness(p[0].quantizer)
+    )
     probe = replace(same, error=likeliest.error)  # It is run on samples that shaped it.
     names = [node.name or "" for node in readers.nodes]
-    return Site(names, cost(None), choices, probe, is_observed=seen is not None)
+    return Site(names, in_float, choices, probe, is_observed=seen is not None)
 
 
-def table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Site | None:
+def _table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Site | None:
     table = lookups[0].table
     if not np.isfinite(table.tensor.numpy()).all():
         return None
-    forms = [Form(Activation.FLOAT)]
-    forms += [Form(Activation.FLOAT, bits=4, block=32)] * any(f.bits < 8 for f in machine.forms)
+    schemes = [WeightOnly()] + [WeightOnly(bits=4, block=32)] * any(
+        s.bits < 8 for s in machine.schemes
+    )
     choices = []
-    for intake, error, _ in map(Fit.blind, forms):
-        recipe = LookupRecipe(MatMulRecipe(intake))
-        size = table.size * (intake.form.bits / 8 + 4 / (intake.form.block or table.shape[1]))
+    for quantizer, error, _ in map(Fit.blind, schemes):
+        recipe = LookupRecipe(MatMulRecipe(quantizer))
+        size = table.size * (
+            quantizer.scheme.bits / 8 + 4 / (quantizer.scheme.block or table.shape[1])
+        )
         recipes = {name_of_result(lookup.node): recipe for lookup in lookups}
-        choices.append(Choice(f"{intake.form.bits}-bit table", size * costs.byte, error, recipes))
+        choices.append(
+            Choice(f"{quantizer.scheme.bits}-bit table", size * costs.byte, error, recipes)
+        )
     names = [lookup.node.name or "" for lookup in lookups]
     return Site(names, 4 * table.size * costs.byte, choices, choices[0])
 
 
-def _fits(form: Form, readers: Readers, seen: Statistics | None) -> bool:
+def _fits(scheme: Scheme, readers: Readers, seen: Statistics | None) -> bool:
     if seen is None:
-        return not form.conditioning and form.activation != Activation.STATIC
-    is_ranked = form.conditioning != Conditioning.ROTATED or rank(readers.tap.value) is not None
-    return form != DYNAMIC and is_ranked and suits(form, readers.tap.channels)
+        return not scheme.conditioning and not scheme.needs_statistics
+    is_ranked = scheme.conditioning != Conditioning.ROTATED or rank(readers.tap.value) is not None
+    return not scheme.is_last_resort and is_ranked and suits(scheme, readers.tap.channels)
 
 
-def _recipes(readers: Readers, intake: Intake, machine: Machine) -> dict[str, object]:
-    if intake.form == DYNAMIC and machine.saturates:
-        largest = np.full(readers.tap.channels, 255, np.float32)
-        intake = replace(intake, loads=(largest, largest))
-    heads = {layer.node: MatMulRecipe(intake, machine.has_contrib) for layer in readers.layers}
+def _recipes(readers: Readers, quantizer: Quantizer) -> dict[str, object]:
+    heads = {layer.node: MatMulRecipe(quantizer) for layer in readers.layers}
     heads |= {twin.node: heads[layer.node] for twin, layer in readers.twins}
     lookups = {
         lookup.node: LookupRecipe(heads[head.node], True) for lookup, head in readers.lookups
@@ -176,7 +194,8 @@ def _recipes(readers: Readers, intake: Intake, machine: Machine) -> dict[str, ob
     return {name_of_result(node): recipe for node, recipe in (*heads.items(), *lookups.items())}
 
 
-def _unlikeness(intake: Intake) -> tuple[bool, bool, int]:
-    """Rank the forms to probe: first those that are quick to round, and often chosen."""
-    usual = Form(Activation.STATIC, Conditioning.ROTATED)
-    return intake.rows is not None, intake.form != usual, -intake.form.bits
+def _unlikeness(quantizer: Quantizer) -> tuple[bool, bool, int]:
+    """Rank the schemes to probe: first those that are quick to round, and often chosen."""
+    scheme = quantizer.scheme
+    is_usual = isinstance(scheme, StaticInt8) and scheme.conditioning == Conditioning.ROTATED
+    return quantizer.rows is not None, not is_usual, -scheme.bits

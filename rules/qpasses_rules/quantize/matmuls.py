@@ -1,28 +1,18 @@
-"""Matmuls and embedding tables, in the forms that the plan gives them."""
+"""Matmuls and embedding tables, in the schemes that the plan gives them."""
+
+from functools import cache
 
 import numpy as np
 from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import attribute
 from qpasses.graph.sizes import rank
-from qpasses.ops import MICROSOFT
-from qpasses.planning.problem import PLAN
+from qpasses.quantization.problem import PLAN
 from qpasses.rewrite import LOSSY, Array, Builder, Option, any_of, known, rule
-from qpasses_rules.quantize.forms import Activation
 from qpasses_rules.quantize.layers import UNPLANNED, Linear, Lookup, name_after, planned
-from qpasses_rules.quantize.recipes import (
-    LEAST_PEAK,
-    TOKEN_GRID,
-    Intake,
-    LookupRecipe,
-    MatMulRecipe,
-)
-from qpasses_rules.quantize.statements import state
+from qpasses_rules.quantize.recipes import LookupRecipe, MatMulRecipe
+from qpasses_rules.quantize.statements import state, stated_bias
 from qpasses_rules.quantize.weights import Codes
-
-INTEGER_MATMUL = f"{MICROSOFT}.MatMulIntegerToFloat"
-DYNAMIC_MATMUL = f"{MICROSOFT}.DynamicQuantizeMatMul"
-INT8_ACCURACY = 4
 
 WEIGHTS = Option(
     "weights",
@@ -37,66 +27,28 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
     """Round the weight of a MatMul or Gemm, and its activation, as `quantize` has planned.
 
     The activation may first be centred, smoothed and rotated, all of which the weight undoes.
-    A bias puts back the mean that the shift and the rounding of the weight took away.
+    Bias correction puts back the mean that the shift and the weight's rounding took away.
     """
     layer = known(Linear.of(b.root), UNPLANNED)
     recipe = known(planned(b, MatMulRecipe), UNPLANNED)
-    intake, rounded = recipe.intake, recipe.rounded(layer.weight)
+    quantizer, rounded = recipe.quantizer, recipe.rounded(layer.weight)
     beta = np.float32(attribute(b.root, "beta", 1))
-    offsets, mixer = intake.conditioner.apart(b)
+    offsets, mixer = quantizer.conditioner.apart(b)
+
+    bias = cache(lambda: stated_bias(rounded.fetch()[0], quantizer, layer.weight()))
 
     def result(x: Array, *terms: Array) -> Array:
-        codes, bias = rounded.fetch()
         centered, addends = sum(terms[: len(offsets)], x), terms[len(offsets) :]
-        product = intake.product(mixer.activation(centered), codes)
-        return np.asarray(product + (0 if bias is None else bias) + beta * sum(addends), np.float32)
+        product = quantizer.scheme.reference(mixer.activation(centered), rounded.fetch()[0])
+        return np.asarray(product + bias() + beta * sum(addends), np.float32)
 
-    product = (
-        integer_product if recipe.has_contrib or intake.form.block else _product_of_dequantized
-    )
-    y = product(b, mixer.build(b, b.Add(x, *offsets) if offsets else x), intake, *rounded.fetch())
+    conditioned = mixer.build(b, b.Add(x, *offsets) if offsets else x)
+    y = quantizer.scheme.emit(b, conditioned, *rounded.fetch())
     if layer.addend is not None:
         y = b.Add(y, layer.addend if beta == 1 else b.Mul(layer.addend, beta))
     state(b, result, x, *offsets, *filter(None, [layer.addend]))
     name_after(b, layer.node)
     return y
-
-
-def integer_product(
-    b: Builder, x: Value, intake: Intake, codes: Codes, bias: Array | None
-) -> Value:
-    form, weight, scales = intake.form, codes.codes, codes.scales[0]
-    if grid := intake.grid:
-        parameters = grid.scale, scales, grid.zero_point, None, bias
-        return b.op(INTEGER_MATMUL, grid.quantize(b, x), weight, *parameters)
-    if form.activation == Activation.DYNAMIC:
-        return b.op(DYNAMIC_MATMUL, x, weight, scales, None, bias)
-    if form.activation == Activation.PER_TOKEN:
-        peaks = b.Max(b.ReduceMax(b.Abs(x), axes=[-1]), LEAST_PEAK)
-        tokens = TOKEN_GRID.quantize(b, b.Mul(x, b.Reciprocal(peaks)))
-        parameters = TOKEN_GRID.scale, scales, TOKEN_GRID.zero_point, None, None
-        y = b.Mul(b.op(INTEGER_MATMUL, tokens, weight, *parameters), peaks)
-    else:
-        y = b.op(
-            f"{MICROSOFT}.MatMulNBits",
-            *(x, codes.packed(form.bits), codes.scales.T),
-            K=weight.shape[0],
-            N=weight.shape[1],
-            bits=form.bits,
-            block_size=form.block,
-            accuracy_level=INT8_ACCURACY if form.activation == Activation.PER_BLOCK else None,
-        )
-    return y if bias is None else b.Add(y, bias)
-
-
-def _product_of_dequantized(
-    b: Builder, x: Value, intake: Intake, codes: Codes, bias: Array | None
-) -> Value:
-    assert intake.grid is not None
-    scales = codes.scales[0]
-    weight = b.DequantizeLinear(codes.codes, scales, np.zeros(len(scales), np.int8), axis=1)
-    y = b.MatMul(intake.grid.dequantize(b, intake.grid.quantize(b, x)), weight)
-    return y if bias is None else b.Add(y, bias)
 
 
 @rule(lambda op, table, indices: op.Gather(table, indices), numerics=LOSSY, when=PLAN)
@@ -107,17 +59,20 @@ def quantize_table(b: Builder, indices: Value) -> Value:
     """
     lookup = known(Lookup.of(b.root), UNPLANNED)
     recipe = known(planned(b, LookupRecipe), UNPLANNED)
-    intake, rounded = recipe.head.intake, recipe.head.rounded(lambda: lookup.table.tensor.numpy().T)
+    quantizer, rounded = (
+        recipe.head.quantizer,
+        recipe.head.rounded(lambda: lookup.table.tensor.numpy().T),
+    )
 
     def result(indices: Array) -> Array:
         codes, _ = rounded.fetch()
-        rows = intake.conditioner.original_columns(codes.real(indices.ravel()).T)
+        rows = quantizer.conditioner.original_columns(codes.real(indices.ravel()).T)
         return rows.reshape(*indices.shape, len(codes.codes))
 
     b.state(result, indices)
     axes, (codes, _) = rank(indices) or 0, rounded.fetch()
-    if intake.form.block:
-        rows = _unpacked_rows(b, indices, codes, intake.form.bits)
+    if quantizer.scheme.block:
+        rows = _unpacked_rows(b, indices, codes, quantizer.scheme.bits)
     else:
         if recipe.is_shared:
             picked = b.Gather(codes.codes, indices, axis=1)
@@ -125,7 +80,7 @@ def quantize_table(b: Builder, indices: Value) -> Value:
         else:
             picked = b.Gather(codes.codes.T, indices)
         rows = b.Mul(b.Cast(picked, to=DataType.FLOAT), b.Gather(codes.scales.T, indices))
-    rows = intake.conditioner.build_original_columns(b, rows)
+    rows = quantizer.conditioner.build_original_columns(b, rows)
     name_after(b, lookup.node)
     return rows
 

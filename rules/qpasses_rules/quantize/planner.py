@@ -1,39 +1,54 @@
-"""State a model's sites, and what their forms cost on one machine."""
+"""State a model's sites, and what their schemes cost on one machine."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from onnx_ir import Model, Node
 
-from qpasses import progress
+from qpasses.base.options import Options
 from qpasses.graph.structure import walk
-from qpasses.options import Options
-from qpasses.planning.problem import (
-    Observations,
-    Planner,
-    Problem,
-    Site,
-    Tap,
-    in_groups,
-    merged,
-)
+from qpasses.quantization.problem import Link, Observations, Planner, Problem, Site, Tap, merged
 from qpasses.rewrite import Rule
-from qpasses_rules.quantize import attention, matmul_sites, products, recurrent
-from qpasses_rules.quantize.accuracy_levels import level_sites, raise_accuracy_level
+from qpasses_rules.common.saturation import PROVABLY_SAFE, may_saturate
+from qpasses_rules.quantize import (
+    accuracy_levels,
+    attention,
+    filters,
+    matmul_sites,
+    products,
+    recurrent,
+    unit_sites,
+)
 from qpasses_rules.quantize.costs import Costs
-from qpasses_rules.quantize.filters import filter_sites, quantize_filters
 from qpasses_rules.quantize.halves import WIDEN
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.matmuls import WEIGHTS, quantize_matmul, quantize_table
-from qpasses_rules.quantize.unit_sites import Network
 from qpasses_rules.quantize.units import quantize_unit
-from qpasses_rules.quantize.windows import quantize_windows
 
-_GROUP = 6
 _BYTE_WORTH, _BYTE_WORTH_WHEN_SIZE_COMES_FIRST = 0.003, 1e4
-"""In nanoseconds. The first is enough to shrink a table, but not to choose a slower form."""
+"""In nanoseconds. The first is enough to shrink a table, but not to choose a slower scheme."""
+
+
+class _Layers(NamedTuple):
+    """One kind of layer: the rules that quantize it, its choices, and what those must see."""
+
+    rules: Sequence[Rule]
+    sites: Callable[[Sequence[Node], Machine, Costs], Iterable[Site | Link | None]]
+    taps: Callable[[Sequence[Node], Machine], Iterable[Tap]] = lambda *_: ()
+
+
+_KINDS = (
+    _Layers([quantize_matmul, quantize_table], matmul_sites.sites, matmul_sites.taps),
+    _Layers([products.quantize_product], products.sites, products.taps),
+    _Layers([accuracy_levels.raise_accuracy_level], accuracy_levels.sites),
+    _Layers([recurrent.quantize_lstm, recurrent.quantize_steps], recurrent.sites, recurrent.taps),
+    _Layers([attention.quantize_attention], attention.sites, attention.taps),
+    _Layers([filters.quantize_filters], filters.sites),
+    _Layers([quantize_unit], unit_sites.sites, unit_sites.taps),
+)
 
 
 @dataclass(eq=False)
@@ -42,69 +57,49 @@ class MachinePlanner(Planner):
     machine: Machine
     preparation: str = "generic"
     opset: int = 13
-    rules: Sequence[Rule] = (
-        quantize_matmul,
-        quantize_table,
-        quantize_unit,
-        quantize_windows,
-        quantize_filters,
-        products.quantize_product,
-        attention.quantize_attention,
-        recurrent.quantize_lstm,
-        recurrent.quantize_steps,
-        raise_accuracy_level,
-    )
+
+    def __post_init__(self) -> None:
+        self.preparation_options = {WIDEN.name: self.machine.widens_halves}
+        self.final_options = {PROVABLY_SAFE.name: True}
 
     @property
-    def preparation_options(self) -> dict[str, object]:
-        return {WIDEN.name: self.machine.widens_halves}
+    def rules(self) -> Sequence[Rule]:
+        return self.machine.rules
 
     def taps(self, model: Model, options: Options) -> list[Tap]:
-        nodes, machine = _free_nodes(model, options), self.machine
-        taps = [readers.tap for readers in matmul_sites.find(nodes, machine)[0]]
-        if machine.has_int8_activations:
-            taps += Network(nodes, machine).taps.values()
-            taps += (tap for pair in products.find(nodes).values() for tap in pair)
-        if machine.has_contrib:
-            taps += recurrent.find(nodes).values()
-            taps += (tap for operands in attention.find(nodes).values() for tap in operands)
-        return list(dict.fromkeys(taps))
+        nodes, machine = _free_nodes(model, options), self._machine_for(options)
+        return list(dict.fromkeys(t for kind in _kinds(machine) for t in kind.taps(nodes, machine)))
 
     def problem(self, model: Model, options: Options, seen: Observations) -> Problem:
-        machine, nodes, weights = self.machine, _free_nodes(model, options), WEIGHTS(options)
-        is_timed = machine.is_timed and weights != "int4"
-        if weights == "int8" or (is_timed and not seen.is_decoder):
-            machine = replace(machine, forms=tuple(f for f in machine.forms if f.bits == 8))
+        nodes, machine = _free_nodes(model, options), self._machine_for(options)
+        is_timed = machine.is_timed and WEIGHTS(options) != "int4"
+        if WEIGHTS(options) == "int8" or (is_timed and not seen.is_decoder):
+            machine = replace(machine, schemes=[s for s in machine.schemes if s.bits == 8])
         byte = _BYTE_WORTH if is_timed else _BYTE_WORTH_WHEN_SIZE_COMES_FIRST
         costs = Costs(machine.rates, seen, byte)
-        units, links = Network(nodes if machine.has_int8_activations else [], machine).sites(costs)
-        sites = [*filter(None, _unlinked_sites(nodes, machine, costs)), *units]
+        found = [item for kind in _kinds(machine) for item in kind.sites(nodes, machine, costs)]
+        sites = [item for item in found if isinstance(item, Site)]
         others = costs.of_others(model.graph, {name for site in sites for name in site.nodes})
         if machine.has_float:
-            return Problem(sites, links, others, is_timed)
+            return Problem(
+                sites, [item for item in found if isinstance(item, Link)], others, is_timed
+            )
         return Problem([merged(sites)] if sites else [], (), others, is_compulsory=True)
+
+    def _machine_for(self, options: Options) -> Machine:
+        """Leave out the disabled rules, and the care that this kind of CPU does not need."""
+        disabled = {name.replace("-", "_") for name in options.disable}
+        saturates = self.machine.saturates and may_saturate(options)
+        return replace(
+            self.machine,
+            schemes=[replace(scheme, saturates=saturates) for scheme in self.machine.schemes],
+            rules=[rule for rule in self.machine.rules if rule.name not in disabled],
+        )
+
+
+def _kinds(machine: Machine) -> list[_Layers]:
+    return [kind for kind in _KINDS if any(rule in machine.rules for rule in kind.rules)]
 
 
 def _free_nodes(model: Model, options: Options) -> list[Node]:
     return [node for node in walk(model.graph) if node.name not in options.keep]
-
-
-def _unlinked_sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> Iterator[Site | None]:
-    groups, tables = matmul_sites.find(nodes, machine)
-    groups = matmul_sites.with_twins(groups, costs.seen.statistics)
-    for readers in progress.counted(groups, "fitting forms"):
-        yield matmul_sites.matmul_site(readers, machine, costs)
-    for lookups in tables:
-        yield matmul_sites.table_site(lookups, machine, costs)
-    # Attention's two products take turns, and only like layers are grouped.
-    pairs = [products.product_site(*pair, machine, costs) for pair in products.find(nodes).items()]
-    yield from (*in_groups(pairs[::2], _GROUP), *in_groups(pairs[1::2], _GROUP))
-    if machine.has_contrib:
-        yield from in_groups(level_sites(nodes, costs), _GROUP)
-        yield from (
-            recurrent.recurrent_site(*layer, costs) for layer in recurrent.find(nodes).items()
-        )
-        for node, taps in attention.find(nodes).items():
-            yield attention.attention_site(node, taps, costs)
-    if not machine.has_int8_activations:
-        yield from filter_sites(nodes, costs)

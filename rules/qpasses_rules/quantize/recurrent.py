@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.ops import MICROSOFT
-from qpasses.planning.problem import PLAN, Choice, Site, Tap, name_of_result
+from qpasses.quantization.problem import PLAN, Choice, Site, Tap, name_of_result
 from qpasses.rewrite import LOSSY, Array, Builder, any_of, known, rule
 from qpasses_rules.quantize.cells import (
     BIAS,
@@ -25,16 +26,19 @@ from qpasses_rules.quantize.cells import (
     W,
 )
 from qpasses_rules.quantize.costs import Costs
-from qpasses_rules.quantize.forms import DYNAMIC
 from qpasses_rules.quantize.layers import UNPLANNED, planned
-from qpasses_rules.quantize.matmuls import DYNAMIC_MATMUL
+from qpasses_rules.quantize.machine import Machine
+from qpasses_rules.quantize.schemes.dynamic import DYNAMIC_MATMUL, DynamicInt8
 from qpasses_rules.quantize.weights import Codes
 
 _GATE_PASSES, _SCAN_NODES = 4, 25
 """A step of a Scan takes about as long as this many nodes."""
 
 
+@dataclass(frozen=True)
 class RecurrentRecipe:
+    saturates: bool = True
+
     @classmethod
     def parse(cls, _: Mapping[str, Any]) -> RecurrentRecipe:
         return cls()
@@ -61,18 +65,25 @@ def quantize_lstm(b: Builder, x: Value) -> Sequence[Value]:
 @rule(any_of("GRU", "RNN"), numerics=LOSSY, when=PLAN)
 def quantize_steps(b: Builder, x: Value) -> Sequence[Value]:
     """Turn a GRU or RNN into a Scan over int8 matmuls, as `quantize` has planned."""
-    runs = [_scanned(b, x, cell, side) for side, cell in enumerate(_stated_cells(b, x))]
+    cells, length = _stated_cells(b, x), b.Gather(b.Shape(x), [0])
+    # A Scan must take a step, so an empty sequence gets one, whose results are dropped.
+    has_steps = b.Min(length, [1])
+    x = b.Pad(x, b.Concat([0, 0, 0], b.Sub([1], has_steps), [0, 0], axis=0))
+    runs = [_scanned(b, x, cell, side) for side, cell in enumerate(cells)]
     history = b.Concat(*(b.Unsqueeze(states, axes=[1]) for _, states in runs), axis=1)
     last = b.Concat(*(b.Unsqueeze(state, axes=[0]) for state, _ in runs), axis=0)
+    history, last = b.Slice(history, [0], length), b.Mul(last, b.Cast(has_steps, to=DataType.FLOAT))
     return [history, last][: len(b.root.outputs)]
 
 
 def _stated_cells(b: Builder, x: Value) -> list[Cell]:
     """Round the root's weights, and state what each of its outputs is to hold."""
-    known(planned(b, RecurrentRecipe), UNPLANNED)
+    saturates = known(planned(b, RecurrentRecipe), UNPLANNED).saturates
     layer = known(Recurrence.of(b.root), UNPLANNED)
     resets_after = bool(attribute(b.root, "linear_before_reset"))
-    sides = zip(layer.runs_backward, layer.rounded(W), layer.rounded(R), strict=True)
+    sides = zip(
+        layer.runs_backward, layer.rounded(W, saturates), layer.rounded(R, saturates), strict=True
+    )
     cells = [Cell(b.root.op_type, resets_after, *side) for side in sides]
     others = {at: v for at in range(BIAS, INITIAL_C + 1) if (v := input_at(b.root, at))}
 
@@ -134,22 +145,35 @@ def _scanned(b: Builder, x: Value, cell: Cell, side: int) -> Sequence[Value]:
     )  # fmt: skip
 
 
-def find(nodes: Iterable[Node]) -> dict[Recurrence, Tap]:
-    layers = filter(None, map(Recurrence.of, nodes))
-    return {layer: Tap(operand(layer.node), -1, layer.size(W, 2)) for layer in layers}
+def _find(nodes: Iterable[Node], machine: Machine) -> dict[Recurrence, Tap]:
+    return {
+        layer: Tap(operand(layer.node), -1, layer.size(W, 2))
+        for layer in filter(None, map(Recurrence.of, nodes))
+        if (quantize_lstm if layer.node.op_type == "LSTM" else quantize_steps) in machine.rules
+    }
 
 
-def recurrent_site(layer: Recurrence, tap: Tap, costs: Costs) -> Site | None:
+def taps(nodes: Iterable[Node], machine: Machine) -> Iterable[Tap]:
+    return _find(nodes, machine).values()
+
+
+def sites(nodes: Iterable[Node], machine: Machine, costs: Costs) -> Iterator[Site | None]:
+    return (_site(*layer, machine, costs) for layer in _find(nodes, machine).items())
+
+
+def _site(layer: Recurrence, tap: Tap, machine: Machine, costs: Costs) -> Site | None:
     if (seen := costs.seen.statistics.get(tap)) is None:
         return None
     node, (directions, columns, size) = layer.node, (layer.size(R, axis) for axis in range(3))
     gates = seen.count * columns * _GATE_PASSES * costs.rates.element
     in_float, in_codes = (
-        directions * (gates + costs.product(seen.count, tap.channels, columns, form))
-        + directions * seen.count * costs.step(size, columns, in_codes=form is not None)
-        for form in (None, DYNAMIC)
+        directions * (gates + product(seen.count, tap.channels, columns))
+        + directions * seen.count * costs.step(size, columns, is_integer)
+        for product, is_integer in ((costs.float_product, False), (costs.int8_product, True))
     )
     if node.op_type != "LSTM":
         in_codes += directions * seen.count * _SCAN_NODES * costs.rates.node
-    choice = Choice(str(DYNAMIC), in_codes, 1, {name_of_result(node): RecurrentRecipe()})
+    choice = Choice(
+        DynamicInt8.kind, in_codes, 1, {name_of_result(node): RecurrentRecipe(machine.saturates)}
+    )
     return Site([node.name or ""], in_float, [choice], choice) if in_codes < in_float else None

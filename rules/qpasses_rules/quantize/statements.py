@@ -1,6 +1,7 @@
 """Help for the statements of lossy rules."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -9,8 +10,14 @@ from onnx_ir import Node, Value, serde
 from qpasses.graph.operators import attribute, operand
 from qpasses.rewrite import Array, Builder
 from qpasses.runtime.client import Runtime
+from qpasses.runtime.program import Program
+from qpasses_rules.quantize.recipes import Quantizer
+from qpasses_rules.quantize.weights import Codes
 
 _IR_VERSION, _ANY_OPSET = 8, 13
+_CHECKED_ROWS, _CHECKED_COLUMNS, _CHUNK = 4, 256, 1 << 22
+_MOST_STEPS = 8
+"""Rounding errs by 0.3 steps in root mean square, and GPTQ by about one. A fault errs by dozens."""
 
 
 def as_function(node: Node, runtime: Runtime) -> Callable[..., Array]:
@@ -29,10 +36,33 @@ def as_function(node: Node, runtime: Runtime) -> Callable[..., Array]:
         )
         imports = [onnx.helper.make_opsetid(*pair) for pair in opsets.items()]
         model = onnx.helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
-        (results,) = runtime.run(model.SerializeToString(), [feeds])
-        return np.asarray(results["result"])
+        with runtime.load(Program.of(model), capped=False) as session:
+            return np.asarray(session.run(feeds)["result"])
 
     return function
+
+
+def stated_bias(codes: Codes, quantizer: Quantizer, weight: Array) -> Array | float:
+    """Work out a matmul's bias for its statement; NaN unless the codes stand for the weight.
+
+    The builder reads the same codes, so a statement that took them on trust could not catch them.
+    Here they must undo the conditioning, on a few random rows.
+    """
+    conditioner, rng = quantizer.conditioner, np.random.default_rng(0)
+    picked = np.unique(np.linspace(0, weight.shape[1] - 1, _CHECKED_COLUMNS).astype(int))
+    x = rng.standard_normal((_CHECKED_ROWS, len(weight)), np.float32)
+    x *= 1 if conditioner.factors is None else conditioner.factors
+    mixed = replace(conditioner, shift=None).activation(x)
+    errors = np.abs(mixed @ codes.real(picked) - x @ weight[:, picked])
+    steps = np.abs(codes.scales[:, picked]).max(0) * np.linalg.norm(mixed, axis=1, keepdims=True)
+    if not (errors <= _MOST_STEPS * steps).all():
+        return np.nan
+    if quantizer.mean is None:
+        return 0
+    center = conditioner.activation(quantizer.mean)
+    parts = np.array_split(np.arange(weight.shape[1]), weight.size // _CHUNK + 1)
+    kept = np.concatenate([center @ codes.real(part) for part in parts]) if center.any() else 0
+    return np.asarray(quantizer.mean @ weight - kept)
 
 
 def state(b: Builder, compute: Callable[..., Array], *operands: Value) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import inf
@@ -12,7 +12,7 @@ from onnx_ir import Node, Value
 
 from qpasses.graph.operators import weight_position
 from qpasses.graph.sizes import rank, static_size
-from qpasses.planning.problem import Choice, Link, Site, Statistics, Tap
+from qpasses.quantization.problem import Choice, Link, Site, Statistics, Tap
 from qpasses.rewrite import Array
 from qpasses_rules.quantize.conditioning import floored
 from qpasses_rules.quantize.costs import Costs
@@ -20,18 +20,28 @@ from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.layers import RARE_CARRIERS, Unit
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.units import Coding, UnitRecipe
-from qpasses_rules.quantize.windows import window_choices
+from qpasses_rules.quantize.windows import quantize_windows, window_choices
 
 _FORM = "static int8"
 _CHANNEL_GROUP, _NARROW = 4, 16
 """onnxruntime's quick kernel takes input channels in fours, and its matmul wants deep ones."""
+_EQUALIZATION = 0.35
+"""SmoothQuant's alpha for images. Below a half, since weights lose the most on few channels."""
 _UNFOLDING = 10
 """The nodes that turn a convolution with a float result into a matmul."""
 _FLOAT_RESULT_ERROR = 0.7
 """The share of a unit's error that does not come from rounding its result."""
 
 
-class Network:
+def taps(nodes: Sequence[Node], machine: Machine) -> Iterable[Tap]:
+    return _Network(nodes, machine).taps.values()
+
+
+def sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> list[Site | Link]:
+    return _Network(nodes, machine).sites(costs)
+
+
+class _Network:
     """The units among some nodes: the convolutions, and the carriers that they feed."""
 
     def __init__(self, nodes: Sequence[Node], machine: Machine) -> None:
@@ -70,7 +80,7 @@ class Network:
                 found.update(node.inputs)
         return found
 
-    def sites(self, costs: Costs) -> tuple[list[Site], list[Link]]:
+    def sites(self, costs: Costs) -> list[Site | Link]:
         observed = costs.seen.statistics
         seen = {value: observed[tap] for value, tap in self.taps.items() if tap in observed}
         codings = self._codings(seen)
@@ -80,7 +90,7 @@ class Network:
             if all(value in seen for value in (*unit.inputs, unit.result))
             if (site := self._site(unit, seen, codings, costs))
         }
-        return list(sites.values()), list(self._links(sites, seen, costs))
+        return [*sites.values(), *self._links(sites, seen, costs)]
 
     def _site(
         self,
@@ -115,14 +125,14 @@ class Network:
         )
         choices = []
         if unit.result in self._before_a_layer:
-            recipe = UnitRecipe(inputs, result, runtime, padding)
+            recipe = UnitRecipe(inputs, result, runtime, padding, machine.saturates)
             choices.append(Choice(_FORM, cost, 1, {name: recipe}, is_linked=True))
         probe = choices[0] if choices else None
         layout = costs.rates.conversion * (read + 3 * written) + _UNFOLDING * costs.rates.node
         is_dense = groups == 1 and depth >= _NARROW
         # With no unit before it, its input is float whatever is chosen.
         reads_floats = unit.inputs[0] not in self._writers
-        if machine.has_contrib and is_dense and reads_floats and not is_transposed:
+        if quantize_windows in machine.rules and is_dense and reads_floats and not is_transposed:
             found = window_choices(unit, seen, codings, machine, costs)
             choices += (replace(own, cost=own.cost + layout) for own in found)
             # The others' errors are only scaled from the probe's, so it is a middling one.
@@ -130,7 +140,7 @@ class Network:
             probe = by_error[len(by_error) // 2] if by_error else None
         elif is_dense or not machine.has_contrib:
             cost += layout + costs.rates.element * count * depth * taps * (taps > 1) / 4
-            recipes = {name: UnitRecipe(inputs, None, runtime)}
+            recipes = {name: UnitRecipe(inputs, None, runtime, 0, machine.saturates)}
             choices.append(Choice(f"{_FORM}, float result", cost, _FLOAT_RESULT_ERROR, recipes))
         return Site(names, in_float, choices, probe or choices[0]) if choices else None
 
@@ -163,7 +173,7 @@ class Network:
         for unit in carriers:
             if unit.last.op_type == "MaxPool" and {unit.result, *unit.inputs} <= seen.keys():
                 source = codings[unit.inputs[0]]
-                codings[unit.result] = Coding(source.grid, source.factors, None, source.loads)
+                codings[unit.result] = Coding(source.grid, source.factors)
         return codings
 
     def _factors(self, region: Sequence[Value], seen: Mapping[Value, Statistics]) -> Array | None:
@@ -185,7 +195,7 @@ class Network:
         ]
         if dense:
             strength = np.sqrt(np.mean([own / (own.mean() or 1) for own in dense], axis=0))
-            reach = (reach / floored(strength, 0.2)) ** 0.35
+            reach = (reach / floored(strength, 0.2)) ** _EQUALIZATION
         return np.asarray(reach / np.median(reach), np.float32)
 
 
@@ -197,9 +207,8 @@ def _coding(value: Value, seen: Statistics, factors: Array | None, machine: Mach
         Grid.clipping(np.vstack([rows, seen.peaks / divisors]), *span, machine.is_symmetric),
         rows.mean(0),
     )
-    loads = (grid.codes(high), grid.codes(mean + rows.std(0))) if machine.saturates else None
     shape = (-1, *[1] * ((rank(value) or 0) - 2))
-    return Coding(grid, None if factors is None else factors.reshape(shape), mean, loads)
+    return Coding(grid, None if factors is None else factors.reshape(shape), mean)
 
 
 def _elements(seen: Statistics) -> float:

@@ -11,7 +11,7 @@ from onnx_ir import DataType, Value
 
 from qpasses.graph.operators import input_at
 from qpasses.graph.quantization import QuantParams
-from qpasses.planning.problem import PLAN
+from qpasses.quantization.problem import PLAN
 from qpasses.rewrite import (
     EXACT,
     LOSSY,
@@ -54,8 +54,6 @@ class Coding:
     """In a shape that broadcasts over the image."""
     mean: Array | None = None
     """Of each channel, after the division."""
-    loads: tuple[Array, Array] | None = None
-    """The largest and the usual code of each channel, where the kernel may saturate."""
 
     def divided(self, real: Array) -> Array:
         return real if self.factors is None else real * (1 / self.factors)
@@ -104,6 +102,7 @@ class UnitRecipe:
     """Runs the float operator, for the statement of what the unit computes."""
     padding: int = 0
     """Input channels of zeros to add, for a kernel that takes them in groups."""
+    saturates: bool = False
     _rounded: RoundedFilters | None = None
 
     @classmethod
@@ -163,14 +162,14 @@ def _round(unit: Unit, recipe: UnitRecipe) -> RoundedFilters:
     if recipe.result and (factors := recipe.result.factors) is not None:
         filters, bias = filters / factors.reshape(groups, outputs, 1, 1), bias / factors.ravel()
     # The kernel unfolds its input with the channels innermost.
-    matrix = filters.transpose(3, 2, 0, 1).reshape(taps * inputs, -1)
-    loads = None
-    if x.loads and inputs > 1:
-        largest, usual = (np.tile(codes.reshape(groups, -1).max(0), taps) for codes in x.loads)
-        loads = largest, usual
-    rounded = per_column(matrix, loads, least=np.abs(bias) / x.grid.scale / _LARGEST_BIAS)
+    padded = np.pad(filters, [(0, 0), (0, 0), (0, recipe.padding), (0, 0)])
+    matrix = padded.transpose(3, 2, 0, 1).reshape(-1, groups * outputs)
+    saturates = recipe.saturates and (
+        inputs > 1 or outputs > 1
+    )  # A depthwise kernel adds no pairs.
+    rounded = per_column(matrix, saturates, least=np.abs(bias) / x.grid.scale / _LARGEST_BIAS)
     scales = rounded.scales[0]
-    codes = rounded.codes.reshape(taps, inputs, groups, outputs).transpose(2, 3, 1, 0)
+    codes = rounded.codes.reshape(taps, -1, groups, outputs)[:, :inputs].transpose(2, 3, 1, 0)
     kept = codes * scales.reshape(groups, outputs, 1, 1)
     if x.mean is not None and unit.node.op_type == "Conv":
         bias = bias + np.einsum("goit,gi->go", filters - kept, x.mean.reshape(groups, -1)).ravel()

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 
 from qpasses.rewrite import Array
+from qpasses_rules.common.saturation import SAFE_PAIR
 
-_PAIR_SUM = 2**15 - 1
 _DAMPING = 0.03
 """Of the mean diagonal. With less, the rounding fits the few calibration rows and not the rest."""
 _BATCH, _SPAN = 32, 768
@@ -18,7 +18,8 @@ _BATCH, _SPAN = 32, 768
 _LEAST_SCALE = 2.0**-60
 _TINY = np.finfo(np.float32).tiny
 
-Carry: TypeAlias = Sequence[Array]
+HessianFactors: TypeAlias = Sequence[Array]
+"""GPTQ's Cholesky factor of the Hessian, for each span of channels."""
 
 
 @dataclass(frozen=True)
@@ -51,48 +52,53 @@ class Codes:
 
 def per_column(
     weight: Array,
-    loads: tuple[Array, Array] | None = None,
+    saturates: bool = False,
     least: Array | float = 0,
-    carry: Carry | None = None,
+    hessian: HessianFactors | None = None,
 ) -> Codes:
     """Round to int8 with a scale for each column, of at least `least`.
 
-    Without VNNI, x86 adds the products of two neighbouring rows in 16 bits. `loads` has the largest
-    and the usual code of each activation channel. A column's steps are widened until no pair
-    overflows while one channel is at its largest and the other as usual.
+    For a kernel that `saturates`, the steps are widened until no two neighbouring rows add up to
+    more than `SAFE_PAIR`. That costs about a third of a bit, where 7-bit weights cost a whole one.
     """
     scales = np.maximum(np.maximum(weight.max(0), -weight.min(0)) / 127, least)
-    if loads is not None and len(weight) > 1:
-        even, odd = slice(0, len(weight) - 1, 2), slice(1, None, 2)
-        for first, second in (loads, loads[::-1]):
-            sums = weight[even] * first[even, None] + weight[odd] * second[odd, None]
-            scales = np.maximum(scales, np.maximum(sums.max(0), -sums.min(0)) / _PAIR_SUM)
+    even, odd = slice(0, len(weight) - 1, 2), slice(1, None, 2)
+    if saturates:
+        sums = np.abs(weight[even] + weight[odd]).max(0, initial=0)
+        scales = np.maximum(scales, sums / (SAFE_PAIR - 1))  # Rounding may add one.
     scales = np.where(scales > _TINY, scales, 1).astype(np.float32)
-    codes, _ = _rounded(weight, lambda _: scales, _BATCH, 8, carry)
+    codes, _ = _rounded(weight, lambda _: scales, _BATCH, 8, hessian)
+    if saturates and hessian is not None:  # GPTQ moves a code by more than half a step.
+        first = codes[even].astype(np.int16)
+        codes[odd] = codes[odd].clip(-SAFE_PAIR - first, SAFE_PAIR - first)
     return Codes(codes, scales[None], len(weight))
 
 
-def in_blocks(weight: Array, bits: int, block: int, carry: Carry | None = None) -> Codes:
+def in_blocks(weight: Array, bits: int, block: int, hessian: HessianFactors | None = None) -> Codes:
     """Round with a scale for each block of rows."""
     lowest = -(2 ** (bits - 1))
-    codes, scales = _rounded(weight, lambda part: _block_scales(part, lowest), block, bits, carry)
+    codes, scales = _rounded(weight, lambda part: _block_scales(part, lowest), block, bits, hessian)
     return Codes(codes, scales, block)
 
 
 def _rounded(
-    weight: Array, scale_of: Callable[[Array], Array], block: int, bits: int, carry: Carry | None
+    weight: Array,
+    scale_of: Callable[[Array], Array],
+    block: int,
+    bits: int,
+    hessian: HessianFactors | None,
 ) -> tuple[Array, Array]:
-    """Round block by block. With a `carry`, later rows make up for the errors of earlier ones."""
+    """Round block by block. With a `hessian`, later rows make up for the errors of earlier ones."""
     codes, scales = np.empty(weight.shape, np.int8), []
     errors = np.empty((min(_SPAN, len(weight)), weight.shape[1]), np.float32)
     lowest, highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
     for start in range(0, len(weight), block):
         exact, first = weight[start : start + block], start % _SPAN
-        if carry is None:
+        if hessian is None:
             scales.append(scale := scale_of(exact))
             codes[start : start + block] = np.rint(exact / scale).clip(lowest, highest)
             continue
-        shares = carry[start // _SPAN][first : first + block]
+        shares = hessian[start // _SPAN][first : first + block]
         part: Array = exact + shares[:, :first] @ errors[:first]
         scales.append(scale := scale_of(part))
         part, steps, own = part / scale, exact / scale, errors[first : first + len(exact)]
@@ -113,7 +119,7 @@ def _block_scales(part: Array, lowest: int) -> Array:
     return np.where(np.abs(scales) > _LEAST_SCALE, scales, _LEAST_SCALE).astype(np.float32)
 
 
-def carry_for(rows: Array) -> Carry:
+def hessian_factors(rows: Array) -> HessianFactors:
     """Give how much each channel takes on of each earlier channel's rounding error.
 
     It can make up for that error as far as the two move together in these rows of the activation.

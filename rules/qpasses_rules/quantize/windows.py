@@ -1,4 +1,4 @@
-"""A convolution as a matmul of its windows, which can then take the forms of any matmul.
+"""A convolution as a matmul of its windows, which can then take the schemes of any matmul.
 
 That suits one between activations with long tails, as in the front end of a speech model.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -16,20 +17,18 @@ from onnx_ir import Value
 
 from qpasses.graph.operators import attribute, input_at
 from qpasses.graph.sizes import static_dims
-from qpasses.planning.problem import PLAN, Choice, Statistics, name_of_result
+from qpasses.quantization.problem import PLAN, Choice, Statistics, name_of_result
 from qpasses.rewrite import LOSSY, Array, Builder, any_of, known, require, rule
 from qpasses_rules.common.windows import Windows
-from qpasses_rules.quantize.conditioning import Conditioner
+from qpasses_rules.quantize.conditioning import Conditioner, Conditioning
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.fitting import TRIED_COLUMNS, error_of, fitted, suits
-from qpasses_rules.quantize.forms import PER_TOKEN, STATIC, Conditioning, Form
 from qpasses_rules.quantize.layers import UNPLANNED, Unit, float_constant, name_after, planned
 from qpasses_rules.quantize.machine import Machine
-from qpasses_rules.quantize.matmuls import integer_product
-from qpasses_rules.quantize.recipes import Intake, MatMulRecipe
+from qpasses_rules.quantize.recipes import MatMulRecipe, Quantizer
+from qpasses_rules.quantize.schemes import Scheme, StaticInt8
+from qpasses_rules.quantize.statements import stated_bias
 from qpasses_rules.quantize.units import Coding
-
-_FORMS = (*STATIC, *PER_TOKEN)
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,12 @@ class WindowsRecipe:
     matmul: MatMulRecipe
 
     @classmethod
-    def of(cls, intake: Intake, taps: int) -> WindowsRecipe:
-        return cls(intake.conditioner, MatMulRecipe(intake.tiled(taps)))
+    def of(cls, quantizer: Quantizer, taps: int) -> WindowsRecipe:
+        return cls(quantizer.conditioner, MatMulRecipe(quantizer.tiled(taps)))
 
     @classmethod
     def parse(cls, plain: Mapping[str, Any]) -> WindowsRecipe:
-        return cls.of(MatMulRecipe.parse(plain).intake, plain["taps"])
+        return cls.of(MatMulRecipe.parse(plain).quantizer, plain["taps"])
 
 
 @rule(any_of("Conv"), numerics=LOSSY, when=PLAN)
@@ -55,21 +54,24 @@ def quantize_windows(b: Builder, x: Value) -> Value:
     filters, channels, *kernel = weight.shape
     windows = known(Windows.of(b.root, tuple(kernel)), UNPLANNED)
     require(attribute(b.root, "group") == 1, UNPLANNED)
-    rounded = recipe.matmul.rounded(
-        lambda: np.moveaxis(weight.array, (1, 0), (-2, -1)).reshape(-1, filters)
-    )
-    intake, (offsets, mixer) = recipe.matmul.intake, recipe.conditioner.apart(b)
+
+    def matrix() -> Array:
+        return np.moveaxis(weight.array, (1, 0), (-2, -1)).reshape(-1, filters)
+
+    rounded, quantizer = recipe.matmul.rounded(matrix), recipe.matmul.quantizer
+    offsets, mixer = recipe.conditioner.apart(b)
+    bias = cache(lambda: stated_bias(rounded.fetch()[0], quantizer, matrix()))
 
     def result(x: Array, *terms: Array) -> Array:
-        codes, bias = rounded.fetch()
         centered = sum(terms[: len(offsets)], _padded(x, windows))
-        y = intake.product(_unfolded(mixer.activation(centered), windows), codes)
-        return np.moveaxis(sum(terms[len(offsets) :], y if bias is None else y + bias), -1, 1)
+        rows = _unfolded(mixer.activation(centered), windows)
+        y = quantizer.scheme.reference(rows, rounded.fetch()[0]) + bias()
+        return np.moveaxis(sum(terms[len(offsets) :], y), -1, 1)
 
     b.state(result, x, *offsets, *filter(None, [addend]))
     padded = windows.padded(b, x)
     rows = windows.rows(b, mixer.build(b, b.Add(padded, *offsets) if offsets else padded), channels)
-    y = integer_product(b, rows, intake, *rounded.fetch())
+    y = quantizer.scheme.emit(b, rows, *rounded.fetch())
     y = windows.channels_first(b, b.Add(y, addend) if addend else y)
     name_after(b, b.root)
     return y
@@ -95,7 +97,7 @@ def window_choices(
     machine: Machine,
     costs: Costs,
 ) -> Iterator[Choice]:
-    """Yield the forms of a convolution, with costs that leave out the change of layout.
+    """Yield the schemes of a convolution, with costs that leave out the change of layout.
 
     Their errors are shares of that of the unit between its two codings.
     """
@@ -107,25 +109,30 @@ def window_choices(
 
     count = result.count
 
-    def cost(form: Form) -> float:
-        mixing = costs.conditioning(seen[x].count, depth, form, folded=Conditioning.NONE)
+    def cost(scheme: Scheme) -> float:
+        mixing = costs.conditioning(seen[x].count, depth, scheme.conditioning, Conditioning.NONE)
         unfolding = count * depth * taps * costs.rates.element * (taps > 1)
-        rounding = costs.rounding(count, depth * taps, form)
+        rounding = scheme.activation_cost(costs, count, depth * taps)
         return float(
-            mixing + unfolding + rounding + costs.product(count, depth * taps, columns, form)
+            mixing + unfolding + rounding + scheme.product_cost(costs, count, depth * taps, columns)
         )
 
-    in_float = costs.product(count, depth * taps, columns, None)
-    forms = [form for form in _FORMS if suits(form, depth) and cost(form) < in_float]
+    in_float = costs.float_product(count, depth * taps, columns)
+    schemes = [
+        scheme for scheme in machine.schemes if not scheme.block and not scheme.is_last_resort
+    ]
+    schemes = [scheme for scheme in schemes if suits(scheme, depth) and cost(scheme) < in_float]
     # Each tap counts as columns of its own, since calibration keeps positions and not windows.
     weight = filters.transpose(1, 0, 2).reshape(depth, -1)
     weight = np.ascontiguousarray(weight[:, :: -(-weight.shape[1] // TRIED_COLUMNS)])
     factors = None if (shaped := codings[x].factors) is None else shaped.ravel()
-    as_coded = Intake(STATIC[0], Conditioner(None, factors), codings[x].grid, seen[x].mean)
+    as_coded = Quantizer(StaticInt8(grid=codings[x].grid), Conditioner(None, factors), seen[x].mean)
     image = result.rows.T.reshape(columns, -1, *[1] * (len(kernel) - 1))
     coding = codings[unit.result]
     rounding = np.square(coding.restored(coding.divided(image)) - image).mean()
     plain = error_of(as_coded, seen[x], weight) + float(rounding) / taps or 1
-    for fit in fitted(forms, seen[x], weight, machine, compensates=False):
-        recipes = {name_of_result(unit.node): WindowsRecipe.of(fit.intake, taps)}
-        yield Choice(str(fit.intake.form), cost(fit.intake.form), fit.unseen_error / plain, recipes)
+    for fit in fitted(schemes, seen[x], weight, compensates=False):
+        recipes = {name_of_result(unit.node): WindowsRecipe.of(fit.quantizer, taps)}
+        yield Choice(
+            str(fit.quantizer.scheme), cost(fit.quantizer.scheme), fit.unseen_error / plain, recipes
+        )

@@ -4,11 +4,11 @@ from onnx_ir import Node, Value
 
 from qpasses.graph.constants import is_constant
 from qpasses.graph.contents import contents
+from qpasses.graph.inference.shapes import requested_shape
+from qpasses.graph.inference.symbols import at_least
 from qpasses.graph.layout import RESHAPING, Reshaped, moves_only_ones
 from qpasses.graph.operators import attribute, operand, producer
 from qpasses.graph.sizes import dims
-from qpasses.inference.shapes import requested_shape
-from qpasses.inference.symbols import at_least
 from qpasses.rewrite import EXACT, Builder, Const, any_of, known, require, rule
 from qpasses_rules.common.shapes import constant_target, reshape_to, spell_size
 

@@ -1,6 +1,6 @@
 """The targets that `quantize` can write for."""
 
-from qpasses.planning.problem import Planners
+from qpasses.quantization.problem import Planners
 from qpasses_rules.targets.integer.costs import INTEGER_PLANNER
 from qpasses_rules.targets.onnxruntime.costs import ONNXRUNTIME_PLANNER
 from qpasses_rules.targets.portable.costs import QDQ_PLANNER

@@ -1,6 +1,5 @@
 """The `onnxruntime` target, with ARM's choice of signs."""
 
-import platform
 from dataclasses import replace
 
 from qpasses_rules.targets.onnxruntime import ONNXRUNTIME
@@ -25,5 +24,5 @@ ONNXRUNTIME_ARM = replace(
         for stage in ONNXRUNTIME.keeping(lambda step: step not in _FOR_X86_KERNELS).stages
     ],
     afterwards=[activations_to_int8],
-    check_deployed=platform.machine().lower() in ("aarch64", "arm64"),
+    check_deployed=False,  # Its fusions are those of another processor.
 )

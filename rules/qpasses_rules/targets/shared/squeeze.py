@@ -2,9 +2,9 @@
 
 from onnx_ir import Node, Value
 
+from qpasses.graph.inference.symbols import at_least
 from qpasses.graph.operators import integers
 from qpasses.graph.sizes import dims
-from qpasses.inference.symbols import at_least
 from qpasses.rewrite import EXACT, Builder, any_of, known, lowering, require
 
 

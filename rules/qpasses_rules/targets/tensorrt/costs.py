@@ -3,11 +3,20 @@
 No GPU was measured. The CPU's rates stand in, to tell large layers from small ones.
 """
 
-from qpasses_rules.quantize import forms
+from qpasses_rules import quantize
+from qpasses_rules.quantize.conditioning import Conditioning
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.planner import MachinePlanner
+from qpasses_rules.quantize.schemes import (
+    StaticQDQ,
+)
 from qpasses_rules.targets.onnxruntime.costs import RATES
 
 TENSORRT_PLANNER = MachinePlanner(
-    ["tensorrt", "migraphx"], Machine(RATES, forms.STATIC[:2], has_tables=False, is_symmetric=True)
+    ["tensorrt", "migraphx"],
+    Machine(
+        RATES,
+        [StaticQDQ(kind, is_symmetric=True) for kind in (Conditioning.NONE, Conditioning.SMOOTHED)],
+        [quantize.quantize_matmul, quantize.quantize_unit, quantize.quantize_product],
+    ),
 )

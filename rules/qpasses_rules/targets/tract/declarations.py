@@ -4,9 +4,9 @@ from itertools import count
 
 from onnx_ir import Model, Shape, SymbolicDim
 
+from qpasses.graph.inference.engine import Inference
 from qpasses.graph.sizes import PLACEHOLDERS
 from qpasses.graph.structure import walk
-from qpasses.inference.engine import Inference
 from qpasses.model.interface import inferred_view
 
 

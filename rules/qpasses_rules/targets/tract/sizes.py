@@ -34,7 +34,10 @@ def flatten_by_reshape(b: Builder, x: Value) -> Value:
     shape = b.Shape(x)
     sides = [[b.Gather(shape, [axis]) for axis in side] for side in (axes[:cut], axes[cut:])]
     sizes = [reduce(b.Mul, side) if side else b.constant([1], DataType.INT64) for side in sides]
-    return b.Reshape(x, b.Concat(*sizes, axis=0), allowzero=1 if b.opset >= 14 else None)
+    # Before opset 14 a size of 0 copies the input's at its place, so there one is worked out.
+    is_literal = b.opset >= 14
+    sizes[1] = sizes[1] if is_literal or cut else b.constant([-1], DataType.INT64)
+    return b.Reshape(x, b.Concat(*sizes, axis=0), allowzero=1 if is_literal else None)
 
 
 def multiplies_sums(reshape: Node) -> bool:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
-from qpasses.graph.constants import Array, Const
+from qpasses.base.arrays import Array
+from qpasses.graph.constants import Const
 from qpasses.graph.operators import input_at, operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, Dequantized, Quantized, QuantParams
 from qpasses.graph.sizes import dims

@@ -9,8 +9,9 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
+from qpasses.base.arrays import Array
 from qpasses.graph.clamps import clamp_bounds
-from qpasses.graph.constants import Array, Const
+from qpasses.graph.constants import Const
 from qpasses.graph.operators import attribute, input_at, operand, operator, producer
 from qpasses.graph.quantization import (
     QUANTIZE,

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import onnx_ir as ir
 
-from qpasses.errors import UnverifiedError
-from qpasses.graph.constants import Array
-from qpasses.model.stored import StoredModel, read
-from qpasses.options import Options
+from qpasses.base.arrays import Array
+from qpasses.base.errors import UnverifiedError
+from qpasses.base.options import Options
+from qpasses.model.stored import read
+from qpasses.runtime import copies
 from qpasses.runtime.client import Runtime
-from qpasses.runtime.messages import RunFailure, Sample
-from qpasses.validation.baseline import Baseline, observe
+from qpasses.runtime.messages import RunFailure
+from qpasses.samples.stream import SampleStream
 from qpasses_rules.targets.onnxruntime.analysis.saturation import Product
 
 
@@ -28,20 +29,11 @@ def activations(
     names = [name for name, value in wanted.items() if value.graph is model.graph]
     if not names:
         return {}
-    snapshot = read(model)
-    with suppress(UnverifiedError):
-        for samples in _candidates(snapshot, options, runtime):
-            with suppress(RunFailure):
-                observed = observe(snapshot, names, samples, runtime)
-                return {wanted[name]: [sample[name] for sample in observed] for name in names}
+    program = copies.with_float_blocks(copies.program_of(read(model)))
+    stream, observed = SampleStream(program, options.inputs, runtime), program.giving(names)
+    # The first guess nearly always runs, which saves the run that a search would take.
+    for samples in (stream.typical,) if stream.given else (stream.generator.brief, stream.typical):
+        with suppress(RunFailure, UnverifiedError):
+            results = runtime.run(observed, samples())
+            return {wanted[name]: [sample[name] for sample in results] for name in names}
     return {}
-
-
-def _candidates(model: StoredModel, options: Options, runtime: Runtime) -> Iterator[list[Sample]]:
-    """The first guess nearly always runs, which saves the run that a search would take."""
-    baseline = Baseline(model, options, runtime)
-    if baseline.given:
-        yield baseline.given
-    else:
-        yield baseline.generator.brief()
-        yield baseline.run().samples

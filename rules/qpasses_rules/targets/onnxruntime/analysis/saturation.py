@@ -16,11 +16,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx_ir import DataType, Graph, Value
 
-from qpasses.graph.constants import Array, Const
+from qpasses.base.arrays import Array
+from qpasses.graph.clamps import clamp_bounds
+from qpasses.graph.constants import Const
 from qpasses.graph.operators import attribute, operand, producer
 from qpasses.graph.quantization import Dequantized, flipped
 from qpasses.graph.sizes import dims
 from qpasses_rules.common.numbers import is_number
+from qpasses_rules.common.saturation import SAFE_CODE, SAFE_PAIR
 from qpasses_rules.targets.onnxruntime.analysis.layers import Layer, layers
 from qpasses_rules.targets.onnxruntime.analysis.node_units import is_widened, reads_signed
 
@@ -31,8 +34,6 @@ SAFE_CODES = 128
 """Two products with activations below this fit in 16 bits, whatever the weights."""
 
 _SUM = np.iinfo(np.int16)
-_SAFE_PAIR = 128
-"""255 times this fits in 16 bits."""
 _MAX_ROWS, _MAX_PAIRS, _NOISE_COLUMNS = 128, 4096, 32
 
 
@@ -136,7 +137,7 @@ class _Pairs:
     def of(cls, matrix: Array, groups: int) -> _Pairs:
         depth, count = matrix.shape
         first, second = matrix[: depth - 1 : 2], matrix[1::2]
-        risky = np.abs(np.add(first, second, dtype=np.int16)) > _SAFE_PAIR
+        risky = np.abs(np.add(first, second, dtype=np.int16)) > SAFE_PAIR
         affected = np.flatnonzero(risky.any(axis=0))
         chosen = affected[:: max(ceil(np.count_nonzero(risky) / _MAX_PAIRS), 1)]
         among_chosen, pair = np.nonzero(risky[:, chosen].T)
@@ -178,7 +179,18 @@ def _is_mixed_kernel(layer: Layer) -> bool:
     if not layer.integer or node.op_type in ("ConvInteger", "MatMulNBits") or reads_signed(node):
         return False
     is_depthwise = (dims(codes) or ())[:2] == (attribute(node, "group"), 1)
-    return not is_depthwise and not is_widened(codes) and not _has_safe_codes(operand(node))
+    is_safe = is_widened(codes) or _is_clipped(codes) or _has_safe_codes(operand(node))
+    return not is_depthwise and not is_safe
+
+
+def _is_clipped(codes: Value) -> bool:
+    """Tell whether a Clip, before any movement of the codes, keeps each pair from overflowing."""
+    while (node := codes.producer()) and node.op_type in ("Reshape", "Split", "Transpose"):
+        codes = operand(node)
+    bounds = clamp_bounds(node) if node and node.op_type == "Clip" else None
+    return (
+        codes.dtype == DataType.INT8 and bounds is not None and max(map(abs, bounds)) <= SAFE_CODE
+    )
 
 
 def _has_safe_codes(activation: Value) -> bool:

@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 from onnx_ir import Model, Node, Value
 
 from qpasses.graph.operators import weight_position
 from qpasses.rewrite import EXACT, Array, Dequantized, Editor, graph_pass
+from qpasses_rules.common.saturation import PROVABLY_SAFE, may_saturate
 from qpasses_rules.qdq.recoding import Conversion, node_order, recode
 from qpasses_rules.qdq.regions import region_at
 from qpasses_rules.qdq.signedness import FLIP, FLIP_WITH_BRIDGES, INT8, UINT8
@@ -41,14 +43,14 @@ def _new_record(model: Model) -> _Record:
     return _Record(exposed_weights(mixed), {layer.node.outputs[0].name for layer in exposed})
 
 
-@graph_pass(numerics=EXACT, survey=_new_record)
+@graph_pass(numerics=EXACT, survey=_new_record, options=[PROVABLY_SAFE])
 def choose_weight_signedness(editor: Editor, record: _Record) -> None:
     """Store a weight as int8 for speed, or as uint8 where int8 would saturate enough to matter.
 
     uint8 x int8 is the quick kernel, but on AVX2 without VNNI it adds pairs of products in 16
     bits. The loss is worked out from the weights and samples, whatever the processor here. A layer
     that was on that kernel in the original keeps its weight. An operand that is not stored cannot
-    be judged, and becomes uint8.
+    be judged, and becomes uint8. After `quantize`, so does any that some input could saturate.
 
     Activations that crowd at the top of their range are first mirrored, to `255 - code` under the
     negated scale. They stand for the same numbers, and are then too small to saturate.
@@ -56,6 +58,10 @@ def choose_weight_signedness(editor: Editor, record: _Record) -> None:
     mixed = mixed_layers(editor.model.graph)
     others = (layer for layer in mixed if layer.node.outputs[0].name not in record.mixed_as_given)
     newly_exposed = (exposed_weights(mixed) - record.exposed_as_given) & exposed_weights(others)
+    if not may_saturate(editor.options):
+        newly_exposed.clear()
+    elif PROVABLY_SAFE(editor.options):
+        newly_exposed = exposed_weights(mixed)
     everything = []
     for layer in mixed:
         if product := Product.of(layer):
@@ -86,6 +92,7 @@ def _errors(
     suspects = [
         product for product in undecided if product.worst_case > _tolerance(editor, product)
     ]
+    suspects = [] if PROVABLY_SAFE(editor.options) else suspects
     seen = activations(editor.model, suspects, editor.options, editor.runtime)
     errors = {
         product: _error(editor, product, seen.get(product.activation)) for product in undecided
@@ -100,8 +107,11 @@ def _errors(
 
 def _tolerance(editor: Editor, product: Product) -> float:
     """An integer operator saturates even with onnxruntime's optimizer off, where bits count."""
+    if not may_saturate(editor.options):
+        return inf
     is_operator = Dequantized.of(product.layer.weight) is None
-    return 0.0 if editor.options.exact and is_operator else TOLERANCE
+    is_strict = PROVABLY_SAFE(editor.options) or (editor.options.exact and is_operator)
+    return 0.0 if is_strict else TOLERANCE
 
 
 def _error(editor: Editor, product: Product, samples: Sequence[Array] | None) -> float:

@@ -1,0 +1,1 @@
+"""What every part shares: errors, options, progress, text, threads and array types."""

@@ -1,0 +1,100 @@
+"""The Python interface. The keywords of each function are the flags of its command.
+
+Each imports what it needs when it is called, so that `import qpasses` does not wait for onnx.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qpasses.base.options import Options
+from qpasses.runtime.client import Runtime
+from qpasses.runtime.installed import onnxruntime_version
+
+if TYPE_CHECKING:
+    from qpasses.commands.job import Result
+    from qpasses.commands.verify import Verification
+    from qpasses.model.stored import ModelSource
+    from qpasses.report.data import Report
+
+
+def optimize(model: ModelSource, **options: Any) -> Result:
+    """Rewrite a model, or a folder of them, for a target, and validate the result."""
+    return _rewritten("optimize", model, options)
+
+
+def quantize(model: ModelSource, **options: Any) -> Result:
+    """Make the fastest model that is within an error budget on the samples in `inputs`."""
+    return _rewritten("quantize", model, options)
+
+
+def verify(original: ModelSource, candidate: ModelSource, **options: Any) -> Verification:
+    """Raise MismatchError or UnverifiedError unless the two compute the same function."""
+    with started() as runtime:
+        from qpasses.commands.verify import verified
+
+        return verified(original, candidate, Options.of("verify", **options), runtime)
+
+
+def compare(reference: ModelSource, candidate: ModelSource, **options: Any) -> Verification:
+    """Measure how far a model is from another, and which layers are to blame."""
+    with started() as runtime:
+        from qpasses.commands.compare import compared
+
+        return compared(reference, candidate, Options.of("compare", **options), runtime)
+
+
+def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Report:
+    """Report the quantization scheme, bytes by type, layers left in float and saturation risk.
+
+    With a target, raise `IllegalNodesError` if any node is illegal as the model stands. Its
+    `report` lists them all, each with whether `optimize` would lower it under these options.
+    """
+    with _collector_paused():
+        from qpasses.commands.inspect import inspected
+
+    if target:
+        onnxruntime_version()
+    return inspected(model, target, Options.of("inspect", **options))
+
+
+def _rewritten(command: str, model: ModelSource, options: dict[str, Any]) -> Result:
+    with started() as runtime:
+        from qpasses.commands.folders import rewritten
+        from qpasses.commands.job import Job
+
+        with _collector_paused():
+            job = Job.of(Options.of(command, **options), runtime)
+        with rewritten(command, model, None, job) as result:
+            return result
+
+
+@contextmanager
+def started() -> Iterator[Runtime]:
+    """Start onnxruntime's process, and import the framework while that loads."""
+    onnxruntime_version()
+    with Runtime() as runtime:
+        runtime.start()
+        with _collector_paused():
+            import_module("qpasses.commands.job")
+        yield runtime
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Spare the imports the collector, which would take a sixth of their time and find nothing."""
+    was_on, modules = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules and not gc.get_freeze_count():
+            gc.freeze()  # With the next line, this moves what they made to the oldest generation.
+            gc.unfreeze()
+        if was_on:
+            gc.enable()

@@ -1,0 +1,5 @@
+"""How far apart two values are.
+
+elements  element by element, each at its own scale: what a rewrite is held to
+outputs   over a model's outputs and many samples: what quantization is held to
+"""

@@ -1,0 +1,122 @@
+"""Keep onnxruntime from the shortcuts that it takes even with its optimizer off.
+
+These edits are made as a program is loaded, and add no value that its caller could see. So all
+that is built on a program is the same on every processor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import onnx
+from onnx import TensorProto, helper
+
+from qpasses.ops import QuantizedInput, Trait, operators
+from qpasses.runtime.program import Node, Program, in_order
+
+FOURIER = ("DFT", "STFT")
+_KERNELS = frozenset(kernel.name.rpartition(".")[2] for kernel in operators(Trait.INTEGER))
+
+
+def has_integer_kernels(program: Program) -> bool:
+    return not program.operators.isdisjoint(_KERNELS)
+
+
+def may_fuse_signed_codes(program: Program) -> bool:
+    """Tell whether the optimizer could make a uint8 by int8 kernel that is not there yet."""
+    return "DequantizeLinear" in program.operators and not program.operators.isdisjoint(
+        ("DynamicQuantizeLinear", "QuantizeLinear", *_KERNELS)
+    )
+
+
+def with_unsigned_operands(program: Program) -> Program:
+    """Turn each uint8 by int8 product into uint8 by uint8, which no processor saturates."""
+    return _edited(program, _unsigned)
+
+
+def with_fourier_in_double(program: Program) -> Program:
+    """Run each DFT and STFT in double, since in float32 they lose several digits."""
+    return program if program.operators.isdisjoint(FOURIER) else _edited(program, _in_double)
+
+
+def _edited(program: Program, edit: Callable[[Node, Program], Iterator[onnx.NodeProto]]) -> Program:
+    """Give a copy with the nodes that `edit` yields for each node, in an order that can run."""
+    copy = program.copy()
+    for part in reversed(copy.nested):
+        written = {name for proto in part.graph.node for name in proto.output}
+        own = [node for node in part.nodes if written.issuperset(node.writes)]
+        if added := [proto for node in own for proto in edit(node, part)]:
+            part.graph.node.extend(added)
+            _sort(part.graph)
+    return Program.of(copy.model, copy.folder, copy.owner)
+
+
+def _sort(graph: onnx.GraphProto) -> None:
+    """Sort the nodes, since onnxruntime refuses a subgraph that is out of order."""
+    order = in_order([Node.of(proto) for proto in graph.node])
+    places = {node.writes: place for place, node in enumerate(order)}
+    graph.node.sort(key=lambda proto: places[(*filter(None, proto.output),)])
+
+
+def _unsigned(node: Node, program: Program) -> Iterator[onnx.NodeProto]:
+    """Add 128 to signed codes and to their zero point, at run time, so no weight is copied."""
+    for operand in _signed_among_unsigned(node, program):
+        assert operand.zero_point is not None
+        inputs = node.proto.input
+        inputs.extend([""] * (operand.zero_point + 1 - len(inputs)))
+        for position in (operand.codes, operand.zero_point):
+            signed, name = inputs[position], f"{node.writes[0]}/unsigned{position}"
+            half = helper.make_tensor("", TensorProto.INT32, [], [128])
+            yield helper.make_node("Constant", [], [total := f"{name}/128"], value=half)
+            if signed:
+                yield helper.make_node("Cast", [signed], [f"{name}/wide"], to=TensorProto.INT32)
+                yield helper.make_node("Add", [f"{name}/wide", total], [total := f"{name}/sum"])
+            yield helper.make_node("Cast", [total], [name], to=TensorProto.UINT8)
+            inputs[position] = name
+
+
+def _signed_among_unsigned(node: Node, program: Program) -> list[QuantizedInput]:
+    if node.op not in _KERNELS:
+        return []
+    types = {
+        operand: _code_type(node.input(operand.zero_point), program)
+        or _code_type(node.input(operand.codes), program)
+        for operand in node.definition.quantized_inputs
+    }
+    if TensorProto.UINT8 not in types.values() and not node.definition.has(Trait.QUANTIZES_INPUT):
+        return []
+    return [operand for operand, dtype in types.items() if dtype == TensorProto.INT8]
+
+
+def _code_type(name: str, program: Program) -> int | None:
+    """Give the element type, traced back to a constant, an input or a quantizer."""
+    while (node := program.producers.get(name)) is not None:
+        if node.op == "Cast":
+            return int(node.attribute("to"))
+        if node.op == "DynamicQuantizeLinear":
+            return TensorProto.UINT8
+        if node.op == "QuantizeLinear" and not node.input(2):
+            return int(node.attribute("output_dtype") or TensorProto.UINT8)
+        typed_by = {"QuantizeLinear": 2, "CastLike": 1, "Where": 1, "QLinearConcat": 1}
+        if node.bodies or (node.proto.domain and not node.op.startswith(("Q", "Nhwc"))):
+            return None
+        name = node.input(typed_by.get(node.op, 0))
+    if name in program.constants:
+        return program.constants[name].data_type
+    if name in program.defaults:
+        return program.defaults[name].data_type
+    if name in program.inputs:
+        return program.inputs[name].tensor_type.elem_type
+    return _code_type(name, program.outer) if program.outer else None
+
+
+def _in_double(node: Node, _: Program) -> Iterator[onnx.NodeProto]:
+    """Widen the signal and the window of a DFT or STFT, and narrow its result again."""
+    if node.op not in FOURIER:
+        return
+    proto, result = node.proto, node.writes[0]
+    for position in (0, 2) if node.op == "STFT" and node.input(2) else (0,):
+        proto.input[position] = wide = f"{result}/wide{position}"
+        yield helper.make_node("Cast", [node.input(position)], [wide], to=TensorProto.DOUBLE)
+    proto.output[0] = f"{result}/wide"
+    yield helper.make_node("CastLike", [proto.output[0], node.input(0)], [result])

@@ -1,0 +1,30 @@
+"""The alignment of a graph with itself, when one side runs on another runtime."""
+
+from __future__ import annotations
+
+from qpasses.ops import Trait
+from qpasses.validation.alignment.pairs import Alignment, Match, Sides
+from qpasses.validation.alignment.structure import ends_quantizer
+from qpasses.validation.numerics import Numerics
+
+_HIDDEN_STEPS = Trait.QUANTIZES_INPUT | Trait.DISCONTINUOUS
+
+
+def cut_at_steps(sides: Sides) -> Alignment:
+    """Make pieces that are as long as rounding allows, so that the runtime's fusions show."""
+    program, alignment = sides.candidate, Alignment(sides, lambda _: (Numerics.ONE_STEP, ()))
+    for node in (node for node in program.nodes if node.writes[0] not in program.static):
+        for name in node.writes:
+            readers = program.readers.get(name, [])
+            # Where a quantizer is out of sight, its float input and its float result serve.
+            amplifies = any(n.bodies or n.definition.has(_HIDDEN_STEPS) for n in (node, *readers))
+            # Exp turns the absolute error of a long sum into a relative one.
+            amplifies |= any(reader.op == "Exp" for reader in readers)
+            if amplifies or ends_quantizer(node, program):
+                alignment.pieces.append(alignment.piece(name, Match(name)))
+                alignment.assume(name, Match(name))
+            elif node.definition.has(Trait.RANDOM):
+                alignment.assume(name, Match(name))
+    rest = (name for name in program.outputs if name not in alignment.matches)
+    alignment.pieces += (alignment.piece(name, Match(name)) for name in rest)
+    return alignment

@@ -1,0 +1,113 @@
+"""Check all the pieces of two graphs: on the samples, and at each piece's own boundaries."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from qpasses.base.arrays import total_size
+from qpasses.runtime import tensors
+from qpasses.runtime.client import Runtime
+from qpasses.runtime.executor import Executor
+from qpasses.runtime.messages import RunFailure, Sample
+from qpasses.runtime.program import Program
+from qpasses.samples.generator import Generator
+from qpasses.samples.stream import HEAVY_BYTES, Baseline, Run, is_telling
+from qpasses.validation.alignment.numbering import Numbering
+from qpasses.validation.alignment.pairs import Aligner, Alignment, Match, Piece, Sides
+from qpasses.validation.alignment.trace import Trace
+from qpasses.validation.pieces import sizes
+from qpasses.validation.pieces.checker import Checker
+from qpasses.validation.pieces.findings import Finding, Mismatch, Uncheckable
+from qpasses.validation.pieces.kinds import first_of_each_kind
+from qpasses.validation.pieces.tables import every_row
+
+_SAMPLES_AT_ONCE = 24
+"""The trace holds its values for all of these."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    original: Program
+    candidate: Program
+    align: Aligner
+    runtime: Runtime
+    """Runs the original."""
+    backend: Runtime
+    """Runs the candidate."""
+    numbering: Numbering
+    seeks_boundaries: bool = True
+    """Not so after lossy rules, whose ranges were fitted to real samples."""
+
+    def is_same_expression(self) -> bool:
+        """Tell whether each output is computed by the same operations from the same constants."""
+        inputs = {name: self.numbering.of(name) for name in self.original.inputs}
+        theirs, ours = (
+            self.numbering.everything(p, inputs) for p in (self.original, self.candidate)
+        )
+        return all(theirs[name] == ours[name] for name in self.original.outputs)
+
+    def check(self, baseline: Baseline, generator: Generator, findings: list[Finding]) -> None:
+        """Add the pieces that agree to the findings. Raises Mismatch or Uncheckable."""
+        samples = [*baseline.samples, *baseline.edges]
+        light = [sample for sample in samples if total_size(sample) < HEAVY_BYTES]
+        heavy = [[sample] for sample in samples if total_size(sample) >= HEAVY_BYTES]
+        starts = range(0, len(light), _SAMPLES_AT_ONCE)
+        first, *rest = [light[start : start + _SAMPLES_AT_ONCE] for start in starts] + heavy
+        alignment = self.check_on(first, findings, fuzzes=self.seeks_boundaries)
+        for some in rest:
+            self.check_on(some, findings)
+        if not self.seeks_boundaries or isinstance(baseline.outputs, RunFailure):
+            return
+        kinds = first_of_each_kind(alignment)
+        for sample in baseline.untried if kinds else ():
+            self._check_untried(alignment, kinds, sample)
+        for sample, pieces in sizes.samples_for(kinds, alignment, generator, baseline):
+            self._check_untried(alignment, pieces, sample)
+        for piece, trace in every_row(alignment):
+            with contextlib.suppress(Uncheckable):  # The original may take only its own shape.
+                Checker(alignment, self.align, []).run([piece], trace)
+
+    def check_on(
+        self, samples: Sequence[Sample], findings: list[Finding], fuzzes: bool = False
+    ) -> Alignment:
+        """Align the graphs on these samples, and run every piece on them."""
+        fed = {name for sample in samples for name in sample}
+        original, candidate = (
+            program.freezing(program.defaults.keys() - fed)
+            for program in (self.original, self.candidate)
+        )
+        sides = Sides(
+            self._trace(original, samples, fed),
+            Executor(candidate, self.backend, len(samples)),
+            {name: Match(name) for name in fed},
+            {name: name for name in candidate.outputs},
+            self.numbering,
+        )
+        Checker(alignment := self.align(sides), self.align, findings, fuzzes).run()
+        return alignment
+
+    def _check_untried(self, alignment: Alignment, pieces: Sequence[Piece], sample: Sample) -> None:
+        """Run some pieces on a sample. A difference counts only if the original runs to its end."""
+        original = alignment.sides.original
+        trace = self._trace(original, [sample], alignment.sides.inputs, is_strict=True)
+        try:
+            Checker(alignment, self.align, []).run(pieces, trace)
+        except (Uncheckable, RunFailure):
+            return
+        except Mismatch:
+            with contextlib.suppress(RunFailure):
+                if is_telling(Run(sample, *self.runtime.run(self.original, [sample]))):
+                    raise
+
+    def _trace(
+        self,
+        original: Program,
+        samples: Sequence[Sample],
+        fed: Collection[str],
+        is_strict: bool = False,
+    ) -> Trace:
+        defaults = {n: tensors.load(t, original.folder) for n, t in original.defaults.items()}
+        feeds = {name: [{**defaults, **sample}[name] for sample in samples] for name in sorted(fed)}
+        return Trace(Executor(original, self.runtime, len(samples)), feeds, is_strict)
