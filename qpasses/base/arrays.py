@@ -61,6 +61,18 @@ def total_size(values: Mapping[str, Any]) -> int:
     return sum(map(size_of, values.values()))
 
 
+def real(array: Array) -> Array:
+    """Give the array in a float type that holds it."""
+    is_wide = array.itemsize > 4 or (array.itemsize == 4 and array.dtype.kind in "iu")
+    return array.astype(np.float64 if is_wide else np.float32, copy=False)
+
+
+def energy(array: Array) -> float:
+    """Give the sum of the squares."""
+    flat = real(array).ravel()
+    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
+
+
 def epsilon(dtype: np.dtype[Any]) -> float:
     """Give the gap between 1 and the next number of a float type."""
     return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]

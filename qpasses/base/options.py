@@ -126,6 +126,22 @@ class Options:
         metavar="NATS", parse=float,
     )  # fmt: skip
 
+    test_inputs: Sequence[Mapping[str, Any] | StrPath] = _option(
+        "quantize", (), "the samples to judge on, in place of a share of --inputs",
+        metavar="PATH", parse=_path,
+    )  # fmt: skip
+    evaluate: str | Callable[[str], float] | None = _option(  # noqa: RUF009
+        "quantize", None, "a command that scores the model at {}; its last line is the score",
+        metavar="COMMAND",
+    )  # fmt: skip
+    max_drop: float | None = _option(
+        "quantize", None, "how far that score may fall below the original's",
+        metavar="D", parse=float,
+    )  # fmt: skip
+    threads: int | None = _option(
+        "optimize quantize compare", None, "how many threads the result will run on",
+        metavar="N", parse=int,
+    )  # fmt: skip
     cpu: str | None = _option(
         "optimize quantize", None, "the only kind of CPU that the result will run on",
         choices=("avx2", "vnni", "arm"),
@@ -154,6 +170,12 @@ class Options:
             raise UsageError("--max-kl takes a finite number that is not negative")
         if command == "quantize" and options.max_kl == 0:
             raise UsageError("no quantized model has a KL of 0; pass --max-kl a number above it")
+        if (options.evaluate is None) != (options.max_drop is None):
+            raise UsageError("--evaluate and --max-drop go together; give both")
+        if not 0 <= (options.max_drop or 0) < math.inf:
+            raise UsageError("--max-drop takes a finite number that is not negative")
+        if options.threads is not None and options.threads < 1:
+            raise UsageError("--threads takes a number from 1 up")
         if command == "optimize" and options.min_snr is not None and not options.verify:
             raise UsageError("--min-snr is measured by validation; leave out --no-verify")
         return options

@@ -49,7 +49,7 @@ class Parser(argparse.ArgumentParser):
             for last, word in pairwise(["", *words]):
                 flag = word if word.startswith("-") else flag
                 spread += (
-                    [flag, word] if flag == "--inputs" and flag not in (last, word) else [word]
+                    [flag, word] if flag.endswith("inputs") and flag not in (last, word) else [word]
                 )
             words = spread
         return vars(self.parse_args(words))

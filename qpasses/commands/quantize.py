@@ -1,231 +1,40 @@
-"""`quantize`: clean, calibrate, choose a form for each layer, rewrite for the target, judge.
-
-The model is rewritten three times, and each time validated as `optimize` does it: by the rules
-that clean it, by the lossy rules, and by the target's own. The budget is checked on the last.
-"""
+"""`quantize`: write the fastest model that is within the budget."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
-
-import numpy as np
-import onnx_ir as ir
 
 from qpasses.base import progress
-from qpasses.base.arrays import is_float
-from qpasses.base.errors import MismatchError, UnverifiedError, UsageError
-from qpasses.base.options import Options, StrPath
+from qpasses.base.options import StrPath
 from qpasses.commands.job import Job, Result
-from qpasses.commands.optimize import lowered, opened, timed
-from qpasses.commands.outcome import Outcome
-from qpasses.commands.pipeline import Pipeline, reporting
-from qpasses.graph.inference.engine import Inference
-from qpasses.metrics.outputs import Budget, logits_among
-from qpasses.model.interface import inferred_view
-from qpasses.model.normalize import to_ir
+from qpasses.commands.optimize import opened, timed
+from qpasses.commands.pipeline import Pipeline
+from qpasses.commands.planning import Planning, blaming, planner_for, report_of
 from qpasses.model.staging import Staging
-from qpasses.model.stored import ModelSource, StoredModel, read
-from qpasses.quantization import sampling
-from qpasses.quantization.account import account, remarks
-from qpasses.quantization.calibration import calibrate
-from qpasses.quantization.probing import probe
-from qpasses.quantization.problem import (
-    PLAN,
-    Observations,
-    Plan,
-    Planner,
-    Planners,
-    Problem,
-    recipes_of,
-)
-from qpasses.quantization.search import Search, harms_of, worth_probing
-from qpasses.quantization.selection import Selector
-from qpasses.quantization.trials import References, Rewriter, Score
-from qpasses.report.data import Report
-from qpasses.runtime.client import Mode, RunFailure
-from qpasses.runtime.copies import program_of
-from qpasses.samples.completion import has_cache
-from qpasses.samples.given import GivenSamples
-
-_PLAIN_TARGET = "generic"
-"""It objects to no node, so the lossy rules can run under it alone."""
-_ERRATIC = 1.2
-"""A margin above this means that the error varies much from sample to sample."""
+from qpasses.model.stored import ModelSource, read
 
 
 @contextmanager
 def quantized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator[Result]:
     """Give the validated result. It moves to `output` only if the block ends without an error."""
-    options, planner = job.options, _planner(job)
+    options = job.options
+    planner_for(job)  # This checks the target, before any work.
     original = opened(source, job)
     staging = Staging(output, original, options.external_data, job.reserved)
     try:
         with Pipeline(job, None, measures_deployed=False) as pipeline:
-            with _blaming(f"{original.label} fails on --inputs"):
-                run = _Run(original, planner, pipeline)
-            with _blaming("a sample fails while the model is calibrated or tried"):
-                outcome, account = run.finish()
+            with blaming(f"{original.label} fails on --inputs"):
+                planning = Planning(original, pipeline)
+            with blaming("a sample fails while the model is calibrated or tried"):
+                outcome, account = planning.within()
             progress.doing("writing")
             staging.write(outcome.model)
         original.check_unchanged()
         outcome = replace(outcome, model=read(staging.path))
-        yield Result(_report(outcome, account) | timed(outcome, job), staging, original)
+        yield Result(report_of(outcome, account) | timed(outcome, job), staging, original)
         staging.commit()
     except BaseException:
         staging.discard()
         raise
-
-
-def _report(outcome: Outcome, account: Report) -> Report:
-    """Leave out the distances as deployed, which are those of single steps on the way."""
-    verdicts = ((step, step.verdict) for step in outcome.rewrites)
-    steps = [replace(step, verdict=v and replace(v, deployed=())) for step, v in verdicts]
-    return replace(outcome, rewrites=steps).to_report() | account
-
-
-@contextmanager
-def _blaming(cause: str) -> Iterator[None]:
-    try:
-        yield
-    except RunFailure as failure:
-        raise UnverifiedError(f"{cause}: {failure}") from failure
-
-
-def _planner(job: Job) -> Planner:
-    job.library.select(job.options)  # This checks the names of the target, rules and options.
-    offered = (found for some in job.library.exported(Planners) for found in some)
-    planners = {name: found for found in offered for name in found.targets}
-    if (planner := planners.get(job.options.target)) is None:
-        raise UsageError(
-            f"quantize has no forms for the target {job.options.target!r}; choose one of "
-            + ", ".join(sorted(planners))
-        )
-    return planner
-
-
-class _Run:
-    def __init__(self, original: StoredModel, planner: Planner, pipeline: Pipeline) -> None:
-        self._original, self._planner, self._pipeline = original, planner, pipeline
-        options, self._runtime = pipeline.job.options, pipeline.job.runtime
-        self._program = program_of(original)
-        samples = GivenSamples(options.inputs, self._program, needs_many=True)
-        sampling.require_samples(len(samples))
-        sampling.check_sane(samples, self._program)
-        # Each piece is validated on one real sample, beside those that validation makes itself.
-        self._options = replace(options, inputs=[samples[0]], min_snr=None, benchmark=False)
-        (outputs,) = self._runtime.run(self._program, [samples[0]], Mode.DEPLOYED)
-        self._logits = logits_among(outputs, self._program)
-        self._budget = _budget(options, self._logits)
-        floats = [name for name, value in outputs.items() if is_float(value)]
-        self._judged = self._logits if self._budget.min_snr is None else floats or [*outputs]
-        self._numbers = min(_count(outputs[name]) for name in self._judged)
-        self._samples, held = sampling.split(samples, self._numbers)
-        self._held_out = References(self._program, held, self._budget, self._logits, self._runtime)
-        self._counts = {"calibration": len(self._samples), "held_out": len(held)}
-
-    def finish(self) -> tuple[Outcome, Report]:
-        """Give the quantized model, and the report's account of its plan."""
-        prepared = self._prepared()
-        rewriter = Rewriter(prepared.model, self._planner.rules, self._options, self._runtime)
-        problem = self._problem(prepared.model)
-        self._runtime.release_memory()
-        sites = worth_probing(problem)
-        work = len(sites) * problem.cost({})
-        few = sampling.for_probing(self._samples, self._numbers, work, self._program)
-        probed = probe(rewriter, sites, few, self._judged, self._logits)
-        search = Search(
-            Selector(problem, harms_of(problem, probed, self._budget)),
-            lambda plan: self._score(rewriter.following(recipes_of(plan))),
-        )
-        plans = search.compulsory(self._budget) if problem.is_compulsory else search.plans()
-        with reporting(prepared):
-            plan, outcome, score = self._first_within_budget(plans, prepared)
-        outcome = replace(outcome, distances=score.distances)
-        outcome = outcome.saying(*remarks(plan, search.selector, probed))
-        figures = account(plan, search, probed, self._budget)
-        figures |= {"budget": self._budget.to_report(), "samples": self._counts}
-        if misses := self._budget.misses(score.distances):
-            error = MismatchError(f"even with no layer quantized, {misses[0]}; loosen the budget")
-            error.report = _report(outcome, figures)
-            raise error
-        return outcome, figures
-
-    def _score(self, trial: StoredModel) -> Score:
-        """Where the error is erratic, a few samples may all be lucky, so the others must agree."""
-        score = self._held_out.score(trial, self._judged)
-        if score.spent > 1 or score.margin < _ERRATIC:
-            return score
-        return replace(score, spent=max(score.spent, self._seen.score(trial, self._judged).spent))
-
-    @cached_property
-    def _seen(self) -> References:
-        """The samples that calibrate."""
-        some, program = sampling.spread(self._samples, sampling.MOST_JUDGED), self._program
-        return References(
-            program.giving(self._judged), some, self._budget, self._logits, self._runtime
-        )
-
-    def _prepared(self) -> Outcome:
-        least, opset = self._planner.opset, self._options.opset
-        if opset is not None and opset < least:
-            raise UsageError(f"quantize needs opset {least}; raise --opset or leave it out")
-        must_rise = opset is None and self._program.opsets.get("", least) < least
-        prepared = self._lowered(
-            Outcome.of(self._original, self._options.target),
-            self._planner.preparation_options,
-            target=self._planner.preparation,
-            opset=least if must_rise else opset,
-        )
-        for rise in prepared.rewrites[0].notes.get("opset", [])[:1] if must_rise else ():
-            rise["reason"] = "quantizing needs it"
-        return prepared
-
-    def _problem(self, prepared: StoredModel) -> Problem:
-        model = to_ir(prepared)
-        with inferred_view(model, Inference()):
-            taps = self._planner.taps(model, self._options)
-            values = (value for node in model.graph for value in node.outputs if value.name)
-            floats = [value for value in values if value.type == ir.TensorType(ir.DataType.FLOAT)]
-            samples = sampling.WithPadding.where_needed(self._samples, self._program)
-            statistics, shapes = calibrate(prepared, taps, floats, samples, self._runtime)
-            is_decoder = has_cache(self._program) and bool(self._logits)
-            seen = Observations(statistics, shapes, is_decoder, self._runtime)
-            return self._planner.problem(model, self._options, seen)
-
-    def _first_within_budget(
-        self, plans: Iterator[Plan], prepared: Outcome
-    ) -> tuple[Plan, Outcome, Score]:
-        """The target's rules move the error a little, so the result itself is judged again."""
-        only = [rule.name for rule in self._planner.rules]
-        for plan in plans:
-            planned = {PLAN.name: recipes_of(plan)}
-            lossy = self._lowered(prepared, planned, target=_PLAIN_TARGET, only=only)
-            result = self._lowered(lossy, self._planner.final_options)
-            if not self._budget.misses((score := self._held_out.score(result.model)).distances):
-                return plan, result, score
-        is_done = self._planner.preparation == self._options.target
-        result = prepared if is_done else self._lowered(prepared, {})
-        return {}, result, self._held_out.score(result.model)
-
-    def _lowered(self, source: Outcome, for_rules: Mapping[str, Any], **changes: Any) -> Outcome:
-        """Rewrite and validate as `optimize` does, with some options changed."""
-        for_rules = {**self._options.for_rules, **for_rules}
-        return lowered(
-            source, replace(self._options, for_rules=for_rules, **changes), self._pipeline
-        )
-
-
-def _count(output: Any) -> int:
-    return sum(map(_count, output)) if isinstance(output, list) else int(np.size(output))
-
-
-def _budget(options: Options, logits: Sequence[str]) -> Budget:
-    if options.max_kl is not None and not logits:
-        raise UsageError(
-            "--max-kl needs a language model's logits, and no output is; use --min-snr"
-        )
-    return Budget(options.min_snr, options.max_kl).or_default(logits)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from qpasses.base.arrays import Array, is_code, is_float, is_narrow, is_real
+from qpasses.base.arrays import Array, energy, is_code, is_float, is_narrow, is_real, real
 from qpasses.metrics import tolerances
 
 _MAX_SORTED = 4096
@@ -72,11 +72,6 @@ def compare(expected: Sequence[Any], actual: Sequence[Any], rounding: float = 0.
     return Difference(error, 0, "codes" if in_codes else "absolute", not unequal, largest, share)
 
 
-def energy(array: Array) -> float:
-    flat = real(array).ravel()
-    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
-
-
 def tensor_pairs(expected: Sequence[Any], actual: Sequence[Any]) -> Iterator[tuple[Array, Array]]:
     """Look inside sequences, maps and optionals. Raises ValueError where the forms differ."""
     if len(expected) != len(actual):
@@ -92,12 +87,6 @@ def tensor_pairs(expected: Sequence[Any], actual: Sequence[Any]) -> Iterator[tup
             yield wanted, got
         elif wanted is not None or got is not None:
             raise ValueError("is another kind of value")
-
-
-def real(array: Array) -> Array:
-    """Give the array in a float type that holds it."""
-    is_wide = array.itemsize > 4 or (array.itemsize == 4 and array.dtype.kind in "iu")
-    return array.astype(np.float64 if is_wide else np.float32, copy=False)
 
 
 def gap(wanted: Array, got: Array) -> Array:

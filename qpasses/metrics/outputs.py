@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from qpasses.base.arrays import Array, is_code, is_float
+from qpasses.base.arrays import Array, is_code, is_float, real
 from qpasses.base.options import MAX_DB
-from qpasses.metrics.elements import real
 from qpasses.runtime.program import Program
 from qpasses.samples.completion import has_cache
 from qpasses.samples.roles import usage_of

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from qpasses.base.arrays import is_float
+from qpasses.base.arrays import is_float, real
 from qpasses.base.errors import UsageError
-from qpasses.metrics.elements import real
 from qpasses.ops import Role
 from qpasses.runtime.messages import Sample
 from qpasses.runtime.program import Program

@@ -13,8 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from qpasses.base.arrays import Array, is_float
-from qpasses.metrics.elements import energy, real
+from qpasses.base.arrays import Array, energy, is_float, real
 
 LARGEST = 2.0**20
 """No spread or threshold is larger, so that a cube is still a float32. Masks lie beyond."""

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx
 
-from qpasses.base.arrays import Array, epsilon, is_code, is_float
+from qpasses.base.arrays import Array, energy, epsilon, is_code, is_float
 from qpasses.base.threads import in_background
 from qpasses.metrics import tolerances
-from qpasses.metrics.elements import energy
 from qpasses.metrics.outputs import relative_error
 from qpasses.runtime import tensors
 from qpasses.runtime.client import Runtime

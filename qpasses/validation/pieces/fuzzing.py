@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qpasses.base.arrays import Array, is_code, is_float, is_real
+from qpasses.base.arrays import Array, is_code, is_float, is_real, real
 from qpasses.graph.elementwise import COMPARISONS
 from qpasses.metrics import tolerances
-from qpasses.metrics.elements import compare, gap, local_scale, real
+from qpasses.metrics.elements import compare, gap, local_scale
 from qpasses.ops import Role, Trait
 from qpasses.runtime.executor import Values
 from qpasses.runtime.messages import RunFailure

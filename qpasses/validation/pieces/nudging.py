@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from qpasses.base.arrays import Array, epsilon, is_code, is_float
+from qpasses.base.arrays import Array, energy, epsilon, is_code, is_float, real
 from qpasses.metrics import tolerances
-from qpasses.metrics.elements import energy, gap, local_scale, real
+from qpasses.metrics.elements import gap, local_scale
 from qpasses.runtime.executor import Executor, Values
 from qpasses.runtime.program import Node
 from qpasses.validation.alignment.structure import is_step, quantizes, sums_products, writes_codes
