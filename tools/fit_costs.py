@@ -97,7 +97,7 @@ def main() -> None:
     found = list(measurements())
     rows = (
         (name, f"{median(value for key, value in found if key == name):.3g}", f"{in_use:.3g}")
-        for name, in_use in asdict(RATES).items()
+        for name, in_use in asdict(RATES.vnni).items()
     )
     print(table(["nanoseconds", "measured", "in use"], rows))
 

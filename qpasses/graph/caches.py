@@ -24,6 +24,11 @@ def token_input(graph: ir.Graph) -> ir.Value | None:
     return found[0] if len(found) == 1 and (rank(found[0]) or 0) >= 2 else None
 
 
+def reads_encoder(graph: ir.Graph) -> bool:
+    """Say whether an input holds an encoder's states, or the cache of cross-attention over them."""
+    return any(word in (x.name or "") for x in graph.inputs for word in ("encoder", "cross"))
+
+
 def extends_cache(node: ir.Node) -> bool:
     """Say whether the node appends to an input along a cache's length, and outputs the whole."""
     if operator(node) != "Concat" or len(node.inputs) != 2:

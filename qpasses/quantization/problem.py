@@ -164,6 +164,8 @@ class Planner(ABC):
     """The target that cleans the float model first."""
     opset: int
     """The least that the rules need."""
+    backend: str = "onnxruntime"
+    """The runtime on which the error of a plan is judged."""
     preparation_options: Mapping[str, object]
     """Options of rules, by name, that hold while the float model is cleaned."""
     final_options: Mapping[str, object]

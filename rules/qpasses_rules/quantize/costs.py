@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnx_ir import Graph, Node
 
+from qpasses.base.options import Options
 from qpasses.graph.operators import input_at, operand
 from qpasses.graph.sizes import static_size
 from qpasses.quantization.problem import Observations
@@ -41,6 +43,19 @@ class Rates:
     conversion: float
     """For each element of an image that goes between floats and codes, and changes its layout."""
     node: float
+
+
+class RatesByCpu(NamedTuple):
+    """A runtime's rates on each kind of CPU that `--cpu` names."""
+
+    avx2: Rates
+    vnni: Rates
+    arm: Rates
+
+    def under(self, options: Options) -> Rates:
+        """Give the rates to plan with."""
+        rates: Rates = getattr(self, options.cpu or "vnni")
+        return rates
 
 
 @dataclass(frozen=True)

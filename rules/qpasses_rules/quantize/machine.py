@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from onnx_ir import Node
 
 from qpasses.rewrite import Rule
-from qpasses_rules.quantize.costs import Rates
+from qpasses_rules.quantize.costs import RatesByCpu
 from qpasses_rules.quantize.schemes import Scheme, StaticInt8, StaticQDQ
 
 
 @dataclass(frozen=True)
 class Machine:
-    rates: Rates
+    rates: RatesByCpu
     schemes: Sequence[Scheme]
     """For matmuls. Other layers hold their activations as the first does."""
     rules: Sequence[Rule]

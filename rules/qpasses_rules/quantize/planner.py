@@ -9,6 +9,7 @@ from typing import NamedTuple
 from onnx_ir import Model, Node
 
 from qpasses.base.options import Options
+from qpasses.graph.caches import reads_encoder
 from qpasses.graph.structure import walk
 from qpasses.quantization.problem import Link, Observations, Planner, Problem, Site, Tap, merged
 from qpasses.rewrite import Rule
@@ -57,6 +58,7 @@ class MachinePlanner(Planner):
     machine: Machine
     preparation: str = "generic"
     opset: int = 13
+    backend: str = "onnxruntime"
 
     def __post_init__(self) -> None:
         self.preparation_options = {WIDEN.name: self.machine.widens_halves}
@@ -73,10 +75,12 @@ class MachinePlanner(Planner):
     def problem(self, model: Model, options: Options, seen: Observations) -> Problem:
         nodes, machine = _free_nodes(model, options), self._machine_for(options)
         is_timed = machine.is_timed and WEIGHTS(options) != "int4"
-        if WEIGHTS(options) == "int8" or (is_timed and not seen.is_decoder):
+        # With 4 bits a decoder of translations or transcripts strays far more than its KL shows.
+        is_decoder_only = seen.is_decoder and not reads_encoder(model.graph)
+        if WEIGHTS(options) == "int8" or (is_timed and not is_decoder_only):
             machine = replace(machine, schemes=[s for s in machine.schemes if s.bits == 8])
         byte = _BYTE_WORTH if is_timed else _BYTE_WORTH_WHEN_SIZE_COMES_FIRST
-        costs = Costs(machine.rates, seen, byte)
+        costs = Costs(machine.rates.under(options), seen, byte)
         found = [item for kind in _kinds(machine) for item in kind.sites(nodes, machine, costs)]
         sites = [item for item in found if isinstance(item, Site)]
         others = costs.of_others(model.graph, {name for site in sites for name in site.nodes})

@@ -2,7 +2,7 @@
 
 from qpasses_rules import quantize
 from qpasses_rules.quantize.conditioning import Conditioning
-from qpasses_rules.quantize.costs import Rates
+from qpasses_rules.quantize.costs import Rates, RatesByCpu
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.planner import MachinePlanner
 from qpasses_rules.quantize.schemes import (
@@ -13,7 +13,7 @@ from qpasses_rules.quantize.schemes import (
 )
 from qpasses_rules.targets.onnxruntime.kernels.subpixel import subpixel_work
 
-RATES = Rates(
+_VNNI = Rates(
     float_product=0.0086,
     int8_product=0.0025,
     block_product=0.0075,
@@ -26,6 +26,7 @@ RATES = Rates(
     node=300,
 )
 """Measured on an AMD EPYC with AVX-512 VNNI."""
+RATES = RatesByCpu(avx2=_VNNI, vnni=_VNNI, arm=_VNNI)
 
 # No blocks have 8 bits, which onnxruntime loads only since 1.22.
 _SCHEMES = (
