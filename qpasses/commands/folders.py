@@ -40,7 +40,10 @@ class FolderResult(Result):
 
     def save(self, path: StrPath) -> None:
         """Write the whole folder."""
-        staging, validated = FolderStaging(path), Folder.read(self._folder.path)
+        staging, validated = (
+            FolderStaging(path, self._folder.source),
+            Folder.read(self._folder.path),
+        )
         try:
             staging.carry_over(validated, validated.entries)
             staging.commit()
@@ -75,13 +78,11 @@ def _rewritten_folder(
     if not folder.graphs:
         raise InvalidModelError(f"{source}: the folder holds no .onnx file")
     in_place = output is not None and is_same_file(source, output)
-    if output is not None and not in_place:
-        _check_apart(folder, Path(output))
     report: Report = {"model": str(source), "target": job.options.target, "graphs": {}}
     plan, report["remarks"] = plan_for(command, folder, job.options)
     layouts.check_movable(folder, plan)
     carried = folder.needed_without(plan)
-    staging = FolderStaging(output)
+    staging = FolderStaging(output, source)
     try:
         reserved = [staging.path / entry for entry in carried]
         for graph in plan if len(plan) == 1 else progress.counted(plan, "graphs"):
@@ -109,14 +110,6 @@ def _rewritten_folder(
     except BaseException:
         staging.discard()
         raise
-
-
-def _check_apart(folder: Folder, output: Path) -> None:
-    """Refuse an OUT under which a new file would land on one of IN's."""
-    own = {folder.path.resolve() / entry for entry in folder.entries}
-    for entry in folder.entries:
-        if output.resolve() / entry in own:
-            raise OutputError(f"{output / entry} is a part of {folder.path}; name another OUT")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 from onnx import TensorProto
@@ -15,11 +16,12 @@ class DataFiles:
     """The data files of one model.
 
     A model that is a symbolic link has two folders, the link's and its target's. That is how a
-    Hugging Face cache looks: the data is named in the first and lies in the second.
+    Hugging Face cache looks: the data is named in the first, and lies in one of its blob stores.
     """
 
     def __init__(self, *folders: Path, owner: object = None) -> None:
         self._folders = [Path(os.path.realpath(folder)) for folder in folders]
+        self._trusted = [*self._folders, *_blob_stores(self._folders)]
         self._owner = owner
         self.locations: dict[str, Path] = {}
         self.sizes: dict[Path, int] = {}
@@ -58,13 +60,30 @@ class DataFiles:
         named = (Path(os.path.realpath(folder / name)) for folder in self._folders)
         if (path := next(filter(os.path.isfile, named), None)) is None:
             raise InvalidModelError(f"{subject} is missing; put it beside the model")
-        if not any(map(path.is_relative_to, self._folders)):
+        if not any(map(path.is_relative_to, self._trusted)):
             raise InvalidModelError(
                 f"{subject} is a link that leads outside the model's folder; copy the file there"
             )
         if not os.access(path, os.R_OK):
             raise InvalidModelError(f"{subject} is not readable")
         return path
+
+
+def blob_store_of(folder: Path) -> Path | None:
+    """Give the store of a cache that a folder is, as `blobs`, or is a shard of, as `blobs/xx`."""
+    if folder.name == "blobs":
+        return folder
+    return folder.parent if folder.parent.name == "blobs" and len(folder.name) == 2 else None
+
+
+def _blob_stores(folders: list[Path]) -> Iterator[Path]:
+    """List the stores of a cached model: its repository's, and the one that the cache shares."""
+    for folder in folders:
+        if store := blob_store_of(folder):
+            yield store
+        for above in folder.parents:
+            if above.name == "snapshots":
+                yield from (above.parent / "blobs", above.parent.parent / "blobs")
 
 
 def _is_number(text: str) -> bool:

@@ -110,6 +110,7 @@ def test_an_old_out_keeps_its_other_files_and_loses_the_replaced_data(optimize):
 
 def test_the_data_of_another_model_in_out_is_not_replaced(optimize):
     Path("out/onnx").mkdir(parents=True)
+    Path("out/onnx/model.onnx_data").write_bytes(b"its own")
     with_data(Path("out/onnx/other.onnx"), "model.onnx_data", "model.onnx_data")
     before = contents("out")
     code, _, err = optimize("in", "out")

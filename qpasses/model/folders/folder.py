@@ -11,6 +11,7 @@ from pathlib import Path
 from qpasses.base.options import StrPath
 from qpasses.model import formats
 from qpasses.model.destination import data_files, is_same_file
+from qpasses.model.external import blob_store_of
 from qpasses.model.scratch import PREFIX
 from qpasses.model.stored import blaming
 
@@ -60,12 +61,38 @@ class Folder:
 
     def is_model(self, entry: Path) -> bool:
         path = self.path / entry
-        return path.is_file() and not formats.is_text(path) and formats.may_be_model(path)
+        if not (path.is_file() and formats.may_be_model(path)):
+            return False
+        # Most text files are a tokenizer's, and only a model that has data is of interest.
+        return not formats.is_text(path) or b"location" in path.read_bytes()
 
     def is_link(self, entry: Path) -> bool:
         """Say whether an entry is a link that stays one: any but those of a Hugging Face cache."""
         path = self.path / entry
-        return path.is_symlink() and not (path.is_file() and path.resolve().parent.name == "blobs")
+        return path.is_symlink() and not (path.is_file() and blob_store_of(path.resolve().parent))
+
+    def reaches(self, place: Path) -> bool:
+        """Say whether reading the folder comes by a place, whose own folder is given resolved."""
+        links, ends = self._reached
+        return place in links or any(map(place.is_relative_to, ends))
+
+    @cached_property
+    def _reached(self) -> tuple[set[Path], set[Path]]:
+        """Give the links that its own lead through, and the files and folders where all end."""
+        own = [entry for entry in self.entries if (self.path / entry).is_symlink()]
+        links: set[Path] = set()
+        for entry in (Path(), *own):
+            _follow(self.path / entry, links)
+        ends = {Path(os.path.realpath(self.path / entry)) for entry in (Path(), *own)}
+        return links, ends.union(*(data_files(self.path / e) for e in own if self.is_model(e)))
+
+
+def _follow(path: Path, links: set[Path]) -> None:
+    """Add each link on the way to a path."""
+    for step in filter(Path.is_symlink, (path, *path.parents)):
+        if (link := Path(os.path.realpath(step.parent), step.name)) not in links:
+            links.add(link)
+            _follow(link.parent / link.readlink(), links)
 
 
 def _walk(folder: Path, without: StrPath | None) -> Iterator[Path]:

@@ -7,7 +7,7 @@ as `model.onnx_data`, `model.onnx_data_1` and so on, as many as config.json says
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from qpasses.base.errors import InvalidModelError
 from qpasses.model.destination import data_files, writing
 from qpasses.model.folders.folder import Folder
+from qpasses.model.folders.sharing import share_data
 from qpasses.model.skeleton import Skeleton, Weight
 from qpasses.model.stored import read
 
@@ -36,10 +37,11 @@ def check_movable(folder: Folder, graphs: Iterable[Path]) -> None:
             )
 
 
-def lay_out_chunks(source: Folder, staged: Path, graphs: Iterable[Path]) -> dict[Path, bytes]:
-    """Chunk the data of a transformers.js folder as it was; give the files that change with it."""
+def lay_out_chunks(source: Folder, staged: Path, graphs: Collection[Path]) -> dict[Path, bytes]:
+    """Share or chunk the graphs' data as it was; give the other files that change with it."""
     config = _json(source.path / CONFIG)
     served = [graph for graph in graphs if _is_served(graph, config)]
+    share_data(source, staged, [graph for graph in graphs if graph not in served])
     for graph in served:
         sizes = [file.stat().st_size for file in data_files(source.path / graph)]
         _rechunk(staged / graph, max(sizes) if sizes[1:] else _LARGEST_CHUNK)

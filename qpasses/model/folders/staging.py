@@ -10,7 +10,7 @@ from pathlib import Path
 
 from qpasses.base.errors import OutputError
 from qpasses.base.options import StrPath
-from qpasses.model.destination import locked, writing
+from qpasses.model.destination import is_copy_of, is_same_file, locked, writing
 from qpasses.model.folders.folder import Folder
 from qpasses.model.scratch import PREFIX, Scratch, unused_name
 from qpasses.model.staging import take_over
@@ -19,7 +19,9 @@ from qpasses.model.staging import take_over
 class FolderStaging:
     """A hidden folder at the destination, or a temporary one if there is no destination."""
 
-    def __init__(self, destination: StrPath | None) -> None:
+    def __init__(self, destination: StrPath | None, source: Path) -> None:
+        """Nothing read through the folder `source` changes, unless it is the destination."""
+        self.source = source.absolute()
         self._label = destination or "the temporary folder"
         self._destination = place = None if destination is None else Path(destination).resolve()
         if place and (fault := _fault(place)):
@@ -38,14 +40,15 @@ class FolderStaging:
 
     def carry_over(self, source: Folder, entries: Iterable[Path]) -> None:
         """Copy these entries as they are. A link still leads to what it did."""
+        inside = {source.path.resolve() / entry for entry in (Path(), *source.entries)}
         with writing(self._label):
             for entry in entries:
                 old, new = source.path / entry, self.prepare(entry)
                 if source.is_link(entry):
-                    inside = Path(os.path.realpath(old)).is_relative_to(source.path.resolve())
-                    target = os.path.realpath(old)
+                    target = Path(os.path.realpath(old))
+                    is_inside = target in inside
                     new.symlink_to(
-                        os.path.relpath(target, old.parent.resolve()) if inside else target
+                        os.path.relpath(target, old.parent.resolve()) if is_inside else target
                     )
                 elif old.is_dir():
                     new.mkdir(exist_ok=True)
@@ -60,7 +63,9 @@ class FolderStaging:
             for leftover in list(self.path.rglob(f"{PREFIX}*")):
                 shutil.rmtree(leftover, ignore_errors=True)
             if place.exists():
-                _merge(Folder.read(self.path), Folder.read(place))
+                is_apart = self.source.is_dir() and not is_same_file(self.source, place)
+                kept = Folder.read(self.source) if is_apart else None
+                _merge(Folder.read(self.path), Folder.read(place), kept)
             else:
                 self.path.rename(place)
         self.path = place
@@ -78,20 +83,32 @@ def _fault(place: Path) -> str | None:
     return None if place.parent.is_dir() else "the folder that would hold it does not exist"
 
 
-def _merge(new: Folder, old: Folder) -> None:
+def _merge(new: Folder, old: Folder, kept: Folder | None) -> None:
     """Move the new files in. The old graphs that they replace go, with the data of those alone."""
-    files = [entry for entry in new.entries if new.is_link(entry) or (new.path / entry).is_file()]
+    folders = [e for e in new.entries if (new.path / e).is_dir() and not new.is_link(e)]
+    files = [e for e in new.entries if e not in folders and not _is_there(new, old, e)]
     replaced = set(new.graphs) & set(old.graphs)
-    staying = [entry for entry in old.entries if entry not in files and old.is_model(entry)]
+    staying = [entry for entry in old.entries if entry not in new.entries and old.is_model(entry)]
     for entry in old.data_of(staying).intersection(files):
         raise OutputError(f"{old.path / entry} holds another model's data; name a new folder")
-    for entry in new.entries:
-        there = old.path / entry
-        is_folder = there.is_dir() and not there.is_symlink()
-        if os.path.lexists(there) and is_folder == (entry in files):
+    for entry in (*files, *folders):
+        if not os.path.lexists(there := old.path / entry):
+            continue
+        if (there.is_dir() and not there.is_symlink()) == (entry in files):
             raise OutputError(f"{there} is in the way; name a new folder")
-    obsolete = set(old.entries) - set(old.needed_without(replaced)) - set(files)
-    _swap(new.path, old.path, [*files, *obsolete], [e for e in new.entries if e not in files])
+        if kept and entry in files and kept.reaches(there):
+            raise OutputError(f"{there} is a part of {kept.path}; remove it, or name a new folder")
+    unneeded = set(old.entries) - set(old.needed_without(replaced)) - set(new.entries)
+    obsolete = [entry for entry in unneeded if not (kept and kept.reaches(old.path / entry))]
+    _swap(new.path, old.path, [*files, *obsolete], folders)
+
+
+def _is_there(new: Folder, old: Folder, entry: Path) -> bool:
+    """Say whether the old entry is the new one already, or is what the new link leads to."""
+    staged, there = new.path / entry, old.path / entry
+    if not staged.is_symlink():
+        return is_copy_of(there, staged)
+    return os.path.realpath(there.parent / staged.readlink()) == os.path.realpath(there)
 
 
 def _swap(new: Path, place: Path, files: list[Path], folders: list[Path]) -> None:
