@@ -6,10 +6,12 @@ that clean it, by the lossy rules, and by the target's own. The budget is checke
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -45,8 +47,9 @@ from qpasses.quantization.search import Search, harms_of, worth_probing
 from qpasses.quantization.selection import Selector
 from qpasses.quantization.trials import References, Rewriter, Score
 from qpasses.report.data import Report
-from qpasses.runtime.client import Mode, RunFailure
+from qpasses.runtime.client import Mode, RunFailure, Runtime
 from qpasses.runtime.copies import program_of
+from qpasses.runtime.messages import Sample
 from qpasses.samples.completion import has_cache
 from qpasses.samples.given import GivenSamples
 
@@ -98,15 +101,26 @@ class Planning:
         sampling.require_samples(len(samples))
         sampling.check_sane(samples, self._program)
         # Each piece is validated on one real sample, beside those that validation makes itself.
-        self._options = replace(options, inputs=[samples[0]], min_snr=None, benchmark=False)
+        self._options = replace(
+            options, inputs=[samples[0]], test_inputs=(), min_snr=None, benchmark=False
+        )
         (outputs,) = self._runtime.run(self._program, [samples[0]], Mode.DEPLOYED)
         self._logits = logits_among(outputs, self._program)
         self._budget = _budget(options, self._logits)
         floats = [name for name, value in outputs.items() if is_float(value)]
         self._judged = self._logits if self._budget.min_snr is None else floats or [*outputs]
         self._numbers = min(_count(outputs[name]) for name in self._judged)
+        self._samples: Sequence[Sample]
+        held: Sequence[Sample]
         self._samples, held = sampling.split(samples, self._numbers)
-        self._held_out = References(self._program, held, self._budget, self._logits, self._runtime)
+        if options.test_inputs:
+            held = GivenSamples(options.test_inputs, self._program, needs_many=True)
+            sampling.check_sane(held, self._program)
+            self._samples = samples
+        self._target = self._target_runtime()
+        self._held_out = References(
+            self._program, held, self._budget, self._logits, self._runtime, self._target
+        )
         self._counts = {"calibration": len(self._samples), "held_out": len(held)}
 
     def within(self, share: float = 1.0) -> tuple[Outcome, Report]:
@@ -125,6 +139,10 @@ class Planning:
             plan, outcome, score = self._first_within_budget(plans, prepared, share)
         outcome = replace(outcome, distances=score.distances)
         outcome = outcome.saying(*remarks(plan, search.selector, probed))
+        if self._target.name != (backend := self._planner.backend):
+            outcome = outcome.saying(
+                f"The error was measured on {self._target.name}, since {backend} is not installed."
+            )
         figures = account(plan, search, probed, self._budget)
         figures |= {"budget": self._budget.to_report(), "samples": self._counts}
         if share <= 1 and (misses := self._budget.misses(score.distances)):
@@ -162,9 +180,16 @@ class Planning:
     def _seen(self) -> References:
         """The samples that calibrate."""
         some, program = sampling.spread(self._samples, sampling.MOST_JUDGED), self._program
-        return References(
-            program.giving(self._judged), some, self._budget, self._logits, self._runtime
-        )
+        program = program.giving(self._judged)
+        return References(program, some, self._budget, self._logits, self._runtime, self._target)
+
+    def _target_runtime(self) -> Runtime:
+        """Give the runtime that the result is for, where that is installed."""
+        own = Runtime(self._planner.backend)
+        if own.name == self._runtime.name or find_spec(own.backend.module) is None:
+            return self._runtime
+        weakref.finalize(self, own.close)
+        return own
 
     def _prepared(self) -> Outcome:
         least, opset = self._planner.opset, self._options.opset

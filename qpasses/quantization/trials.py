@@ -38,7 +38,9 @@ def deployed_runs(
     program: Program, samples: Iterable[Sample], runtime: Runtime
 ) -> Iterator[dict[str, Any]]:
     """Yield the outputs as deployed, two samples at a time unless that takes too much memory."""
-    with runtime.load(program, Mode.DEPLOYED) as session:
+    # Such defaults as bfloat16 would make the verdict depend on this CPU.
+    mode = Mode.REFERENCE if runtime.backend.has_lossy_defaults else Mode.DEPLOYED
+    with runtime.load(program, mode) as session:
         yield from (map if program.weights > _LARGE_WEIGHTS else in_pairs)(session.run, samples)
 
 
@@ -80,8 +82,11 @@ class References:
         budget: Budget,
         logits: Collection[str],
         runtime: Runtime,
+        target: Runtime | None = None,
     ) -> None:
-        self._samples, self._budget, self._logits, self._runtime = samples, budget, logits, runtime
+        """The original runs on `runtime`, and the candidates on `target` if that is another."""
+        self._samples, self._budget, self._logits = samples, budget, logits
+        self._runtime = target or runtime
         self._references: list[Shelved[dict[str, Any]]] = []
         self._rows: dict[str, list[Array]] = defaultdict(list)
         for outputs in deployed_runs(
