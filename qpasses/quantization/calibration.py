@@ -151,8 +151,10 @@ class _Tapped:
         b, value, axes = self._builder(), self._values[tap.value.name], rank(tap.value) or 0
         graph = value.graph
         assert graph is not None
-        if not all(owner.op_type in ("If", "Loop") for owner in self._around(graph)):
+        if not all(owner.op_type in ("If", "Loop", "Scan") for owner in self._around(graph)):
             return None
+        if tap.axis >= axes:  # The rank is unknown, as it is for what a Loop carries.
+            value, axes = b.Reshape(value, [*[0] * tap.axis, tap.channels, -1]), tap.axis + 2
         if tap.axis not in (-1, axes - 1):
             value = b.Transpose(value, perm=[*(a for a in range(axes) if a != tap.axis), tap.axis])
         summary = self._output(b, _summary(b, value, tap.channels, self.places), graph)
@@ -170,6 +172,9 @@ class _Tapped:
             if other is not inner.graph:
                 b, shape = self._builder(), [self._picked + len(_EXTRA_ROWS), channels]
                 self._output(b, b.Expand(np.float32(0), shape), other)
+        for name in ("scan_output_axes", "scan_output_directions"):
+            if stated := owner.attributes.get(name):
+                owner.attributes[name] = ir.AttrInt64s(name, [*stated.as_ints(), 0])
         owner.resize_outputs(len(owner.outputs) + 1)
         owner.outputs[-1].name = self._names.fresh("summary")
         assert owner.graph is not None
@@ -191,7 +196,7 @@ class _Tapped:
 
 
 def _summary(b: Builder, x: ir.Value, channels: int, places: ir.Value) -> ir.Value:
-    rows = b.Reshape(x, [-1, channels])
+    rows = _finite(b, b.Reshape(x, [-1, channels]))
     count = b.Gather(b.Shape(rows), [0])
     picks = b.Cast(b.Mul(places, b.Cast(count, to=ir.DataType.DOUBLE)), to=ir.DataType.INT64)
     peak: Operand = [0]
@@ -205,3 +210,10 @@ def _summary(b: Builder, x: ir.Value, channels: int, places: ir.Value) -> ir.Val
     picked = b.Pad(picked, b.Concat([0, 0], b.Sub(wanted, present), [0], axis=0))
     low, high = b.ReduceMin(rows, axes=[0]), b.ReduceMax(rows, axes=[0])
     return b.Concat(picked, low, high, b.Expand(b.Cast(count, to=_FLOAT), [1, channels]), axis=0)
+
+
+def _finite(b: Builder, rows: ir.Value) -> ir.Value:
+    """Leave out the rows with a NaN or an infinity, such as those that a later mask discards."""
+    sums = b.ReduceSum(rows, axes=[1], keepdims=0)
+    is_finite = b.Equal(b.Sub(sums, sums), np.float32(0))
+    return b.Gather(rows, b.Reshape(b.NonZero(is_finite), [-1]))

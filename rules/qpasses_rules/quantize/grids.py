@@ -57,10 +57,11 @@ class Grid:
         return cls.covering(len(rows), max(low, -bound), min(high, bound), is_symmetric)
 
     def steps(self, real: Array) -> Array:
-        """Give how many steps from zero each value is put."""
+        """Give how many steps from zero each value is put. A NaN gets the lowest code."""
         limits, zero = np.iinfo(self.zero_point.dtype), int(self.zero_point)
         steps = np.asarray(real / self.scale)
-        return np.rint(steps, out=steps).clip(limits.min - zero, limits.max - zero, out=steps)
+        np.fmax(np.rint(steps, out=steps), limits.min - zero, out=steps)
+        return np.asarray(np.minimum(steps, limits.max - zero, out=steps))
 
     def rounded(self, real: Array) -> Array:
         return self.steps(real) * self.scale

@@ -8,14 +8,15 @@ from math import inf, prod
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
-from onnx_ir import DataType, Node, Value
+from onnx_ir import DataType, LazyTensor, Node, Shape, Tensor, Value
 
 from qpasses.graph.clamps import clamp_bounds
+from qpasses.graph.layout import RESHAPING, permutation
 from qpasses.graph.operators import attribute, input_at, operand, operator, producer
-from qpasses.graph.sizes import rank
+from qpasses.graph.sizes import rank, static_dims
 from qpasses.graph.structure import is_read_once
 from qpasses.ops import MICROSOFT
-from qpasses.quantization.problem import PLAN, name_of_result
+from qpasses.quantization.problem import PLAN, Tap, name_of_result
 from qpasses.rewrite import Array, Builder, Const, Dequantized
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -24,6 +25,9 @@ CARRIERS = ("Add", "AveragePool", "Concat", "MaxPool")
 RARE_CARRIERS = ("GlobalAveragePool", "Mul")
 """These lose more than they gain, and so are for targets that have no float between layers."""
 CLAMPS = ("Clip", "Relu")
+
+_DERIVING = ("Cast", "Identity", "Transpose", *RESHAPING)
+_FLOATS = {DataType.BFLOAT16, DataType.DOUBLE, DataType.FLOAT, DataType.FLOAT16}
 
 UNPLANNED = "the plan leaves it as it is"
 
@@ -58,41 +62,96 @@ def name_after(b: Builder, layer: Node) -> None:
 
 
 def float_constant(value: Value | None) -> Const | None:
-    constant = Const.of(value)
+    """Give a float32 weight, also where it is cast or rearranged on its way to the layer.
+
+    Folding leaves those nodes if their result would take more room, as it may while it is float.
+    """
+    constant = _derived_constant(value)
     return constant if constant and constant.dtype == DataType.FLOAT and constant.size else None
+
+
+def _derived_constant(value: Value | None) -> Const | None:
+    if value is None or (node := producer(value, *_DERIVING)) is None:
+        return Const.of(value)
+    source, shape, dtype = _derived_constant(operand(node)), static_dims(value), value.dtype
+    if source is None or shape is None or dtype is None or not {source.dtype, dtype} <= _FLOATS:
+        return None
+
+    def read() -> Tensor[Array]:
+        array = source.tensor.numpy().astype(dtype.numpy(), copy=False)
+        is_transpose = node.op_type == "Transpose"
+        return Tensor(array.transpose(permutation(node)) if is_transpose else array.reshape(shape))
+
+    # Layers share a weight by its value, and each branch of an If may have a Cast of its own.
+    shared = source.value if node.op_type in ("Cast", "Identity") else value
+    return Const(shared, LazyTensor(read, dtype, Shape(shape)))
 
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """A MatMul or Gemm of an activation and a stored matrix."""
+    """A MatMul or Gemm of an activation and a stored matrix, on either side."""
 
     node: Node
     stored: Const
     is_transposed: bool
+    """The stored matrix has a column for each input channel."""
+    is_left: bool = False
+    """The weight is the first operand."""
 
     @classmethod
     def of(cls, node: Node) -> Linear | None:
-        if operator(node) not in ("MatMul", "Gemm") or attribute(node, "transA"):
+        if operator(node) not in ("MatMul", "Gemm"):
             return None
-        x, weight = operand(node), operand(node, 1)
+        is_left = float_constant(operand(node)) is not None
+        x, weight = node.inputs[1::-1] if is_left else node.inputs[:2]
         transpose = producer(weight, "Transpose")
-        stored = float_constant(operand(transpose) if transpose else weight)
-        if stored is None or len(stored.shape) != 2 or Const.of(x) or Dequantized.of(x):
+        is_swapped = transpose is not None and permutation(transpose) == [1, 0]
+        stored = float_constant(operand(transpose) if transpose and is_swapped else weight)
+        if stored is None or len(stored.shape) < 2 or prod(stored.shape[:-2]) > 1:
             return None
-        is_swapped = transpose is not None and list(attribute(transpose, "perm", [1, 0])) == [1, 0]
-        return cls(node, stored, is_swapped != bool(attribute(node, "transB")))
+        if float_constant(x) or Dequantized.of(x):
+            return None
+        has_axes = len(stored.shape) > 2
+        if node.op_type == "MatMul" and (is_left or has_axes) and (rank(x) or 0) <= has_axes:
+            return None
+        is_swapped ^= bool(attribute(node, "transA" if is_left else "transB"))
+        return cls(node, stored, is_swapped != is_left, is_left)
 
     @property
     def x(self) -> Value:
-        return operand(self.node)
+        return operand(self.node, int(self.is_left))
+
+    @property
+    def reads_columns(self) -> bool:
+        """Whether the activation has its channels on the axis before the last."""
+        is_swapped = bool(attribute(self.node, "transB" if self.is_left else "transA"))
+        return is_swapped != self.writes_columns
+
+    @property
+    def writes_columns(self) -> bool:
+        return self.is_left and rank(self.x) != 1
+
+    @property
+    def tap(self) -> Tap:
+        return Tap(self.x, (rank(self.x) or 2) - 2 if self.reads_columns else -1, self.shape[0])
+
+    @property
+    def transposed_width(self) -> int:
+        """The elements of each row that are moved, since the integer kernels take rows alone."""
+        return self.reads_columns * self.shape[0] + self.writes_columns * self.shape[1]
+
+    @property
+    def added_axes(self) -> int:
+        """How many leading axes of size 1 the result gets from the weight."""
+        return max(len(self.stored.shape) - max(rank(self.x) or 0, 2), 0)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The input channels and the columns."""
-        return self.stored.shape[::-1] if self.is_transposed else self.stored.shape
+        return self.stored.shape[:-3:-1] if self.is_transposed else self.stored.shape[-2:]
 
     def weight(self, columns: slice = slice(None)) -> Array:
-        matrix = self.stored.tensor.numpy()
+        matrix = self.stored.tensor.numpy().reshape(self.stored.shape[-2:])
         matrix = (matrix.T if self.is_transposed else matrix)[:, columns]
         return matrix if self.alpha == 1 else matrix * np.float32(self.alpha)
 
@@ -170,17 +229,19 @@ class Unit:
     def groups(self) -> int:
         return int(attribute(self.node, "group", 1))
 
+    @property
+    def weight(self) -> Const:
+        weight = float_constant(operand(self.node, 1))
+        assert weight is not None
+        return weight
+
     def filters(self) -> Array:
         """Give the weight by group, output channel, input channel and tap."""
-        weight = Const.of(operand(self.node, 1))
-        assert weight is not None
-        first, second, *taps = weight.shape
-        grouped = weight.array.reshape(self.groups, first // self.groups, second, prod(taps))
+        first, second, *taps = self.weight.shape
+        grouped = self.weight.array.reshape(self.groups, first // self.groups, second, prod(taps))
         return grouped if self.node.op_type == "Conv" else grouped.swapaxes(1, 2)
 
     def as_weight(self, filters: Array) -> Array:
         """Undo `filters`. The number of input channels may have changed."""
-        weight = Const.of(operand(self.node, 1))
-        assert weight is not None
         grouped = filters if self.node.op_type == "Conv" else filters.swapaxes(1, 2)
-        return grouped.reshape(-1, grouped.shape[2], *weight.shape[2:])
+        return grouped.reshape(-1, grouped.shape[2], *self.weight.shape[2:])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from onnx_ir import Node, Value
@@ -13,11 +14,12 @@ from qpasses.base import progress
 from qpasses.graph.operators import operator, producer
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
-from qpasses.quantization.problem import Choice, Site, Statistics, Tap, name_of_result
+from qpasses.quantization.problem import Choice, Site, Tap, name_of_result
 from qpasses.rewrite import Const
+from qpasses_rules.quantize import sharing
 from qpasses_rules.quantize.conditioning import Conditioning
 from qpasses_rules.quantize.costs import Costs
-from qpasses_rules.quantize.fitting import TRIED_COLUMNS, Fit, fitted, suits
+from qpasses_rules.quantize.fitting import TRIED_COLUMNS, Fit, suits
 from qpasses_rules.quantize.layers import Linear, Lookup
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.matmuls import quantize_matmul, quantize_table
@@ -36,17 +38,18 @@ class Readers:
 
     layers: Sequence[Linear]
     lookups: Sequence[tuple[Lookup, Linear]]
-    twins: Sequence[tuple[Linear, Linear]] = ()
-    """Layers that no sample reached, each with the layer here that has its weight."""
 
     @property
     def tap(self) -> Tap:
-        return Tap(self.layers[0].x, -1, self.layers[0].shape[0])
+        return self.layers[0].tap
 
     @property
     def nodes(self) -> list[Node]:
-        layers = [*self.layers, *(twin for twin, _ in self.twins)]
-        return [layer.node for layer in layers] + [lookup.node for lookup, _ in self.lookups]
+        return [layer.node for layer in self.layers] + [lookup.node for lookup, _ in self.lookups]
+
+    @property
+    def weights(self) -> set[Hashable]:
+        return set(map(_weight_of, self.layers))
 
     @property
     def folded(self) -> Conditioning:
@@ -67,20 +70,20 @@ def taps(nodes: Sequence[Node], machine: Machine) -> list[Tap]:
 
 def sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> Iterator[Site | None]:
     groups, tables = _find(nodes, machine)
-    for readers in progress.counted(_with_twins(groups, costs.seen.statistics), "fitting schemes"):
-        yield _matmul_site(readers, machine, costs)
+    for sharers in progress.counted(_by_weights(groups, costs.seen.statistics), "fitting schemes"):
+        yield _matmul_site(sharers, machine, costs)
     yield from (_table_site(lookups, machine, costs) for lookups in tables)
 
 
 def _find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[list[Lookup]]]:
     """List the groups of matmuls, and by table the lookups that share no weight with one."""
-    layers: dict[Value, list[Linear]] = defaultdict(list)
+    layers: dict[Tap, list[Linear]] = defaultdict(list)
     tables: dict[Value, list[Lookup]] = defaultdict(list)
     for node in nodes:
         layer = Linear.of(node) if quantize_matmul in machine.rules else None
         lookup = Lookup.of(node) if quantize_table in machine.rules else None
         if layer and layer.stored.size >= _LEAST_WEIGHTS * machine.has_float:
-            layers[layer.x].append(layer)
+            layers[layer.tap].append(layer)
         elif lookup and lookup.table.size >= _LEAST_TABLE:
             tables[lookup.table.value].append(lookup)
     groups = []
@@ -95,24 +98,22 @@ def _find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[
     return groups, list(tables.values())
 
 
-def _with_twins(groups: Sequence[Readers], seen: Container[Tap]) -> list[Readers]:
-    """Let a branch that did not run follow one that did, as in a decoder that merges two graphs."""
+def _weight_of(layer: Linear) -> Hashable:
+    return layer.stored.value, layer.is_transposed, layer.alpha
 
-    def weights(readers: Readers) -> tuple[tuple[Value, bool], ...]:
-        return tuple((layer.stored.value, layer.is_transposed) for layer in readers.layers)
 
-    leaders = {weights(readers): k for k, readers in enumerate(groups) if readers.tap in seen}
-    joined = dict(enumerate(groups))
-    for number, readers in enumerate(groups):
-        first = leaders.get(weights(readers))
-        if readers.tap not in seen and first is not None and rank(readers.tap.value):
-            leader = joined[first]
-            pairs = [*zip(joined.pop(number).layers, leader.layers, strict=True)]
-            tied = [(lookup, dict(pairs)[head]) for lookup, head in readers.lookups]
-            joined[first] = Readers(
-                leader.layers, [*leader.lookups, *tied], [*leader.twins, *pairs]
-            )
-    return list(joined.values())
+def _by_weights(groups: Sequence[Readers], seen: Container[Tap]) -> list[list[Readers]]:
+    """Join the groups that share a weight, so that it is stored once.
+
+    A branch that did not run follows one that did, as in a decoder that merges two graphs.
+    """
+    observed = {weight for readers in groups if readers.tap in seen for weight in readers.weights}
+
+    def shared(readers: Readers) -> Iterable[Hashable]:
+        follows = readers.tap in seen or (readers.weights <= observed and rank(readers.tap.value))
+        return readers.weights if follows else ()
+
+    return sharing.clusters(groups, shared)
 
 
 def _is_tied(lookup: Lookup, layer: Linear) -> bool:
@@ -123,38 +124,55 @@ def _is_tied(lookup: Lookup, layer: Linear) -> bool:
     return np.array_equal(lookup.table.tensor.numpy().T, layer.weight())
 
 
-def _matmul_site(readers: Readers, machine: Machine, costs: Costs) -> Site | None:
-    seen, depth = costs.seen.statistics.get(readers.tap), readers.tap.channels
-    step = -(-sum(layer.shape[1] for layer in readers.layers) // TRIED_COLUMNS)
-    weight = np.hstack([layer.weight(slice(None, None, step)).copy() for layer in readers.layers])
+def _matmul_site(sharers: Sequence[Readers], machine: Machine, costs: Costs) -> Site | None:
+    statistics = costs.seen.statistics
+    seen = {
+        readers.tap: statistics[readers.tap] for readers in sharers if readers.tap in statistics
+    }
+    layers = {_weight_of(layer): layer for readers in sharers for layer in readers.layers}.values()
+    step = -(-sum(layer.shape[1] for layer in layers) // TRIED_COLUMNS)
+    weight = np.hstack([layer.weight(slice(None, None, step)).copy() for layer in layers])
     if not np.isfinite(weight).all():
         return None
-    count = seen.count if seen else 1
-
-    widths = [layer.shape[1] for layer in readers.layers]
-    in_float = sum(costs.float_product(count, depth, columns) for columns in widths)
+    runs = [(readers, seen[readers.tap].count) for readers in sharers if readers.tap in seen]
+    runs = runs or [(sharers[0], 1)]
+    in_float = sum(
+        costs.float_product(count, *layer.shape)
+        for readers, count in runs
+        for layer in readers.layers
+    )
 
     def cost(scheme: Scheme) -> float:
-        mixing = costs.conditioning(count, depth, scheme.conditioning, readers.folded)
-        products = sum(scheme.product_cost(costs, count, depth, columns) for columns in widths)
-        return mixing + scheme.activation_cost(costs, count, depth) + products
+        return sum(_cost(scheme, readers, count, costs) for readers, count in runs)
 
-    def choice(quantizer: Quantizer, error: float) -> Choice:
-        total = cost(quantizer.scheme) + (0 if quantizer.rows is None else _GPTQ_PENALTY * in_float)
-        return Choice(str(quantizer.scheme), total, error, _recipes(readers, quantizer))
+    def choice(fit: Fit, own: Mapping[Tap, Quantizer]) -> Choice:
+        scheme, rows = fit.quantizer.scheme, fit.quantizer.rows
+        total = cost(scheme) + (0 if rows is None else _GPTQ_PENALTY * in_float)
+        return Choice(str(scheme), total, fit.unseen_error, _recipes(sharers, fit.quantizer, own))
 
-    schemes = [scheme for scheme in machine.schemes if _fits(scheme, readers, seen)]
+    schemes = [s for s in machine.schemes if all(_fits(s, own, bool(seen)) for own in sharers)]
     schemes = [scheme for scheme in schemes if cost(scheme) < in_float or not machine.has_float]
     if not schemes:
         return None
-    fits = list(fitted(schemes, seen, weight) if seen else map(Fit.blind, schemes))
-    choices = [choice(fit.quantizer, fit.unseen_error) for fit in fits]
-    likeliest, same = min(
-        zip(fits, choices, strict=True), key=lambda p: _unlikeness(p[0].quantizer)
+    blind = ((Fit.blind(scheme), dict[Tap, Quantizer]()) for scheme in schemes)
+    fits = list(sharing.fitted_together(schemes, seen, weight) if seen else blind)
+    choices = [choice(*pair) for pair in fits]
+    (likeliest, _), same = min(
+        zip(fits, choices, strict=True), key=lambda p: _unlikeness(p[0][0].quantizer)
     )
     probe = replace(same, error=likeliest.error)  # It is run on samples that shaped it.
-    names = [node.name or "" for node in readers.nodes]
-    return Site(names, in_float, choices, probe, is_observed=seen is not None)
+    names = [node.name or "" for readers in sharers for node in readers.nodes]
+    return Site(names, in_float, choices, probe, is_observed=bool(seen))
+
+
+def _cost(scheme: Scheme, readers: Readers, count: float, costs: Costs) -> float:
+    depth = readers.tap.channels
+    total = costs.conditioning(count, depth, scheme.conditioning, readers.folded)
+    for layer in readers.layers:
+        moved = layer.transposed_width
+        total += scheme.product_cost(costs, count, *layer.shape)
+        total += costs.passes(count, moved, passes=1, nodes=bool(moved))
+    return total + scheme.activation_cost(costs, count, depth)
 
 
 def _table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Site | None:
@@ -178,20 +196,25 @@ def _table_site(lookups: Sequence[Lookup], machine: Machine, costs: Costs) -> Si
     return Site(names, 4 * table.size * costs.byte, choices, choices[0])
 
 
-def _fits(scheme: Scheme, readers: Readers, seen: Statistics | None) -> bool:
-    if seen is None:
+def _fits(scheme: Scheme, readers: Readers, is_observed: bool) -> bool:
+    if not is_observed:
         return not scheme.conditioning and not scheme.needs_statistics
     is_ranked = scheme.conditioning != Conditioning.ROTATED or rank(readers.tap.value) is not None
     return not scheme.is_last_resort and is_ranked and suits(scheme, readers.tap.channels)
 
 
-def _recipes(readers: Readers, quantizer: Quantizer) -> dict[str, object]:
-    heads = {layer.node: MatMulRecipe(quantizer) for layer in readers.layers}
-    heads |= {twin.node: heads[layer.node] for twin, layer in readers.twins}
-    lookups = {
-        lookup.node: LookupRecipe(heads[head.node], True) for lookup, head in readers.lookups
-    }
-    return {name_of_result(node): recipe for node, recipe in (*heads.items(), *lookups.items())}
+def _recipes(
+    sharers: Sequence[Readers], common: Quantizer, own: Mapping[Tap, Quantizer]
+) -> dict[str, object]:
+    recipes: dict[str, object] = {}
+    recipe_for = cache(lambda quantizer, _: MatMulRecipe(quantizer))  # Each is rounded once.
+    for readers in sharers:
+        quantizer = own.get(readers.tap, common)
+        heads = {layer.node: recipe_for(quantizer, _weight_of(layer)) for layer in readers.layers}
+        recipes |= {name_of_result(node): recipe for node, recipe in heads.items()}
+        for lookup, head in readers.lookups:
+            recipes[name_of_result(lookup.node)] = LookupRecipe(heads[head.node], True)
+    return recipes
 
 
 def _unlikeness(quantizer: Quantizer) -> tuple[bool, bool, int]:

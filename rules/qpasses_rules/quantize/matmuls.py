@@ -23,7 +23,7 @@ WEIGHTS = Option(
 
 
 @rule(any_of("MatMul", "Gemm"), numerics=LOSSY, when=PLAN, options=[WEIGHTS])
-def quantize_matmul(b: Builder, x: Value) -> Value:
+def quantize_matmul(b: Builder) -> Value:
     """Round the weight of a MatMul or Gemm, and its activation, as `quantize` has planned.
 
     The activation may first be centred, smoothed and rotated, all of which the weight undoes.
@@ -35,18 +35,34 @@ def quantize_matmul(b: Builder, x: Value) -> Value:
     beta = np.float32(attribute(b.root, "beta", 1))
     offsets, mixer = quantizer.conditioner.apart(b)
 
-    bias = cache(lambda: stated_bias(rounded.fetch()[0], quantizer, layer.weight()))
+    bias = cache(lambda: stated_bias(*rounded.fetch(), quantizer, layer.weight()))
+
+    reads_columns, writes_columns, axes = (
+        layer.reads_columns,
+        layer.writes_columns,
+        layer.added_axes,
+    )
+
+    def arranged(rows: Array) -> Array:
+        return (rows.swapaxes(-1, -2) if writes_columns else rows)[(None,) * axes]
 
     def result(x: Array, *terms: Array) -> Array:
-        centered, addends = sum(terms[: len(offsets)], x), terms[len(offsets) :]
+        centered = sum(terms[: len(offsets)], x.swapaxes(-1, -2) if reads_columns else x)
         product = quantizer.scheme.reference(mixer.activation(centered), rounded.fetch()[0])
-        return np.asarray(product + bias() + beta * sum(addends), np.float32)
+        return np.asarray(
+            arranged(product + bias()) + beta * sum(terms[len(offsets) :]), np.float32
+        )
 
+    *leading, last_but_one, last = range(max(rank(layer.x) or 0, 2))
+    swap = [*leading, last, last_but_one]
+    x = b.Transpose(layer.x, perm=swap) if reads_columns else layer.x
     conditioned = mixer.build(b, b.Add(x, *offsets) if offsets else x)
     y = quantizer.scheme.emit(b, conditioned, *rounded.fetch())
+    y = b.Transpose(y, perm=swap) if writes_columns else y
+    y = b.Unsqueeze(y, axes=[*range(axes)]) if axes else y
     if layer.addend is not None:
         y = b.Add(y, layer.addend if beta == 1 else b.Mul(layer.addend, beta))
-    state(b, result, x, *offsets, *filter(None, [layer.addend]))
+    state(b, result, layer.x, *offsets, *filter(None, [layer.addend]), arranged=arranged)
     name_after(b, layer.node)
     return y
 

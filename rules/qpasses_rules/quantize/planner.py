@@ -21,9 +21,11 @@ from qpasses_rules.quantize import (
     matmul_sites,
     products,
     recurrent,
+    stacks,
     unit_sites,
 )
 from qpasses_rules.quantize.costs import Costs
+from qpasses_rules.quantize.exposing import EXPOSE
 from qpasses_rules.quantize.halves import WIDEN
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.matmuls import WEIGHTS, quantize_matmul, quantize_table
@@ -43,6 +45,7 @@ class _Layers(NamedTuple):
 
 _KINDS = (
     _Layers([quantize_matmul, quantize_table], matmul_sites.sites, matmul_sites.taps),
+    _Layers([stacks.quantize_stack], stacks.sites, stacks.taps),
     _Layers([products.quantize_product], products.sites, products.taps),
     _Layers([accuracy_levels.raise_accuracy_level], accuracy_levels.sites),
     _Layers([recurrent.quantize_lstm, recurrent.quantize_steps], recurrent.sites, recurrent.taps),
@@ -61,7 +64,7 @@ class MachinePlanner(Planner):
     backend: str = "onnxruntime"
 
     def __post_init__(self) -> None:
-        self.preparation_options = {WIDEN.name: self.machine.widens_halves}
+        self.preparation_options = {WIDEN.name: self.machine.widens_halves, EXPOSE.name: True}
         self.final_options = {PROVABLY_SAFE.name: True}
 
     @property

@@ -12,11 +12,11 @@ from onnx_ir import DataType, Node, Value
 from qpasses.graph.operators import operand, operator
 from qpasses.graph.sizes import rank, static_size
 from qpasses.quantization.problem import PLAN, Choice, Site, Tap, in_groups, name_of_result
-from qpasses.rewrite import LOSSY, Builder, Const, Dequantized, known, require, rule
+from qpasses.rewrite import LOSSY, Builder, Dequantized, known, require, rule
 from qpasses_rules.common.saturation import SAFE_CODE
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid
-from qpasses_rules.quantize.layers import UNPLANNED, planned
+from qpasses_rules.quantize.layers import UNPLANNED, float_constant, planned
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.schemes.static import INTEGER_MATMUL
 
@@ -61,7 +61,7 @@ def _is_product(node: Node) -> bool:
         x
         and x.dtype == DataType.FLOAT
         and (rank(x) or 0) > 2
-        and not (Const.of(x) or Dequantized.of(x))
+        and not (float_constant(x) or Dequantized.of(x))
         for x in node.inputs
     )
 

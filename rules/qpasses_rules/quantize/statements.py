@@ -18,6 +18,8 @@ _IR_VERSION, _ANY_OPSET = 8, 13
 _CHECKED_ROWS, _CHECKED_COLUMNS, _CHUNK = 4, 256, 1 << 22
 _MOST_STEPS = 8
 """Rounding errs by 0.3 steps in root mean square, and GPTQ by about one. A fault errs by dozens."""
+_ROUNDING = 8 * np.finfo(np.float32).eps
+"""Of the norms of its operands: how far the order of summation moves a dot product."""
 
 
 def as_function(node: Node, runtime: Runtime) -> Callable[..., Array]:
@@ -42,11 +44,14 @@ def as_function(node: Node, runtime: Runtime) -> Callable[..., Array]:
     return function
 
 
-def stated_bias(codes: Codes, quantizer: Quantizer, weight: Array) -> Array | float:
+def stated_bias(
+    codes: Codes, built: Array | None, quantizer: Quantizer, weight: Array
+) -> Array | float:
     """Work out a matmul's bias for its statement; NaN unless the codes stand for the weight.
 
     The builder reads the same codes, so a statement that took them on trust could not catch them.
-    Here they must undo the conditioning, on a few random rows.
+    Here they must undo the conditioning, on a few random rows. The bias that was `built` is
+    taken where it differs by rounding alone, since it is the whole result for an input of zeros.
     """
     conditioner, rng = quantizer.conditioner, np.random.default_rng(0)
     picked = np.unique(np.linspace(0, weight.shape[1] - 1, _CHECKED_COLUMNS).astype(int))
@@ -62,14 +67,23 @@ def stated_bias(codes: Codes, quantizer: Quantizer, weight: Array) -> Array | fl
     center = conditioner.activation(quantizer.mean)
     parts = np.array_split(np.arange(weight.shape[1]), weight.size // _CHUNK + 1)
     kept = np.concatenate([center @ codes.real(part) for part in parts]) if center.any() else 0
-    return np.asarray(quantizer.mean @ weight - kept)
+    bias = quantizer.mean @ weight - kept
+    sizes = np.linalg.norm(quantizer.mean) * np.sqrt(np.einsum("ij,ij->j", weight, weight))
+    built = np.zeros_like(bias) if built is None else built
+    return np.where(np.abs(bias - built) <= _ROUNDING * sizes, built, bias)
 
 
-def state(b: Builder, compute: Callable[..., Array], *operands: Value) -> None:
+def state(
+    b: Builder,
+    compute: Callable[..., Array],
+    *operands: Value,
+    arranged: Callable[[Array], Array] = np.asarray,
+) -> None:
     """State the result of the nodes built so far, and what a MatMulNBits among them cancels.
 
     Its kernel sums unsigned codes, and then takes their offset away. So the statement gets a term
     that is zero until validation nudges the scales, and then is as large as that rounding can be.
+    `arranged` takes the rows that the kernel gives to the layout of the result.
     """
     node = next((node for node in b.nodes if node.op_type == "MatMulNBits"), None)
     if node is None:
@@ -84,6 +98,6 @@ def state(b: Builder, compute: Callable[..., Array], *operands: Value) -> None:
     def result(x: Array, nudged: Array, *arrays: Array) -> Array:
         sums = np.add.reduceat(x, range(0, x.shape[-1], block), axis=-1)
         offsets = 2 ** (bits - 1) * (nudged - stored).reshape(columns, -1)
-        return np.asarray(compute(*arrays) + sums @ offsets.T)
+        return np.asarray(compute(*arrays) + arranged(sums @ offsets.T))
 
     return b.state(result, operand(node), scales, *operands)

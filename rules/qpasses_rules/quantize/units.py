@@ -34,6 +34,7 @@ from qpasses_rules.quantize.layers import (
     RARE_CARRIERS,
     UNPLANNED,
     Unit,
+    float_constant,
     name_after,
     planned,
 )
@@ -154,7 +155,11 @@ def quantize_unit(b: Builder) -> Value:
 
 
 def _round(unit: Unit, recipe: UnitRecipe) -> RoundedFilters:
-    (x,), filters, stored_bias = recipe.inputs, unit.filters(), Const.of(input_at(unit.node, 2))
+    (x,), filters, stored_bias = (
+        recipe.inputs,
+        unit.filters(),
+        float_constant(input_at(unit.node, 2)),
+    )
     groups, outputs, inputs, taps = filters.shape
     bias = stored_bias.array if stored_bias else np.zeros(groups * outputs, np.float32)
     if x.factors is not None:

@@ -60,7 +60,7 @@ def quantize_windows(b: Builder, x: Value) -> Value:
 
     rounded, quantizer = recipe.matmul.rounded(matrix), recipe.matmul.quantizer
     offsets, mixer = recipe.conditioner.apart(b)
-    bias = cache(lambda: stated_bias(rounded.fetch()[0], quantizer, matrix()))
+    bias = cache(lambda: stated_bias(*rounded.fetch(), quantizer, matrix()))
 
     def result(x: Array, *terms: Array) -> Array:
         centered = sum(terms[: len(offsets)], _padded(x, windows))
