@@ -13,7 +13,7 @@ from qpasses.base.errors import (
     UnverifiedError,
     UsageError,
 )
-from qpasses.commands.api import compare, inspect, optimize, quantize, verify
+from qpasses.commands.api import compare, inspect, optimize, quantize, record, verify
 
 if TYPE_CHECKING:
     from qpasses.commands.job import Result
@@ -35,6 +35,7 @@ __all__ = [
     "inspect",
     "optimize",
     "quantize",
+    "record",
     "verify",
 ]
 

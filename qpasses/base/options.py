@@ -68,6 +68,8 @@ def _option(commands: str, default: Any, help: str, **rest: Any) -> Any:
 _REWRITING = "optimize quantize inspect"
 _ALL = f"{_REWRITING} verify compare"
 _RUNNING = "optimize quantize verify compare"
+DEFAULTS: dict[str, dict[str, Any]] = {"quantize": {"target": "onnxruntime"}}
+"""Where a command's default is not the option's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,8 +78,9 @@ class Options:
         _REWRITING, "generic", "what the result is for; `qpasses rules` names all", metavar="NAME"
     )
     inputs: Sequence[Mapping[str, Any] | StrPath] = _option(
-        _ALL, (), "samples: .npz or .npy files, or folders of them", metavar="PATH", parse=_path
-    )
+        _ALL, (), "samples: a recording, .npz or .npy files or folders, or a .txt of texts",
+        metavar="PATH", parse=_path,
+    )  # fmt: skip
     verify: bool = _option("optimize quantize inspect", True, "skip validation", flag="--no-verify")
     runtime: str = _option("verify", "onnxruntime", "where to run CANDIDATE", metavar="NAME")
     benchmark: bool = _option("optimize quantize", False, "time IN and OUT on onnxruntime")
@@ -101,6 +104,7 @@ class Options:
     last_token: bool = _option(
         _ALL, False, "compute a language model's logits for the last position alone"
     )
+    skip_padding: bool = _option(_ALL, False, "let outputs be zero at padded positions")
     opset: int | None = _option(_REWRITING, None, "raise the opset to N", metavar="N", parse=int)
 
     rules: Sequence[object] = _option(
@@ -156,9 +160,7 @@ class Options:
         own = {name: keywords.pop(name) for name in [*keywords] if name in OPTIONS}
         if keywords and command not in _REWRITING:
             raise UsageError(f"{command} cannot honour the option {min(keywords)!r}; leave it out")
-        if command == "quantize":
-            own.setdefault("target", "onnxruntime")
-        options = cls(**own, for_rules=keywords)
+        options = cls(**DEFAULTS.get(command, {}) | own, for_rules=keywords)
         for name in own:
             given, option = getattr(options, name), OPTIONS[name]
             is_set = given != option.default and (given or option.default not in ((), {}))

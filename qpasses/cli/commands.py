@@ -30,6 +30,12 @@ _NO_KEYWORDS = (
 
 def write_model(words: list[str]) -> None:
     """Run `optimize` or `quantize`. Rules declare some of their flags, so those load first."""
+    if {"-h", "--help"}.intersection(words):
+        from qpasses.rewrite.library import Library
+
+        build_parser(Library.installed(Config.of(words).rule_files).options.values()).parse_args(
+            words
+        )
     with api.started() as runtime:  # Constant folding needs it too, so even without validation.
         from qpasses.commands.folders import rewritten
         from qpasses.commands.job import Job
@@ -49,6 +55,20 @@ def write_model(words: list[str]) -> None:
             rewritten(arguments["command"], arguments["model"], arguments["output"], job) as result,
         ):
             publish(result.report)
+
+
+def record(arguments: Arguments) -> int:
+    """Run the user's program, and give its exit code. All that we say goes to stderr."""
+    from qpasses.commands.record import run_recorded, summary
+
+    status = run_recorded(arguments["samples"], arguments["program"])
+    try:
+        lines = [] if "quiet" in arguments else summary(arguments["samples"])
+    except QpassesError as error:
+        lines = [str(error)]
+    for line in lines:
+        print(f"qpasses: {printable(line)}", file=sys.stderr)
+    return status
 
 
 def _check_pair(arguments: Arguments) -> None:
@@ -126,7 +146,10 @@ def _check_overwrites(arguments: Arguments) -> None:
 
     reports, output = arguments.get("report", []), arguments.get("output")
     config = arguments.get("config", DEFAULT_FILE)
-    sources = [*arguments.get("inputs", ()), *arguments.get("rules", ()), config]
+    sources = [
+        config,
+        *(p for key in ("inputs", "test_inputs", "rules") for p in arguments.get(key, ())),
+    ]
     sources += (
         file for path in map(Path, [*sources]) if path.is_dir() for file in path.rglob("*.np[yz]")
     )

@@ -21,6 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             write_model(words)
         else:
             arguments = build_parser().arguments(words)
+            if arguments["command"] == "record":
+                from qpasses.cli.commands import record
+
+                return record(arguments)
             from qpasses.cli.commands import READING
 
             READING[arguments["command"]](arguments)

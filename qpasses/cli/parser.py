@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from qpasses import __version__
 from qpasses.base.errors import UsageError
-from qpasses.base.options import OPTIONS, Option
+from qpasses.base.options import DEFAULTS, OPTIONS, Option
 
 _IN_AND_OUT = [
     ("model", "IN", "the model to read, or a folder of them"),
@@ -18,6 +18,10 @@ _IN_AND_OUT = [
 ]
 _CANDIDATE = ("candidate", "CANDIDATE", "the model to check")
 _COMMANDS = {
+    "record": (
+        "run a Python program, and keep samples of what it feeds to onnxruntime",
+        [("samples", "SAMPLES", "the folder to keep them in; a recording there is added to")],
+    ),
     "optimize": ("rewrite a model for a target, and validate the result", _IN_AND_OUT),
     "quantize": ("make the fastest model within an error budget", _IN_AND_OUT),
     "verify": (
@@ -36,6 +40,19 @@ _COMMANDS = {
 }
 WRITING = ("optimize", "quantize")
 """The commands that run rules and write a model."""
+_EVERYDAY = frozenset({
+    "target", "inputs", "test_inputs", "min_snr", "max_kl", "evaluate", "max_drop", "cpu",
+    "threads", "benchmark", "runtime", "weights", "skip_padding",
+})  # fmt: skip
+"""The options that `--help` lists first."""
+_IMPLIED = {
+    ("quantize", "min_snr"): "20, unless the model gives a language model's logits",
+    ("quantize", "max_kl"): "0.05",
+    ("quantize", "test_inputs"): "the last quarter of --inputs, or half for small outputs",
+    ("optimize", "cpu"): "both kinds of x86",
+    ("quantize", "cpu"): "both kinds of x86",
+}
+"""What a command does without an option that has no default of its own."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,6 +61,11 @@ class Parser(argparse.ArgumentParser):
 
     def arguments(self, words: list[str]) -> dict[str, Any]:
         """Parse the words. If there are too many, `--inputs` takes all the paths that follow it."""
+        if (
+            words[:1] == ["record"] and "--" in words[:-1]
+        ):  # argparse would drop the program's `--`.
+            cut = words.index("--")
+            return vars(self.parse_args([*words[:cut], "COMMAND"])) | {"program": words[cut + 1 :]}
         if self.parse_known_args(words)[1]:
             spread, flag = [], ""
             for last, word in pairwise(["", *words]):
@@ -65,10 +87,12 @@ def build_parser(rule_options: Iterable[Option] = ()) -> Parser:
         )
         for key, metavar, meaning in positionals:
             command.add_argument(key, metavar=metavar, help=meaning)
+        rare = command if name == "rules" else command.add_argument_group("rarely needed")
         for option in (*OPTIONS.values(), *rule_options):
             if name in option.commands:
-                command.add_argument(flag_of(option), **_keywords(option))
-        _add_terminal_flags(command, name)
+                group = command if option.name in _EVERYDAY else rare
+                group.add_argument(flag_of(option), **_keywords(option), help=_help(option, name))
+        _add_terminal_flags(command, rare, name)
     return parser
 
 
@@ -76,8 +100,15 @@ def flag_of(option: Option) -> str:
     return option.flag or f"--{option.name.replace('_', '-')}"
 
 
+def _help(option: Option, command: str) -> str:
+    default = DEFAULTS.get(command, {}).get(option.name, option.default)
+    default = _IMPLIED.get((command, option.name), default)
+    is_shown = type(default) in (str, int, float) and "default" not in option.help
+    return f"{option.help} (default: {default})" if is_shown else option.help
+
+
 def _keywords(option: Option) -> dict[str, Any]:
-    keywords: dict[str, Any] = {"dest": option.name, "help": option.help}
+    keywords: dict[str, Any] = {"dest": option.name}
     if option.name == "external_data":
         return keywords | {"action": argparse.BooleanOptionalAction}
     if not option.metavar and not option.choices:
@@ -94,14 +125,20 @@ class _Gather(argparse.Action):
         setattr(namespace, self.dest, so_far | more if isinstance(more, dict) else so_far + more)
 
 
-def _add_terminal_flags(command: argparse.ArgumentParser, name: str) -> None:
+def _add_terminal_flags(command: Parser, rare: argparse._ActionsContainer, name: str) -> None:
     """Add the flags that have no Python keyword."""
     flag = command.add_argument
     if name == "rules":
         flag("name", metavar="NAME", nargs="?", help="the rule to explain")
         return
+    if name == "record":
+        command.usage = "%(prog)s [--quiet] SAMPLES -- COMMAND..."
+        flag("program", metavar="COMMAND", nargs="+", help="such as: python app.py")
+        flag("--quiet", action="store_true", help="print nothing but what the program does")
+        return
     flag("--report", metavar="FILE", type=Path, action="append", help="write JSON, or .html")
     flag("--quiet", action="store_true", help="print nothing but errors")
+    flag = rare.add_argument
     if name == "optimize":
         flag("--config", metavar="FILE", type=Path, help="read [tool.qpasses] from this file")
     if name in WRITING:

@@ -45,7 +45,7 @@ def _sturdy(stream: TextIO) -> TextIO:
 
 
 def run_to_exit(main: Callable[[], int]) -> NoReturn:
-    """Run `main` as the whole of this process."""
+    """Run `main` as the whole of this process. A negative status is a signal to die of."""
     received: list[int] = []
 
     def stop(number: int, frame: FrameType | None) -> None:
@@ -70,7 +70,7 @@ def run_to_exit(main: Callable[[], int]) -> NoReturn:
     except BaseException:
         if not received:  # A library may have turned _Stopped into an error of its own.
             raise
-    _exit(status, received[0] if received else None)
+    _exit(status, received[0] if received else max(-status, 0))
 
 
 def _is_loading_extension(frame: FrameType | None) -> bool:
@@ -86,7 +86,7 @@ def _handle_signals(handler: Callable[[int, FrameType | None], None] | signal.Ha
             signal.signal(number, handler)
 
 
-def _exit(status: int, received: int | None) -> NoReturn:
+def _exit(status: int, received: int) -> NoReturn:
     """Leave without freeing the graph node by node; after a signal, die of it as shells expect."""
     _handle_signals(signal.SIG_IGN)
     atexit._run_exitfuncs()
@@ -94,6 +94,7 @@ def _exit(status: int, received: int | None) -> NoReturn:
         with suppress(OSError):
             stream.flush()
     if received and sys.platform != "win32":  # There a raised signal exits with 3.
-        signal.signal(received, signal.SIG_DFL)
+        with suppress(OSError):  # SIGKILL has no handler to reset.
+            signal.signal(received, signal.SIG_DFL)
         signal.raise_signal(received)
     os._exit(128 + received if received else status)

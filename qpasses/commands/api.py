@@ -8,11 +8,11 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qpasses.base.options import Options
+from qpasses.base.options import Options, StrPath
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.installed import onnxruntime_version
 
@@ -38,7 +38,7 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Any) -> Ver
     with started() as runtime:
         from qpasses.commands.verify import verified
 
-        return verified(original, candidate, Options.of("verify", **options), runtime)
+        return verified(original, candidate, _options("verify", original, options), runtime)
 
 
 def compare(reference: ModelSource, candidate: ModelSource, **options: Any) -> Verification:
@@ -46,7 +46,7 @@ def compare(reference: ModelSource, candidate: ModelSource, **options: Any) -> V
     with started() as runtime:
         from qpasses.commands.compare import compared
 
-        return compared(reference, candidate, Options.of("compare", **options), runtime)
+        return compared(reference, candidate, _options("compare", reference, options), runtime)
 
 
 def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Report:
@@ -60,7 +60,20 @@ def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Re
 
     if target:
         onnxruntime_version()
-    return inspected(model, target, Options.of("inspect", **options))
+    return inspected(model, target, _options("inspect", model, options))
+
+
+def record(samples: StrPath) -> AbstractContextManager[None]:
+    """Keep in the folder `samples` a share of what the block feeds to each onnxruntime session."""
+    from qpasses.commands.record import recording
+
+    return recording(samples)
+
+
+def _options(command: str, model: ModelSource, keywords: dict[str, Any]) -> Options:
+    from qpasses.samples.resolve import resolved
+
+    return resolved(Options.of(command, **keywords), model)
 
 
 def _rewritten(command: str, model: ModelSource, options: dict[str, Any]) -> Result:

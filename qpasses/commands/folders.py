@@ -20,6 +20,7 @@ from qpasses.model.folders.folder import Folder
 from qpasses.model.folders.staging import FolderStaging
 from qpasses.model.stored import ModelSource, StoredModel, read
 from qpasses.report.data import Report
+from qpasses.samples.resolve import resolved
 
 _Rewrite = Callable[[ModelSource, StrPath | None, Job], AbstractContextManager[Result]]
 _WORST_LAST = ("exact", "close", "skipped")
@@ -57,7 +58,7 @@ def rewritten(
     """Give the validated result. It moves to `output` only if the block ends without an error."""
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():
         return _rewritten_folder(command, Path(source), output, job)
-    return _rewrite(command)(source, output, job)
+    return _rewrite(command)(source, output, replace(job, options=resolved(job.options, source)))
 
 
 def _rewrite(command: str) -> _Rewrite:

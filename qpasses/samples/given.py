@@ -102,7 +102,7 @@ class GivenSamples(Sequence[Sample]):
     ) -> Sequence[int | slice | None]:
         """Cut a stack into its samples. Anything else is one sample."""
         pairs = [(self._declared[name], s) for name, s in self._stacked(source, keys).items()]
-        if not pairs or any(declared.shape is None for declared, _ in pairs):
+        if source.is_one or not pairs or any(declared.shape is None for declared, _ in pairs):
             return [None]
         count = pairs[0][1][0]
         if all(declared.admits(shape[1:]) for declared, shape in pairs):

@@ -39,6 +39,8 @@ class Source:
     label: str
     """What messages call it."""
     values: Mapping[str, Any]
+    is_one: bool = False
+    """It is known to be one call of the model, however large its batch."""
 
     def shape(self, key: str) -> tuple[int, ...]:
         if isinstance(self.values, _Archive):
