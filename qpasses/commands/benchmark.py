@@ -39,7 +39,10 @@ def compare_speed(
     """
     try:
         sample = SampleStream(program_of(original), options.inputs, runtime).typical()[0]
-        with _timed(original, runtime) as before, _timed(result, runtime) as after:
+        with (
+            _timed(original, options, runtime) as before,
+            _timed(result, options, runtime) as after,
+        ):
 
             def timing(inputs: Sample) -> Report:
                 return _summary(_take_turns(before, after, inputs, fit(inputs)), inputs)
@@ -65,8 +68,9 @@ def _steps(model: StoredModel, sample: Sample, is_given: bool) -> dict[str, Samp
     return {"prompt": decoder.step(new=length, cached=0), "token": decoder.step(1, cached=length)}
 
 
-def _timed(model: StoredModel, runtime: Runtime) -> Session:
-    return runtime.load(Program.of(model.proto, model.folder), Mode.TIMED)
+def _timed(model: StoredModel, options: Options, runtime: Runtime) -> Session:
+    """Load a model on `--threads`, or else on as many as the runtime chooses."""
+    return runtime.load(Program.of(model.proto, model.folder), Mode.TIMED, threads=options.threads)
 
 
 def _take_turns(

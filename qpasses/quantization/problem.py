@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
+from math import fsum, prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from qpasses.base.arrays import Array
 from qpasses.base.options import Option, Options
+from qpasses.quantization.estimates import Estimate, on_cpu
 from qpasses.rewrite.steps import Rule
 from qpasses.runtime.client import Runtime
 
@@ -142,14 +143,29 @@ class Problem:
     """The target cannot run the model as it stands, so the one site must take its one choice."""
 
     def cost(self, plan: Plan) -> float:
-        linked = {site for site, choice in plan.items() if choice.is_linked}
-        crossings = (link for link in self.links if (link[0] in linked) != (link[1] in linked))
-        own = (plan[site].cost if site in plan else site.cost for site in self.sites)
-        return self.other_cost + sum(own) + sum(link.cost for link in crossings)
+        return fsum(self._costs(plan))
 
     def gain(self, plan: Plan) -> float:
-        """Give how many times less the plan costs than the model as it stands."""
-        return self.cost({}) / self.cost(plan) if plan else 1.0
+        """Give how many times less the plan costs than the model as it stands.
+
+        A plan that is slower on some kind of CPU is judged by that one.
+        """
+        if not plan:
+            return 1.0
+        least = min(self.speedups(plan).values(), default=1)
+        return least if least < 1 else self.cost({}) / self.cost(plan)
+
+    def speedups(self, plan: Plan) -> dict[str, float]:
+        """Estimate how many times quicker the plan is on each kind of CPU that has rates."""
+        before, after = sum(self._costs({})), sum(self._costs(plan))
+        cpus = before.by_cpu if isinstance(before, Estimate) and self.is_timed else ()
+        return {cpu: on_cpu(before, cpu) / on_cpu(after, cpu) if plan else 1.0 for cpu in cpus}
+
+    def _costs(self, plan: Plan) -> Iterator[float]:
+        linked = {site for site, choice in plan.items() if choice.is_linked}
+        yield self.other_cost
+        yield from (plan[site].cost if site in plan else site.cost for site in self.sites)
+        yield from (link.cost for link in self.links if (link[0] in linked) != (link[1] in linked))
 
 
 def recipes_of(plan: Plan) -> Recipes:

@@ -56,8 +56,10 @@ def test_a_statement_does_not_trust_codes_that_miss_the_weight():
     conditioner = Conditioner.fit(Conditioning.ROTATED, seen(x), weight)
     quantizer = Quantizer(StaticInt8(), conditioner, x.mean(0))
     right, unconditioned = quantizer.codes(conditioner.weight(weight)), quantizer.codes(weight)
-    np.testing.assert_allclose(stated_bias(right, quantizer, weight), x.mean(0) @ weight, atol=1e-4)
-    assert np.isnan(stated_bias(unconditioned, quantizer, weight))
+    np.testing.assert_allclose(
+        stated_bias(right, None, quantizer, weight), x.mean(0) @ weight, atol=1e-4
+    )
+    assert np.isnan(stated_bias(unconditioned, None, quantizer, weight))
 
 
 @pytest.mark.parametrize("depth", [80, 800])

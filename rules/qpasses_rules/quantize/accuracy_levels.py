@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnx_ir import DataType, Node, Value
@@ -60,12 +60,13 @@ def sites(nodes: Iterable[Node], _: Machine, costs: Costs) -> list[Site]:
 
 
 def _each_site(nodes: Iterable[Node], costs: Costs) -> Iterator[Site]:
-    slowdown = costs.rates.float_product / costs.rates.block_product
     for node in filter(_multiplies_in_float, nodes):
         depth, columns = attribute(node, "K"), attribute(node, "N")
         rows = costs.seen.sizes.get(node.outputs[0], columns) / columns
-        cost = _scheme(node).product_cost(costs, rows, depth, columns)
+        cost = _scheme(node).product_cost(replace(costs, byte=0), rows, depth, columns)
         choice = Choice(
             "int8 blocks", cost, 1, {name_of_result(node): LevelRecipe(costs.seen.runtime)}
         )
-        yield Site([node.name or ""], cost * slowdown, [choice], choice)
+        yield Site(
+            [node.name or ""], costs.unpacked_product(rows, depth, columns), [choice], choice
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from qpasses.rewrite import LOSSY, Array, Builder, any_of, known, require, rule
 from qpasses.runtime.client import Runtime
 from qpasses_rules.common.saturation import SAFE_CODE
 from qpasses_rules.quantize.conditioning import Conditioner, floored
-from qpasses_rules.quantize.costs import Costs
+from qpasses_rules.quantize.costs import PASSES, Costs
 from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.layers import UNPLANNED, name_after, planned
 from qpasses_rules.quantize.machine import Machine
@@ -28,7 +28,9 @@ from qpasses_rules.quantize.statements import as_function
 _ATTENTION = f"{MICROSOFT}.MultiHeadAttention"
 _LARGEST_WEIGHT = 255
 _UNSIGNED, _SIGNED = Grid(np.float32(1), np.uint8(128)), Grid(np.float32(1), np.int8(0))
-_SOFTMAX_PASSES, _ROUNDING_PASSES, _OPERAND_PASSES, _HEAD_NODES = 3, 2.5, 5, 16
+_OPERAND_PASSES = 4
+"""An operand is shifted, scaled, rounded, and split into heads."""
+_HEAD_NODES = 8
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,19 @@ class AttentionRecipe:
     bound: int | None = SAFE_CODE
     """On the codes of keys and values, where the kernel may saturate."""
     runtime: Runtime = field(default_factory=Runtime)
+    rounds_weights: bool = True
+    """If not, the scores alone are multiplied in int8, and the values stay float."""
 
     @classmethod
     def parse(cls, plain: Mapping[str, Any]) -> AttentionRecipe:
         steps = np.full(plain["channels"], plain["step"], np.float32)
         centered = Conditioner(steps * plain["shift"], steps)
-        return cls(Conditioner(None, steps), centered, centered)
+        return cls(
+            Conditioner(None, steps),
+            centered,
+            centered,
+            rounds_weights=plain.get("rounds_weights", True),
+        )
 
     @classmethod
     def fit(
@@ -77,6 +86,7 @@ def quantize_attention(b: Builder) -> Value:
 
     The heads take turns, so that the scores of one stay in the cache. The weights of each query
     get a scale of their own, since a spread-out row would round to nothing beside a sharp one.
+    Rounding them costs about what it saves, so a plan may leave the context in float.
     """
     recipe = known(planned(b, AttentionRecipe), UNPLANNED)
     require(_is_plain(b.root), UNPLANNED)
@@ -89,12 +99,16 @@ def quantize_attention(b: Builder) -> Value:
     queries = _in_heads(b, q, recipe.queries, _UNSIGNED, heads)
     keys = _in_heads(b, k, recipe.keys, _SIGNED, heads, recipe.bound)
     keys = [b.Transpose(x, perm=[0, 2, 1]) for x in keys]
-    values = _in_heads(b, v, recipe.values, _SIGNED, heads, recipe.bound)
+    if recipe.rounds_weights:
+        values = _in_heads(b, v, recipe.values, _SIGNED, heads, recipe.bound)
+    else:
+        values = _split(b, v, heads)
     parts = zip(queries, keys, values, scales, strict=True)
-    context = b.Concat(*(_head(b, *part) for part in parts), axis=2)
+    y = b.Concat(*(_head(b, *part) for part in parts), axis=2)
     softmax = as_function(next(n for n in b.nodes if n.op_type == "Softmax"), recipe.runtime)
     b.state(lambda *operands: _attend(recipe, scales, softmax, *operands), q, k, v)
-    y = b.Add(b.Mul(context, recipe.values.factors), recipe.values.shift)
+    if recipe.rounds_weights:
+        y = b.Add(b.Mul(y, recipe.values.factors), recipe.values.shift)
     name_after(b, b.root)
     return y
 
@@ -103,8 +117,11 @@ def _in_heads(
     b: Builder, x: Value, conditioner: Conditioner, grid: Grid, heads: int, bound: int | None = None
 ) -> Sequence[Value]:
     centered = x if conditioner.shift is None else b.Add(x, -conditioner.shift)
-    codes = grid.quantize(b, conditioner.build(b, centered), bound)
-    return b.multi("Split", heads, codes, axis=2, split=[(static_size(x, 2) or 0) // heads] * heads)
+    return _split(b, grid.quantize(b, conditioner.build(b, centered), bound), heads)
+
+
+def _split(b: Builder, x: Value, heads: int) -> Sequence[Value]:
+    return b.multi("Split", heads, x, axis=2, split=[(static_size(x, 2) or 0) // heads] * heads)
 
 
 def _head(b: Builder, queries: Value, keys: Value, values: Value, scale: np.float32) -> Value:
@@ -112,6 +129,8 @@ def _head(b: Builder, queries: Value, keys: Value, values: Value, scale: np.floa
     weights = b.Softmax(
         b.op(INTEGER_MATMUL, queries, keys, scale, one, _UNSIGNED.zero_point), axis=-1
     )
+    if values.dtype == DataType.FLOAT:
+        return b.MatMul(weights, values)
     steps = b.Mul(b.ReduceMax(weights, axes=[-1]), 1 / _LARGEST_WEIGHT)
     rows = b.QuantizeLinear(b.Flatten(weights, axis=2), b.Reshape(steps, [-1]), axis=0)
     codes = b.Reshape(rows, b.Shape(weights), allowzero=1)
@@ -130,17 +149,21 @@ def _attend(
     operands = (
         _SIGNED.steps(recipe.queries.activation(q)),
         _SIGNED.steps(recipe.keys.activation(k)).clip(low, high),
-        _SIGNED.steps(recipe.values.activation(v)).clip(low, high),
+        _SIGNED.steps(recipe.values.activation(v)).clip(low, high) if recipe.rounds_weights else v,
     )
     in_heads = (np.split(x, len(scales), axis=2) for x in operands)
     contexts = []
     for queries, keys, values, scale in zip(*in_heads, scales, strict=True):
         scores = queries @ keys.swapaxes(1, 2)
         weights = softmax(np.multiply(scores, scale, out=scores))
+        if not recipe.rounds_weights:
+            contexts.append(weights @ values)
+            continue
         steps = weights.max(-1, keepdims=True, initial=0) * np.float32(1 / _LARGEST_WEIGHT)
         codes = np.rint(np.divide(weights, steps, out=scores), out=scores)
         contexts.append(codes @ values * steps)
-    return np.asarray(np.concatenate(contexts, 2) * recipe.values.factors + recipe.values.shift)
+    y = np.concatenate(contexts, 2)
+    return y * recipe.values.factors + recipe.values.shift if recipe.rounds_weights else y
 
 
 def _is_plain(node: Node) -> bool:
@@ -177,12 +200,21 @@ def _site(node: Node, taps: Sequence[Tap], machine: Machine, costs: Costs) -> Si
     heads, rates, (queries, keys, _) = attribute(node, "num_heads"), costs.rates, seen
     batch = costs.seen.shapes.get(operand(node), [1])[0]
     scores = heads * queries.count * keys.count / max(batch, 1)
-    products = scores * (taps[0].channels + taps[2].channels) / heads
-    operands = sum(x.count * tap.channels for x, tap in zip(seen, taps, strict=True))
-    in_float = products * rates.float_product + scores * _SOFTMAX_PASSES * rates.element
-    passes = scores * (_SOFTMAX_PASSES + _ROUNDING_PASSES) + operands * _OPERAND_PASSES
-    cost = products * rates.int8_product + passes * rates.element + heads * _HEAD_NODES * rates.node
-    bound = SAFE_CODE if machine.saturates else None
-    recipes = {name_of_result(node): AttentionRecipe.fit(seen, heads, bound, costs.seen.runtime)}
+    to_score, to_mix = (scores * tap.channels / heads for tap in taps[::2])
+    q, k, v = (x.count * tap.channels * _OPERAND_PASSES for x, tap in zip(seen, taps, strict=True))
+    softmax = scores * PASSES["Softmax"] * rates.element
+    # A product in float writes its scores at no less cost than one in integers.
+    in_float = (to_score + to_mix) * rates.float_product + softmax + scores * rates.element
+    scoring = to_score * rates.int8_product + (scores + q + k) * rates.element + softmax
+    scoring += heads * _HEAD_NODES * rates.node
+    # The weights are searched for their peaks, and then rounded a row at a time, on one thread.
+    rounding = (scores + v) * rates.element + scores * costs.serial_element
+    in_codes = to_mix * rates.int8_product + rounding + heads * _HEAD_NODES * rates.node
+    rounds_weights = in_codes < to_mix * rates.float_product
+    cost = scoring + min(in_codes, to_mix * rates.float_product)
+    fit = AttentionRecipe.fit(
+        seen, heads, SAFE_CODE if machine.saturates else None, costs.seen.runtime
+    )
+    recipes = {name_of_result(node): replace(fit, rounds_weights=rounds_weights)}
     choice = Choice("int8 attention", cost, 1, recipes)
     return Site([node.name or ""], in_float, [choice], choice) if cost < in_float else None

@@ -4,58 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from math import prod
 
 from onnx_ir import Graph, Node
 
-from qpasses.base.options import Options
 from qpasses.graph.operators import input_at, operand
 from qpasses.graph.sizes import static_size
 from qpasses.quantization.problem import Observations
 from qpasses_rules.quantize.conditioning import Conditioning, rotation_for
+from qpasses_rules.quantize.rates import Rates, RatesByCpu, speedup
 
-_TOKENS = 64
-"""A decoder is taken to read its prompt, and then to write this many tokens."""
+__all__ = ["PASSES", "Costs", "Rates", "RatesByCpu"]
+
+_TOKENS = 256
+"""A decoder is taken to read its prompt, and then to write a reply of this many tokens."""
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
-_PASSES = {"Softmax": 4, "LayerNormalization": 3, "Erf": 4, "Gelu": 4, "Sigmoid": 3, "Tanh": 3}
+"""They move no data."""
+PASSES = {"Softmax": 2, "LayerNormalization": 3, "Gelu": 3, "Sigmoid": 2, "Tanh": 2, "Transpose": 2}
+"""How many simple passes over its result an operator takes as long as, in onnxruntime's profile."""
+_USUAL_DEPTH = 64
+"""Of a product whose depth is not known: a usual size of an attention head."""
 _ONE_ROW_SLOWDOWN = 4
-_COLD_SLOWDOWN = 6
+"""A single row loads each weight for one multiplication, so loads and not arithmetic rule it."""
+_COLD_SLOWDOWN = 4
 """A decoder's weights flush the cache for each token, so every node starts cold."""
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Nanoseconds on one thread. `python -m tools.fit_costs` measures them."""
-
-    float_product: float
-    """For each multiplication of a matmul or convolution."""
-    int8_product: float
-    block_product: float
-    """With weights in blocks, which are unpacked as they are used."""
-    float_depthwise: float
-    int8_depthwise: float
-    weight_byte: float
-    """To fetch a weight that is not in the cache, which rules a layer with few rows."""
-    block: float
-    """To start on a block of weights, in such a layer."""
-    element: float
-    """For each element of a simple pass over a tensor, such as Mul or QuantizeLinear."""
-    conversion: float
-    """For each element of an image that goes between floats and codes, and changes its layout."""
-    node: float
-
-
-class RatesByCpu(NamedTuple):
-    """A runtime's rates on each kind of CPU that `--cpu` names."""
-
-    avx2: Rates
-    vnni: Rates
-    arm: Rates
-
-    def under(self, options: Options) -> Rates:
-        """Give the rates to plan with."""
-        rates: Rates = getattr(self, options.cpu or "vnni")
-        return rates
 
 
 @dataclass(frozen=True)
@@ -64,6 +36,15 @@ class Costs:
     seen: Observations
     byte: float
     """What a byte of the file is worth, in nanoseconds."""
+    threads: int = 1
+    """The rates are for this many."""
+    is_timed: bool = True
+    """Time comes before size."""
+
+    @property
+    def serial_element(self) -> float:
+        """The rate of a simple pass that the runtime does on one thread."""
+        return self.rates.element * speedup("element", self.threads)
 
     def float_product(self, rows: float, depth: int, columns: int) -> float:
         return self._product(rows, depth * columns, self.rates.float_product, bytes_each=4)
@@ -74,8 +55,13 @@ class Costs:
         return product + self.passes(rows, columns, passes=1, nodes=0)
 
     def block_product(self, rows: float, depth: int, columns: int, bits: int, block: int) -> float:
-        weights, rate = depth * columns, self.rates.block_product
+        weights, rate = (depth + -depth % block) * columns, self.rates.block_product
         return self._product(rows, weights, rate, bits / 8 + 4 / block, blocks=weights / block)
+
+    def unpacked_product(self, rows: float, depth: int, columns: int) -> float:
+        """Price a matmul with weights in blocks, which each run turns into floats in one pass."""
+        each = (count * self.rates.float_product + self.rates.element for count in self._runs(rows))
+        return sum(depth * columns * rate + self._node for rate in each)
 
     def conditioning(
         self, rows: float, depth: int, kind: Conditioning, folded: Conditioning
@@ -100,6 +86,7 @@ class Costs:
     def step(self, depth: int, columns: int, in_codes: bool) -> float:
         """Give the cost of one row through a weight that stays in the cache, as in a recurrence."""
         in_float = depth * columns * self.rates.float_product * _ONE_ROW_SLOWDOWN
+        # Codes halve the time of the product, and take three steps: scale, round, scale back.
         return in_float / 2 + 3 * self.rates.node if in_codes else in_float
 
     def of_others(self, graph: Graph, counted: Collection[str | None]) -> float:
@@ -110,13 +97,14 @@ class Costs:
 
     def _of_node(self, node: Node) -> float:
         size = sum(self.seen.sizes.get(value, 0) for value in node.outputs)
-        depth = 0.0
+        cost = size * PASSES.get(node.op_type, 1) * self.rates.element
         if node.op_type.endswith("MatMul"):
-            depth = static_size(operand(node), -1) or static_size(input_at(node, 1), -2) or 64
-        elif node.op_type.endswith("Attention") and (width := static_size(operand(node), -1)):
-            depth = 2.5 * self.seen.sizes.get(operand(node), 0) / width
-        passes = _PASSES.get(node.op_type, 1)
-        return size * (passes * self.rates.element + depth * self.rates.float_product)
+            depth = static_size(operand(node), -1) or static_size(input_at(node, 1), -2)
+            return cost + size * (depth or _USUAL_DEPTH) * self.rates.float_product
+        if node.op_type.endswith("Attention") and (shape := self.seen.shapes.get(operand(node))):
+            # Each element of the queries meets every key, and then every value.
+            return cost + 2 * prod(shape) * shape[-2] * self.rates.float_product
+        return cost
 
     def _product(
         self, rows: float, weights: int, rate: float, bytes_each: float, blocks: float = 0

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from onnx_ir import Node
 
 from qpasses.rewrite import Rule
-from qpasses_rules.quantize.costs import RatesByCpu
+from qpasses_rules.quantize.rates import Rates, RatesByCpu
 from qpasses_rules.quantize.schemes import Scheme, StaticInt8, StaticQDQ
 
 
 @dataclass(frozen=True)
 class Machine:
-    rates: RatesByCpu
+    rates: RatesByCpu | Rates
+    """One set stands in for a target that is not a CPU, and gives no estimate of speed."""
     schemes: Sequence[Scheme]
     """For matmuls. Other layers hold their activations as the first does."""
     rules: Sequence[Rule]

@@ -28,6 +28,9 @@ from qpasses_rules.quantize.schemes import Scheme, StaticInt8, WeightOnly
 
 _LEAST_WEIGHTS, _LEAST_TABLE = 1024, 1 << 16
 _FOLDED = {"LayerNormalization": Conditioning.CENTERED, "RMSNormalization": Conditioning.SMOOTHED}
+_WIDENING = 2
+"""For speed, only layers that widen their rows this much may take 4 bits. That quickens a token
+but slows a prompt, which the int8 kernels of the other layers then keep ahead of float."""
 _GPTQ_PENALTY = 1e-3
 """GPTQ is free at run time. This cost keeps `quantize` from it where it gains nothing."""
 
@@ -151,6 +154,8 @@ def _matmul_site(sharers: Sequence[Readers], machine: Machine, costs: Costs) -> 
         return Choice(str(scheme), total, fit.unseen_error, _recipes(sharers, fit.quantizer, own))
 
     schemes = [s for s in machine.schemes if all(_fits(s, own, bool(seen)) for own in sharers)]
+    if costs.is_timed and sum(layer.shape[1] for layer in layers) < _WIDENING * len(weight):
+        schemes = [scheme for scheme in schemes if scheme.bits == 8]
     schemes = [scheme for scheme in schemes if cost(scheme) < in_float or not machine.has_float]
     if not schemes:
         return None

@@ -11,6 +11,7 @@ from onnx_ir import Model, Node
 from qpasses.base.options import Options
 from qpasses.graph.caches import reads_encoder
 from qpasses.graph.structure import walk
+from qpasses.quantization.estimates import Estimate
 from qpasses.quantization.problem import Link, Observations, Planner, Problem, Site, Tap, merged
 from qpasses.rewrite import Rule
 from qpasses_rules.common.saturation import PROVABLY_SAFE, may_saturate
@@ -35,7 +36,7 @@ _BYTE_WORTH, _BYTE_WORTH_WHEN_SIZE_COMES_FIRST = 0.003, 1e4
 """In nanoseconds. The first is enough to shrink a table, but not to choose a slower scheme."""
 
 
-class _Layers(NamedTuple):
+class Layers(NamedTuple):
     """One kind of layer: the rules that quantize it, its choices, and what those must see."""
 
     rules: Sequence[Rule]
@@ -44,14 +45,14 @@ class _Layers(NamedTuple):
 
 
 _KINDS = (
-    _Layers([quantize_matmul, quantize_table], matmul_sites.sites, matmul_sites.taps),
-    _Layers([stacks.quantize_stack], stacks.sites, stacks.taps),
-    _Layers([products.quantize_product], products.sites, products.taps),
-    _Layers([accuracy_levels.raise_accuracy_level], accuracy_levels.sites),
-    _Layers([recurrent.quantize_lstm, recurrent.quantize_steps], recurrent.sites, recurrent.taps),
-    _Layers([attention.quantize_attention], attention.sites, attention.taps),
-    _Layers([filters.quantize_filters], filters.sites),
-    _Layers([quantize_unit], unit_sites.sites, unit_sites.taps),
+    Layers([quantize_matmul, quantize_table], matmul_sites.sites, matmul_sites.taps),
+    Layers([stacks.quantize_stack], stacks.sites, stacks.taps),
+    Layers([products.quantize_product], products.sites, products.taps),
+    Layers([accuracy_levels.raise_accuracy_level], accuracy_levels.sites),
+    Layers([recurrent.quantize_lstm, recurrent.quantize_steps], recurrent.sites, recurrent.taps),
+    Layers([attention.quantize_attention], attention.sites, attention.taps),
+    Layers([filters.quantize_filters], filters.sites),
+    Layers([quantize_unit], unit_sites.sites, unit_sites.taps),
 )
 
 
@@ -62,6 +63,7 @@ class MachinePlanner(Planner):
     preparation: str = "generic"
     opset: int = 13
     backend: str = "onnxruntime"
+    kinds: Sequence[Layers] = _KINDS
 
     def __post_init__(self) -> None:
         self.preparation_options = {WIDEN.name: self.machine.widens_halves, EXPOSE.name: True}
@@ -73,7 +75,9 @@ class MachinePlanner(Planner):
 
     def taps(self, model: Model, options: Options) -> list[Tap]:
         nodes, machine = _free_nodes(model, options), self._machine_for(options)
-        return list(dict.fromkeys(t for kind in _kinds(machine) for t in kind.taps(nodes, machine)))
+        return list(
+            dict.fromkeys(t for kind in self._kinds(machine) for t in kind.taps(nodes, machine))
+        )
 
     def problem(self, model: Model, options: Options, seen: Observations) -> Problem:
         nodes, machine = _free_nodes(model, options), self._machine_for(options)
@@ -82,9 +86,14 @@ class MachinePlanner(Planner):
         is_decoder_only = seen.is_decoder and not reads_encoder(model.graph)
         if WEIGHTS(options) == "int8" or (is_timed and not is_decoder_only):
             machine = replace(machine, schemes=[s for s in machine.schemes if s.bits == 8])
+        rates = machine.rates.under(options)
         byte = _BYTE_WORTH if is_timed else _BYTE_WORTH_WHEN_SIZE_COMES_FIRST
-        costs = Costs(machine.rates.under(options), seen, byte)
-        found = [item for kind in _kinds(machine) for item in kind.sites(nodes, machine, costs)]
+        if isinstance(rates.node, Estimate):  # Size steers the plan, but takes no time.
+            byte = Estimate.of(byte, dict.fromkeys(rates.node.by_cpu, 0))
+        costs = Costs(rates, seen, byte, options.threads or 1, is_timed)
+        found = [
+            item for kind in self._kinds(machine) for item in kind.sites(nodes, machine, costs)
+        ]
         sites = [item for item in found if isinstance(item, Site)]
         others = costs.of_others(model.graph, {name for site in sites for name in site.nodes})
         if machine.has_float:
@@ -103,9 +112,8 @@ class MachinePlanner(Planner):
             rules=[rule for rule in self.machine.rules if rule.name not in disabled],
         )
 
-
-def _kinds(machine: Machine) -> list[_Layers]:
-    return [kind for kind in _KINDS if any(rule in machine.rules for rule in kind.rules)]
+    def _kinds(self, machine: Machine) -> list[Layers]:
+        return [kind for kind in self.kinds if any(rule in machine.rules for rule in kind.rules)]
 
 
 def _free_nodes(model: Model, options: Options) -> list[Node]:

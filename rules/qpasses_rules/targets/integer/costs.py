@@ -10,5 +10,5 @@ from qpasses_rules.targets.onnxruntime.costs import RATES
 
 INTEGER_PLANNER = MachinePlanner(
     ["integer"],
-    Machine(RATES, [StaticQDQ()], quantize.QDQ_RULES, has_float=False, widens_halves=True),
+    Machine(RATES.vnni, [StaticQDQ()], quantize.QDQ_RULES, has_float=False, widens_halves=True),
 )

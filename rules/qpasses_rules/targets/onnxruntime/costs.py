@@ -2,9 +2,9 @@
 
 from qpasses_rules import quantize
 from qpasses_rules.quantize.conditioning import Conditioning
-from qpasses_rules.quantize.costs import Rates, RatesByCpu
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.planner import MachinePlanner
+from qpasses_rules.quantize.rates import Rates, RatesByCpu
 from qpasses_rules.quantize.schemes import (
     DynamicInt8,
     IntegerBlocks,
@@ -13,20 +13,33 @@ from qpasses_rules.quantize.schemes import (
 )
 from qpasses_rules.targets.onnxruntime.kernels.subpixel import subpixel_work
 
-_VNNI = Rates(
-    float_product=0.0086,
-    int8_product=0.0025,
-    block_product=0.0075,
-    float_depthwise=0.021,
-    int8_depthwise=0.022,
-    weight_byte=0.039,
-    block=0.65,
-    element=0.12,
-    conversion=0.36,
-    node=300,
+# Both were measured on an Intel Xeon (Ice Lake), the first with its AVX-512 hidden.
+_AVX2 = Rates(
+    float_product=0.0202,
+    int8_product=0.0119,
+    block_product=0.021,
+    float_depthwise=0.046,
+    int8_depthwise=0.087,
+    weight_byte=0.088,
+    block=1.5,
+    element=0.22,
+    conversion=0.82,
+    node=440,
 )
-"""Measured on an AMD EPYC with AVX-512 VNNI."""
-RATES = RatesByCpu(avx2=_VNNI, vnni=_VNNI, arm=_VNNI)
+_VNNI = Rates(
+    float_product=0.0117,
+    int8_product=0.0033,
+    block_product=0.0122,
+    float_depthwise=0.032,
+    int8_depthwise=0.041,
+    weight_byte=0.077,
+    block=0.8,
+    element=0.22,
+    conversion=0.75,
+    node=440,
+)
+RATES = RatesByCpu(_AVX2, _VNNI, arm=_VNNI)
+"""ARM's are borrowed, not measured: like VNNI, its SDOT does four products in place of one."""
 
 # No blocks have 8 bits, which onnxruntime loads only since 1.22.
 _SCHEMES = (

@@ -15,7 +15,7 @@ from qpasses_rules.targets.onnxruntime.costs import RATES
 TENSORRT_PLANNER = MachinePlanner(
     ["tensorrt", "migraphx"],
     Machine(
-        RATES,
+        RATES.vnni,
         [StaticQDQ(kind, is_symmetric=True) for kind in (Conditioning.NONE, Conditioning.SMOOTHED)],
         [quantize.quantize_matmul, quantize.quantize_unit, quantize.quantize_product],
     ),

@@ -16,4 +16,4 @@ _SCHEMES = (
 )
 _RULES = (quantize.quantize_matmul, quantize.quantize_table, quantize.quantize_filters)
 
-WEBGPU_PLANNER = MachinePlanner(["webgpu"], Machine(RATES, _SCHEMES, _RULES, is_timed=False))
+WEBGPU_PLANNER = MachinePlanner(["webgpu"], Machine(RATES.vnni, _SCHEMES, _RULES, is_timed=False))
