@@ -18,6 +18,7 @@ from qpasses.graph.sizes import dims, rank, static_size
 from qpasses.graph.structure import defined_in, graphs, subgraphs, walk
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import StoredModel, read
+from qpasses.quantization import unseen
 from qpasses.quantization.problem import Statistics, Tap
 from qpasses.quantization.trials import deployed_runs
 from qpasses.rewrite.builder import Builder, Operand
@@ -44,12 +45,19 @@ def calibrate(
     """Give the statistics of the taps, and the shapes of `measured` in the first sample.
 
     The rows that are kept take a third as much room as the model, or `_LEAST_ROOM`.
+    A tap whose range is set by an input that never varies is left out. One on the way to a
+    detector's scores has its extremes widened, for the objects that the samples lack.
     """
     kept = max(stored.size // 3, _LEAST_ROOM) // (4 * sum(tap.channels for tap in taps) + 1)
     kept = min(max(kept, _LEAST_ROWS), _MOST_ROWS)
     picked, stride = max(kept // len(samples), 1), ceil(len(samples) / kept)
-    tapped = _Tapped(to_ir(stored), picked)
-    outputs = {tap: name for tap in taps if (name := tapped.summary(tap))}
+    model = to_ir(stored)
+    unfit = unseen.set_by_fixed_inputs(model.graph, _fixed_inputs(samples) if taps else {})
+    scores = {
+        Tap(logits, -1, 1): way for logits, way in unseen.detection_logits(model.graph).items()
+    }
+    tapped, taps = _Tapped(model, picked), [tap for tap in taps if tap.value.name not in unfit]
+    outputs = {tap: name for tap in (*taps, *scores) if (name := tapped.summary(tap))}
     # Add one Shape node for each distinct symbolic shape, since each stands in the way of fusions.
     inferred = {value: _shape_or_self(value) for value in measured}
     examples = {shape: value for value, shape in reversed(inferred.items())}
@@ -68,7 +76,27 @@ def calibrate(
             tallies[tap].add(results[name], keeps_rows=number % stride == 0)
             if number + 1 == int(_EARLIER * len(samples)):
                 tallies[tap].earlier = tallies[tap].extremes, tallies[tap].peaks
-    return {tap: tally.statistics() for tap, tally in tallies.items() if tally.runs}, shapes
+    seen = {tap: tally.statistics() for tap, tally in tallies.items() if tally.runs}
+    heads = [
+        (seen.pop(tap), tallies[tap].positive_runs, way)
+        for tap, way in scores.items()
+        if tap in seen
+    ]
+    for tap in seen:
+        name = tap.value.name
+        rooms = (
+            unseen.headroom(logits, runs, way[name]) for logits, runs, way in heads if name in way
+        )
+        if (room := max(rooms, default=1)) > 1:
+            seen[tap] = unseen.widened(seen[tap], room)
+    return seen, shapes
+
+
+def _fixed_inputs(samples: Sequence[Sample]) -> dict[str, Array]:
+    fixed = {name: x for name, x in samples[0].items() if isinstance(x, np.ndarray) and x.size}
+    for sample in samples:
+        fixed = {name: x for name, x in fixed.items() if np.array_equal(x, sample.get(name, ()))}
+    return fixed
 
 
 def _shape_or_self(value: ir.Value) -> Hashable:
@@ -82,6 +110,7 @@ class _Tally:
     picked: int
     filled: int = 0
     runs: int = 0
+    positive_runs: int = 0
     count: float = 0.0
     peaks: list[Array] = field(default_factory=list)
     extremes: Array | None = None
@@ -94,6 +123,7 @@ class _Tally:
         if not len(summaries):
             return
         self.runs += 1
+        self.positive_runs += bool(summaries[:, _HIGH].max() > 0)
         self.count += float(summaries[:, _COUNT, 0].sum())
         ends = np.concatenate([summaries[:, _LOW], summaries[:, _HIGH]])
         ends = ends if self.extremes is None else np.concatenate([ends, self.extremes])
@@ -196,7 +226,7 @@ class _Tapped:
 
 
 def _summary(b: Builder, x: ir.Value, channels: int, places: ir.Value) -> ir.Value:
-    rows = _finite(b, b.Reshape(x, [-1, channels]))
+    rows = _finite(b, b.Reshape(b.Cast(x, to=_FLOAT), [-1, channels]))
     count = b.Gather(b.Shape(rows), [0])
     picks = b.Cast(b.Mul(places, b.Cast(count, to=ir.DataType.DOUBLE)), to=ir.DataType.INT64)
     peak: Operand = [0]

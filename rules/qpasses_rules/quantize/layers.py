@@ -13,7 +13,7 @@ from onnx_ir import DataType, LazyTensor, Node, Shape, Tensor, Value
 from qpasses.graph.clamps import clamp_bounds
 from qpasses.graph.layout import RESHAPING, permutation
 from qpasses.graph.operators import attribute, input_at, operand, operator, producer
-from qpasses.graph.sizes import rank, static_dims
+from qpasses.graph.sizes import rank, static_dims, static_size
 from qpasses.graph.structure import is_read_once
 from qpasses.ops import MICROSOFT
 from qpasses.quantization.problem import PLAN, Tap, name_of_result
@@ -196,7 +196,8 @@ class Unit:
         else:
             is_stored = operator(node) in (*CARRIERS, *RARE_CARRIERS) and len(node.outputs) == 1
         result = node.outputs[0]
-        if not is_stored or result.dtype != DataType.FLOAT or (rank(result) or 0) < 3:
+        is_image = operator(node) in CONVOLUTIONS or (rank(result) or 0) > 2
+        if not is_stored or result.dtype != DataType.FLOAT or not is_image:
             return None
         reader = result.consumers()[0] if is_read_once(result) else None
         has_clamp = reader and operator(reader) in CLAMPS and clamp_bounds(reader)
@@ -234,6 +235,17 @@ class Unit:
         weight = float_constant(operand(self.node, 1))
         assert weight is not None
         return weight
+
+    @property
+    def layouts(self) -> dict[Value, tuple[int, int]]:
+        """The rank and the channels of each image, or 0 if unknown. A weight tells both."""
+        if not self.is_convolution:
+            images = *self.inputs, self.result
+            return {x: (rank(x) or 0, static_size(x, 1) or 0) for x in images}
+        (first, second, *_), axes = self.weight.shape, len(self.weight.shape)
+        sides = [(axes, second * self.groups), (axes, first)]
+        sides = sides if self.node.op_type == "Conv" else sides[::-1]
+        return dict(zip([*self.inputs, self.result], sides, strict=True))
 
     def filters(self) -> Array:
         """Give the weight by group, output channel, input channel and tap."""

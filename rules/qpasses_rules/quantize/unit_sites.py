@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,9 +12,8 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from qpasses.graph.operators import weight_position
-from qpasses.graph.sizes import rank, static_size
-from qpasses.quantization.problem import Choice, Link, Site, Statistics, Tap
-from qpasses.rewrite import Array
+from qpasses.quantization.problem import Choice, Link, Site, Statistics, Tap, merged
+from qpasses.rewrite import Array, Const
 from qpasses_rules.quantize.conditioning import floored
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid
@@ -54,11 +54,19 @@ class _Network:
         for unit in self._writers.values():
             for value in unit.inputs:
                 self._readers.setdefault(value, []).append(unit)
-        self.taps = {value: Tap(value, 1, static_size(value, 1) or 0) for value in self._readers}
+        self._layouts = dict(
+            pair for unit in self._writers.values() for pair in unit.layouts.items()
+        )
+        self.taps = {value: Tap(value, 1, self._layouts[value][1]) for value in self._readers}
+        self._sharers: dict[Value, list[Unit]] = defaultdict(list)
+        for unit in self._writers.values():
+            self._sharers[unit.weight.value if unit.is_convolution else unit.result].append(unit)
+
+    def _is_shared(self, unit: Unit) -> bool:
+        return unit.is_convolution and len(self._sharers[unit.weight.value]) > 1
 
     def _takes(self, unit: Unit) -> bool:
-        images = [*unit.inputs, unit.result]
-        layouts = {(rank(value), static_size(value, 1)) for value in images}
+        layouts = set(unit.layouts.values())
         if not all(all(layout) for layout in layouts):
             return False
         if unit.is_convolution:
@@ -72,25 +80,35 @@ class _Network:
 
     @cached_property
     def _before_a_layer(self) -> set[Value | None]:
-        """The values that another layer is still to work on. The rest are heads, and stay float."""
+        """The values that only other layers are still to work on.
+
+        The rest are heads, and stay float, so that no range clips a rare score. A head ends at a
+        residual sum that layers read too.
+        """
         found: set[Value | None] = set()
-        for node in reversed(self._nodes):
-            is_needed = node.op_type != "Shape" and not found.isdisjoint(node.outputs)
-            if is_needed or weight_position(node) is not None:
+        heads: set[Value | None] = set()
+        for node in reversed([node for node in self._nodes if node.op_type != "Shape"]):
+            heads.update(value for value in node.outputs if value.is_graph_output())
+            is_layer = weight_position(node) is not None
+            if is_inner := is_layer or not found.isdisjoint(node.outputs):
                 found.update(node.inputs)
-        return found
+            is_residual = is_inner and node.op_type == "Add" and not any(map(Const.of, node.inputs))
+            if not (is_layer or is_residual or heads.isdisjoint(node.outputs)):
+                heads.update(node.inputs)
+        return found - heads if self._machine.has_float else found
 
     def sites(self, costs: Costs) -> list[Site | Link]:
         observed = costs.seen.statistics
         seen = {value: observed[tap] for value, tap in self.taps.items() if tap in observed}
         codings = self._codings(seen)
-        sites = {
-            unit.node: site
-            for unit in self._writers.values()
-            if all(value in seen for value in (*unit.inputs, unit.result))
-            if (site := self._site(unit, seen, codings, costs))
-        }
-        return [*sites.values(), *self._links(sites, seen, costs)]
+        sites: dict[Node, Site] = {}
+        # A weight is stored once only if all its layers are quantized, or none.
+        for units in self._sharers.values():
+            if all(value in seen for unit in units for value in unit.layouts):
+                own = [site for unit in units if (site := self._site(unit, seen, codings, costs))]
+                if len(own) == len(units):
+                    sites |= dict.fromkeys((unit.node for unit in units), _joined(own))
+        return [*dict.fromkeys(sites.values()), *self._links(sites, seen, costs)]
 
     def _site(
         self,
@@ -132,7 +150,8 @@ class _Network:
         is_dense = groups == 1 and depth >= _NARROW
         # With no unit before it, its input is float whatever is chosen.
         reads_floats = unit.inputs[0] not in self._writers
-        if quantize_windows in machine.rules and is_dense and reads_floats and not is_transposed:
+        has_windows = quantize_windows in machine.rules and not is_transposed
+        if has_windows and is_dense and reads_floats and not self._is_shared(unit):
             found = window_choices(unit, seen, codings, machine, costs)
             choices += (replace(own, cost=own.cost + layout) for own in found)
             # The others' errors are only scaled from the probe's, so it is a middling one.
@@ -169,7 +188,11 @@ class _Network:
         for component in nx.connected_components(joined):
             region = sorted(component, key=order.__getitem__)
             factors = self._factors(region, seen) if machine.has_float else None
-            codings |= {v: _coding(v, seen[v], factors, machine) for v in region if v in seen}
+            codings |= {
+                v: _coding(self._layouts[v][0], seen[v], factors, machine)
+                for v in region
+                if v in seen
+            }
         for unit in carriers:
             if unit.last.op_type == "MaxPool" and {unit.result, *unit.inputs} <= seen.keys():
                 source = codings[unit.inputs[0]]
@@ -185,7 +208,9 @@ class _Network:
         if any(unit and unit.bounds not in ((0, inf), (-inf, inf)) for unit in writers):
             return None
         layers = [unit.filters() for unit in readers if unit.is_convolution]
-        if not layers or any(unit.node.op_type == "Concat" for unit in readers):
+        if not layers or any(
+            self._is_shared(unit) or unit.node.op_type == "Concat" for unit in readers
+        ):
             return None
         reaches = [np.maximum(seen[value].high, -seen[value].low) for value in region]
         reach = floored(np.max([own / (own.max() or 1) for own in reaches], axis=0), 1)
@@ -199,7 +224,15 @@ class _Network:
         return np.asarray(reach / np.median(reach), np.float32)
 
 
-def _coding(value: Value, seen: Statistics, factors: Array | None, machine: Machine) -> Coding:
+def _joined(sites: Sequence[Site]) -> Site:
+    if len(sites) == 1:
+        return sites[0]
+    site = merged(sites)
+    choice = replace(site.choices[0], is_linked=any(own.choices[0].is_linked for own in sites))
+    return replace(site, choices=[choice], probe=choice)
+
+
+def _coding(axes: int, seen: Statistics, factors: Array | None, machine: Machine) -> Coding:
     divisors = np.float32(1) if factors is None else factors
     rows, high = seen.rows / divisors, seen.high / divisors
     span = float((seen.low / divisors).min()), float(high.max())
@@ -207,7 +240,7 @@ def _coding(value: Value, seen: Statistics, factors: Array | None, machine: Mach
         Grid.clipping(np.vstack([rows, seen.peaks / divisors]), *span, machine.is_symmetric),
         rows.mean(0),
     )
-    shape = (-1, *[1] * ((rank(value) or 0) - 2))
+    shape = (-1, *[1] * (axes - 2))
     return Coding(grid, None if factors is None else factors.reshape(shape), mean)
 
 

@@ -132,7 +132,7 @@ def quantize_unit(b: Builder) -> Value:
     for coding, x in zip(recipe.inputs, unit.inputs, strict=True):
         codes = coding.read(b, x)
         if recipe.padding:
-            pads = np.zeros((2, len(x.shape or ())), np.int64)
+            pads = np.zeros((2, len(unit.weight.shape)), np.int64)
             pads[1, 1] = recipe.padding
             codes = b.Pad(codes, pads.ravel(), coding.grid.zero_point)
         operands.append(coding.grid.dequantize(b, codes))
@@ -164,20 +164,19 @@ def _round(unit: Unit, recipe: UnitRecipe) -> RoundedFilters:
     bias = stored_bias.array if stored_bias else np.zeros(groups * outputs, np.float32)
     if x.factors is not None:
         filters = filters * x.factors.reshape(groups, 1, inputs, 1)
-    if recipe.result and (factors := recipe.result.factors) is not None:
-        filters, bias = filters / factors.reshape(groups, outputs, 1, 1), bias / factors.ravel()
     # The kernel unfolds its input with the channels innermost.
     padded = np.pad(filters, [(0, 0), (0, 0), (0, recipe.padding), (0, 0)])
     matrix = padded.transpose(3, 2, 0, 1).reshape(-1, groups * outputs)
-    saturates = recipe.saturates and (
-        inputs > 1 or outputs > 1
-    )  # A depthwise kernel adds no pairs.
+    saturates = recipe.saturates and inputs * outputs > 1  # A depthwise kernel adds no pairs.
     rounded = per_column(matrix, saturates, least=np.abs(bias) / x.grid.scale / _LARGEST_BIAS)
     scales = rounded.scales[0]
     codes = rounded.codes.reshape(taps, -1, groups, outputs)[:, :inputs].transpose(2, 3, 1, 0)
     kept = codes * scales.reshape(groups, outputs, 1, 1)
     if x.mean is not None and unit.node.op_type == "Conv":
         bias = bias + np.einsum("goit,gi->go", filters - kept, x.mean.reshape(groups, -1)).ravel()
+    if recipe.result and (factors := recipe.result.factors) is not None:
+        # The scales take these up, so that layers that share a weight get the same codes.
+        scales, bias = scales / factors.ravel(), bias / factors.ravel()
     steps = scales * x.grid.scale
     stored, axis = (
         np.ascontiguousarray(unit.as_weight(codes)),

@@ -16,7 +16,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx_ir import Value
 
 from qpasses.graph.operators import attribute, input_at
-from qpasses.graph.sizes import static_dims
 from qpasses.quantization.problem import PLAN, Choice, Statistics, name_of_result
 from qpasses.rewrite import LOSSY, Array, Builder, any_of, known, require, rule
 from qpasses_rules.common.windows import Windows
@@ -102,7 +101,7 @@ def window_choices(
     Their errors are shares of that of the unit between its two codings.
     """
     (x,), result = unit.inputs, seen[unit.result]
-    (filters,), kernel = unit.filters(), (static_dims(unit.node.inputs[1]) or ())[2:]
+    (filters,), kernel = unit.filters(), unit.weight.shape[2:]
     columns, depth, taps = filters.shape
     if Windows.of(unit.node, kernel) is None:
         return
