@@ -239,10 +239,10 @@ def test_a_half_precision_model_keeps_its_interface():
 
 def test_a_convolution_of_loud_and_quiet_frames_takes_a_matmuls_form():
     model = with_weights(
-        """g (float[n, 256, m] x) => (float[n, 256, k] y) {
+        """g (float[n, 256, m] x) => (float[n, 1024, k] y) {
           [front] y = Conv<strides = [2]>(x, w)
         }""",
-        w=(256, 256, 3),
+        w=(1024, 256, 3),
     )
     samples = gaussian(8, x=(1, 256, 200))
     for sample in samples:

@@ -112,9 +112,9 @@ def window_choices(
         mixing = costs.conditioning(seen[x].count, depth, scheme.conditioning, Conditioning.NONE)
         unfolding = count * depth * taps * costs.rates.element * (taps > 1)
         rounding = scheme.activation_cost(costs, count, depth * taps)
-        return float(
-            mixing + unfolding + rounding + scheme.product_cost(costs, count, depth * taps, columns)
-        )
+        product = scheme.product_cost(costs, count, depth * taps, columns)
+        total: float = mixing + unfolding + rounding + product
+        return total
 
     in_float = costs.float_product(count, depth * taps, columns)
     schemes = [
