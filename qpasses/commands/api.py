@@ -5,13 +5,12 @@ Each imports what it needs when it is called, so that `import qpasses` does not 
 
 from __future__ import annotations
 
-import gc
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from qpasses.base.imports import importing
 from qpasses.base.options import Options, StrPath
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.installed import onnxruntime_version
@@ -55,7 +54,7 @@ def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Re
     With a target, raise `IllegalNodesError` if any node is illegal as the model stands. Its
     `report` lists them all, each with whether `optimize` would lower it under these options.
     """
-    with _collector_paused():
+    with importing():
         from qpasses.commands.inspect import inspected
 
     if target:
@@ -81,7 +80,7 @@ def _rewritten(command: str, model: ModelSource, options: dict[str, Any]) -> Res
         from qpasses.commands.folders import rewritten
         from qpasses.commands.job import Job
 
-        with _collector_paused():
+        with importing():
             job = Job.of(Options.of(command, **options), runtime)
         with rewritten(command, model, None, job) as result:
             return result
@@ -93,21 +92,6 @@ def started() -> Iterator[Runtime]:
     onnxruntime_version()
     with Runtime() as runtime:
         runtime.start()
-        with _collector_paused():
+        with importing():
             import_module("qpasses.commands.job")
         yield runtime
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Spare the imports the collector, which would take a sixth of their time and find nothing."""
-    was_on, modules = gc.isenabled(), len(sys.modules)
-    gc.disable()
-    try:
-        yield
-    finally:
-        if len(sys.modules) > modules and not gc.get_freeze_count():
-            gc.freeze()  # With the next line, this moves what they made to the oldest generation.
-            gc.unfreeze()
-        if was_on:
-            gc.enable()

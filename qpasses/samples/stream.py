@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from qpasses.runtime.session import Session
 from qpasses.samples.declared import declared_inputs, free_axes
 from qpasses.samples.generator import Generator
 from qpasses.samples.given import GivenSamples, check_named_sizes
+from qpasses.samples.work import LIGHT, Work, counting
 
 HEAVY_BYTES = 400_000
 """A sample as large as an image. A run on one takes longer than all else that validation does."""
@@ -35,6 +36,8 @@ _LARGER_SIZES = 7
 class Run(NamedTuple):
     sample: Sample
     outputs: dict[str, Any] | RunFailure
+    counts: Mapping[str, Any] = {}
+    """The outputs that were added to count its work."""
 
     @property
     def quality(self) -> int:
@@ -59,6 +62,9 @@ class Baseline(NamedTuple):
     """More that the original takes, at unusual sizes and values."""
     untried: Sequence[Sample] = ()
     """More that are too heavy to run whole, unless they show a difference."""
+    untried_edges: Sequence[Sample] = ()
+    work: Work | None = None
+    """Of the first sample."""
 
 
 class SampleStream:
@@ -86,7 +92,7 @@ class SampleStream:
             untried[:] = [s for s, kept in zip(samples, is_kept, strict=True) if not kept]
             return list(itertools.compress(samples, is_kept))
 
-        with self._runtime.load(self.program) as session:
+        with self._runtime.load(counting(self.program)) as session:
             try:
                 plain = self._search(session, map(lightened, self.generator.attempts()))
             except UnverifiedError:
@@ -99,18 +105,18 @@ class SampleStream:
             outputs = [run.outputs for run in runs if not isinstance(run.outputs, RunFailure)]
             for failure in (run.outputs for run in runs if isinstance(run.outputs, RunFailure)):
                 return Baseline(samples, failure, 0)
-            edges = []
+            edges, heavy, work = [], [], Work.of(self.program, samples[0], runs[0].counts)
             for edge in self.generator.edges(samples[: len(plain)]) if plain else ():
-                if total_size(edge) >= HEAVY_BYTES:
-                    untried.append(edge)
-                elif is_telling(_run(session, edge)):
+                if total_size(edge) >= HEAVY_BYTES or work.on(edge) > LIGHT:
+                    heavy.append(edge)
+                elif is_telling(self._run(session, edge)):
                     edges.append(edge)
         if not in_turn and not self.program.operators.isdisjoint(RANDOM):
             # Random nodes go on drawing from run to run, and the candidate's start afresh.
             outputs = self._runtime.run(self.program, samples)
         sizes = [total_size(sample) for sample in samples[:2]]
         typical = len(plain) if self.given else sizes.index(min(sizes))
-        return Baseline(samples, outputs, typical, edges, untried if plain else ())
+        return Baseline(samples, outputs, typical, edges, untried if plain else (), heavy, work)
 
     def growing(self) -> Iterator[list[Sample]]:
         """Give lists of samples for another runtime, each for when it has refused the last.
@@ -130,7 +136,7 @@ class SampleStream:
                 return
             else:
                 last = [run.sample for run in self._search(session, self.generator.attempts())[:2]]
-            runs = [_run(session, sample) for sample in last]
+            runs = [self._run(session, sample) for sample in last]
         for failure in (run.outputs for run in runs if isinstance(run.outputs, RunFailure)):
             if failure.cause not in (Cause.INPUTS, Cause.ABORT):
                 raise failure
@@ -141,15 +147,22 @@ class SampleStream:
     def _larger(self, session: Session) -> Iterator[list[Sample]]:
         size, steps = -1, 0
         for first, second, *_ in self.generator.attempts():
-            runs = (_run(session, sample) for sample in (first, second))
+            runs = (self._run(session, sample) for sample in (first, second))
             if total_size(first) > size and all(run.quality > _SHOWS_NOTHING for run in runs):
                 yield [first, second]
                 size, steps = total_size(first), steps + 1
                 if steps == _LARGER_SIZES:
                     return
 
+    def _run(self, session: Session, sample: Sample) -> Run:
+        try:
+            results = session.run(sample)
+        except RunFailure as failure:
+            return Run(sample, copy(failure))  # Its traceback holds the sample.
+        return Run(sample, {name: results[name] for name in self.program.outputs}, results)
+
     def _run_given(self, session: Session, sample: Sample) -> Run:
-        run = _run(session, sample)
+        run = self._run(session, sample)
         if isinstance(run.outputs, RunFailure) and run.outputs.cause == Cause.INPUTS:
             check_named_sizes(sample, declared_inputs(self.program))
             raise UnverifiedError(f"the original fails on the inputs given: {run.outputs}")
@@ -171,7 +184,7 @@ class SampleStream:
             for at, sample in enumerate(samples):
                 if is_settled(at):
                     continue
-                run = _run(session, sample)
+                run = self._run(session, sample)
                 best[at] = max(best.get(at, run), run, key=lambda run: run.quality)
                 tries[at] = tries.get(at, 0) + (run.quality > _FAILED)
                 if isinstance(failure := run.outputs, RunFailure):
@@ -188,13 +201,6 @@ def is_telling(run: Run) -> bool:
     if isinstance(run.outputs, RunFailure):
         return False
     return not any(shows_nothing(value) and value.size for value in run.outputs.values())
-
-
-def _run(session: Session, sample: Sample) -> Run:
-    try:
-        return Run(sample, session.run(sample))
-    except RunFailure as failure:
-        return Run(sample, copy(failure))  # Its traceback holds the sample.
 
 
 def _doubled(sample: Sample, free: dict[str, list[int]], which: int) -> Sample:

@@ -238,17 +238,24 @@ class Fuzzer:
                 free.add(node.writes[0])
         return (free & matched) - _deciding_sizes(program)
 
-    def _follows_layer(self, node: Node, piece: Piece) -> bool:
-        before = self._program.ancestry(node.reads, self._origins(piece).__contains__)
-        return any(map(is_layer, set(before).intersection(self._alignment.region(piece))))
+    def _after_layers(self, piece: Piece) -> set[Node]:
+        """Find the replaced nodes that read what a layer among them has made."""
+        found, made = set(), set[str]()
+        for node in self._alignment.region(piece):
+            if not made.isdisjoint(node.reads):
+                found.add(node)
+            if node in found or is_layer(node):
+                made.update(node.writes)
+        return found
 
     def _marks(self, pieces: Sequence[Piece]) -> Array:
         """Collect the numbers at which either side of a piece changes its behaviour."""
         marks: list[float] = []
         for piece in pieces:
+            after_layers = self._after_layers(piece)
             for node, program in surroundings(piece, self._alignment):
                 # A test for NaN after a layer guards against what that makes, not what it is fed.
-                is_guard = program is not self._program or self._follows_layer(node, piece)
+                is_guard = program is not self._program or node in after_layers
                 marks += (m for m in marks_of(node, program) if np.isfinite(m) or not is_guard)
             region = self._alignment.region(piece)
             if any(n.op == "Exp" for n in piece.nodes) and not any(n.op == "Exp" for n in region):

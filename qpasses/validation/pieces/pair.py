@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from qpasses.base.arrays import total_size
 from qpasses.runtime import tensors
@@ -58,13 +59,16 @@ class Pair:
         alignment = self.check_on(first, findings, fuzzes=self.seeks_boundaries)
         for some in rest:
             self.check_on(some, findings)
-        if not self.seeks_boundaries or isinstance(baseline.outputs, RunFailure):
+        if not self.seeks_boundaries or not (work := baseline.work):
             return
         kinds = first_of_each_kind(alignment)
         for sample in baseline.untried if kinds else ():
             self._check_untried(alignment, kinds, sample)
-        for sample, pieces in sizes.samples_for(kinds, alignment, generator, baseline):
-            self._check_untried(alignment, pieces, sample)
+        edges = [(sample, kinds) for sample in baseline.untried_edges]
+        position = alignment.sides.trace.position
+        for sample, pieces in chain(edges, sizes.samples_for(kinds, alignment, generator, work)):
+            if near := [p for p in pieces if work.affords(sample, position(p.match.name))]:
+                self._check_untried(alignment, near, sample)
         for piece, trace in every_row(alignment):
             with contextlib.suppress(Uncheckable):  # The original may take only its own shape.
                 Checker(alignment, self.align, []).run([piece], trace)

@@ -12,7 +12,7 @@ from qpasses.runtime.program import Node, Program
 from qpasses.runtime.session import FEW_WEIGHTS
 from qpasses.samples.generator import Generator
 from qpasses.samples.roles import marks_of, static_shape
-from qpasses.samples.stream import Baseline
+from qpasses.samples.work import Work
 from qpasses.validation.alignment.pairs import Alignment, Piece
 from qpasses.validation.alignment.structure import MEASURES, is_layer
 from qpasses.validation.pieces.kinds import both_sides, integers_of, surroundings, within
@@ -21,8 +21,6 @@ LONGEST = 4200
 """Past a window or a table of 4,096 positions."""
 _LONGEST_UNCAPPED = 2048
 """In a model whose memory is not capped, since attention takes the square of this."""
-_MAX_WORK = 2**34
-"""Of weights times length, on the way to a piece: about a second."""
 _SHORTEST, _MARGIN = 4, 3
 """The plain samples are longer than the first. The second allows for a size that is off by one."""
 _MAX_REMAINDERS, _MAX_SQUARE = 8, 320
@@ -35,23 +33,21 @@ _STATES_SHAPES = frozenset({"ConstantOfShape", "Expand", "Reshape"})
 
 
 def samples_for(
-    pieces: Sequence[Piece], alignment: Alignment, generator: Generator, baseline: Baseline
+    pieces: Sequence[Piece], alignment: Alignment, generator: Generator, work: Work
 ) -> Iterator[tuple[Sample, list[Piece]]]:
     """Give samples at the boundaries of these pieces, each with the pieces to run on it."""
-    original, like = alignment.sides.original, baseline.samples[0]
-    affordable, strides = _affordable(original), _strides_before(original)
+    original, like = alignment.sides.original, work.sample
+    strides = _strides_before(original)
+    most = LONGEST if original.weights < FEW_WEIGHTS else _LONGEST_UNCAPPED
     long, square = defaultdict(list), defaultdict(list)
     for piece in pieces:
-        source = original.producers.get(piece.match.name)
-        most = affordable.get(source, LONGEST)
         lengths = sorted({n + _MARGIN for n in _lengths(piece, alignment) if n >= _SHORTEST})
         for length in [length for length in lengths if length <= most][-3:]:
             long[length].append(piece)
         origins = (alignment.matches[name].name for name in piece.inputs)
         before = max(strides.get(name, 1) for name in origins)
         for size in _remainders(piece, alignment, before, generator.largest_open(like)):
-            if size <= most:
-                square[size].append(piece)
+            square[size].append(piece)
     for length, own in long.items():
         yield from ((sample, own) for sample in generator.long(like, length))
     for size, own in square.items():
@@ -132,15 +128,4 @@ def _strides_before(program: Program) -> dict[str, int]:
         found |= dict.fromkeys(
             node.writes, own * max((found.get(n, 1) for n in node.reads), default=1)
         )
-    return found
-
-
-def _affordable(program: Program) -> dict[Node | None, float]:
-    """Give for each node the greatest length at which the model may be run that far."""
-    longest = LONGEST if program.weights < FEW_WEIGHTS else _LONGEST_UNCAPPED
-    weights, found = 1, dict[Node | None, float]()
-    for node in program.nodes:
-        stored = (program.constants[name] for name in node.reads if name in program.constants)
-        weights += 0 if node.definition.tables else sum(math.prod(one.dims) for one in stored)
-        found[node] = min(longest, _MAX_WORK / weights)
     return found
