@@ -176,9 +176,23 @@ def test_migraphx_gets_only_operators_that_it_has_a_parser_for(call, kept):
         ("tensorrt", 'Resize<mode="linear", antialias=1>(x, "", s)', "has a mode"),
         ("migraphx", 'Pad<mode="wrap">(x, p)', "wraps around"),
         ("migraphx", 'Resize<mode="cubic", exclude_outside=1>(x, "", s)', "excludes outside"),
+        ("migraphx", 'Resize<mode="linear", antialias=1>(x, "", s)', "antialiases"),
     ],
 )
 def test_a_form_that_the_importer_throws_on_is_a_blocker(target, call, reason):
     constants = "float[4] s = {1, 1, 0.5, 0.5}, int64[8] p = {0, 0, 1, 1, 0, 0, 1, 1}"
     with pytest.raises(qpasses.IllegalNodesError, match=reason):
         qpasses.optimize(Form("", IMAGE, constants, f"y = {call}").model(), target=target)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "constants", "mode", "reason"),
+    [
+        ("float[1,4] x, int64[4] p", "", "constant", "computes its amounts"),
+        ("float[n,4] x", "int64[4] p = {0, 1, 0, 1}", "reflect", "has a free size"),
+    ],
+)
+def test_migraphx_pads_only_what_its_parser_knows(inputs, constants, mode, reason):
+    model = Form("", inputs, constants, f'y = Pad<mode="{mode}">(x, p)').model()
+    with pytest.raises(qpasses.IllegalNodesError, match=reason):
+        qpasses.optimize(model, target="migraphx")

@@ -6,7 +6,6 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-import networkx as nx
 import onnx_ir as ir
 
 from qpasses.model.destination import data_files, writing
@@ -18,6 +17,8 @@ from qpasses.model.stored import read
 
 def share_data(source: Folder, staged: Path, graphs: Iterable[Path]) -> None:
     """Join the staged data of graphs that lie side by side, and whose originals shared a file."""
+    import networkx as nx  # Late, since every run loads this module.
+
     reads = nx.Graph(
         (graph, (graph.parent, file))
         for graph in graphs

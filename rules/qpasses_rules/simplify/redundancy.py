@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from operator import eq
 
-from onnx_ir import Attr, AttributeType, DataType, Node, Value
+from onnx_ir import Attr, AttributeType, DataType, Graph, Node, Value
 
 from qpasses.graph.operators import COMMUTATIVE, RANDOM, definition, operand
+from qpasses.graph.sizes import rank
 from qpasses.graph.structure import graphs, subgraphs
 from qpasses.model.tensors import FileTensor, is_large
 from qpasses.ops import MICROSOFT, Trait
@@ -35,6 +36,8 @@ def merge_duplicate_constants(editor: Editor) -> None:
 
     A weight that several subgraphs hold moves to the main graph. The zero point of codes that a
     ReduceSum adds up stays apart: OpenVINO gets such a sum wrong if another quantizer shares it.
+    So do the int8 weights and zero points of two layers: under `session.x64quantprecision`
+    onnxruntime makes a uint8 copy for each layer, and fails when two get one name.
     """
     summed, main = _summed_zero_points(editor.nodes()), editor.model.graph
     lookalikes: dict[Hashable, list[Const]] = defaultdict(list)
@@ -48,7 +51,14 @@ def merge_duplicate_constants(editor: Editor) -> None:
             # Runtimes infer shapes from a small constant only within its own graph.
             scope = main if is_large(constant.dtype, constant.tensor.nbytes) else graph
             earlier = lookalikes[scope, _fingerprint(constant)]
-            if twin := next((other for other in earlier if _same_bytes(other, constant)), None):
+            is_copied = _is_copied_to_uint8(value, graph)
+            twins = (
+                other
+                for other in earlier
+                if not (is_copied and _is_copied_to_uint8(other.value, graph))
+                if _same_bytes(other, constant)
+            )
+            if twin := next(twins, None):
                 if (home := twin.value.graph) is not None and home not in (graph, main):
                     main.register_initializer(home.initializers.pop(twin.value.name or ""))
                 editor.forward(value, twin.value)
@@ -70,6 +80,17 @@ def merge_common_subexpressions(editor: Editor) -> None:
         first = first_seen.setdefault(_computation(node), node)
         if first is not node and first.graph is not None:
             editor.rewrite(node, partial(_results_of, first))
+
+
+def _is_copied_to_uint8(value: Value, graph: Graph) -> bool:
+    """Tell whether a node of this graph reads the value as an int8 weight, or beside one."""
+    readers = value.consumers() if value.dtype == DataType.INT8 else ()
+    return any(
+        read and read.dtype == DataType.INT8 and Const.of(read) and (rank(read) or 0) > 1
+        for node in readers
+        if node.graph is graph and definition(node).quantized
+        for read in node.inputs
+    )
 
 
 def _summed_zero_points(nodes: Sequence[Node]) -> set[Value | None]:

@@ -2,6 +2,7 @@
 
 from onnx_ir import DataType, Node
 
+from qpasses.graph.constants import Const
 from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import QUANTIZE
 from qpasses.graph.sizes import dims, product, rank
@@ -89,6 +90,14 @@ def _resizes_unusually(resize: Node) -> bool:
     return bool(crops or keeps_ratio or attribute(resize, "exclude_outside"))
 
 
+def _has_computed_settings(pad: Node) -> bool:
+    return any(value and Const.of(value) is None for value in pad.inputs[1:])
+
+
+def _mirrors_free_size(pad: Node) -> bool:
+    return attribute(pad, "mode") in ("reflect", "edge") and where.has_free_size(operand(pad))
+
+
 def _has_mixed_types(quantize: Node) -> bool:
     return operand(quantize).dtype != operand(quantize, 1).dtype
 
@@ -135,6 +144,9 @@ MIGRAPHX = runtime_target(
         objects_to(_SKIP_NORM, where.omits("epsilon"), "omits `epsilon`"),
         objects_to(QUANTIZE, _has_mixed_types, "has a scale of another type than its input"),
         objects_to("Pad", lambda node: attribute(node, "mode") == "wrap", "wraps around"),
+        objects_to("Pad", _has_computed_settings, "computes its amounts, value or axes"),
+        objects_to("Pad", _mirrors_free_size, "reflects or repeats an edge, and has a free size"),
+        objects_to("Resize", where.has_attribute("antialias"), "antialiases"),
         objects_to(
             "Resize", _resizes_unusually, "crops, keeps the aspect ratio or excludes outside"
         ),

@@ -2,7 +2,7 @@
 
 from onnx_ir import DataType, Node
 
-from qpasses.graph.operators import input_at, operand, operator
+from qpasses.graph.operators import attribute, input_at, operand, operator
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.rewrite import Const, Quantized, Target, steps_in
 from qpasses_rules.lowering import QDQ_LOWERINGS, quantizers, sums
@@ -54,6 +54,10 @@ def _is_int32_bias(dequantize: Node) -> bool:
     return operand(dequantize).dtype == DataType.INT32 and bool(Const.of(operand(dequantize)))
 
 
+def _has_bytes(matmul: Node) -> bool:
+    return bool(attribute(matmul, "bits") == 8)
+
+
 def _has_float_zero_points(matmul: Node) -> bool:
     zero_points = input_at(matmul, 3)
     return zero_points is not None and zero_points.dtype != DataType.UINT8
@@ -72,7 +76,7 @@ WEBGPU = Target(
         (activations.drop_activation_quantizer, activations.drop_dynamic_quantizer),
         (*CLEAN_UP, activations.drop_repeated_clip),
         (weights.matmul_as_n_bits, weights.gather_table_as_bytes, center_before_normalizing),
-        [convolutions.pad_channels_to_fours],
+        (weights.split_bytes_into_nibbles, convolutions.pad_channels_to_fours),
         (quantizers.lower_dequantize, *steps_in(sums), *CLEAN_UP, drop_unused_imports),
     ],
     objections=[
@@ -86,6 +90,7 @@ WEBGPU = Target(
         objects_to(DEQUANTIZE, _has_no_kernel, "has no GPU kernel for its type and opset"),
         objects_to(DEQUANTIZE, _is_int32_bias, "dequantizes a bias on every run"),
         objects_to(microsoft("MatMulNBits"), _has_float_zero_points, "has float zero points"),
+        objects_to(microsoft("MatMulNBits"), _has_bytes, "has 8 bits, which onnxruntime-web lacks"),
         objects_to(microsoft("Attention"), where.has_input(3), "has a mask"),
         objects_to(microsoft("MultiHeadAttention"), where.has_input(4), "has a padding mask"),
     ],

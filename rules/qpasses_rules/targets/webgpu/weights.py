@@ -3,7 +3,7 @@
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute, operand
+from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import QUANTIZE, flipped
 from qpasses.graph.sizes import rank
 from qpasses.ops import MICROSOFT
@@ -58,6 +58,34 @@ def matmul_as_n_bits(b: Builder, x: Value, w: Dequantized) -> Value:
         None if is_default else _packed(offsets, bits),
         K=depth, N=columns, bits=bits, block_size=block,
     )  # fmt: skip
+
+
+@lowering(any_of(f"{MICROSOFT}.MatMulNBits"), numerics=ROUNDING)
+def split_bytes_into_nibbles(b: Builder, x: Value, weight: Const, scales: Const) -> Value:
+    """Write an 8-bit MatMulNBits as the sum of two with 4 bits, since a code is 16 high + low.
+
+    The default import of onnxruntime-web has no kernel for 8 bits.
+    """
+    root = b.root
+    require(attribute(root, "bits") == 8, "the codes have not 8 bits")
+    sizes = {name: attribute(root, name) for name in ("K", "N", "block_size")}
+    codes = weight.array.reshape(sizes["N"], -1)
+    offsets = np.full((sizes["N"], codes.shape[1] // sizes["block_size"]), 128, np.uint8)
+    if stated := input_at(root, 3):
+        constant = Const.of(stated) if stated.dtype == DataType.UINT8 else None
+        offsets = known(constant, "the zero points are not codes").array.reshape(offsets.shape)
+    b.ignore("accuracy_level")
+
+    def product(shift: int, bias: Value | None) -> Value:
+        nibbles, zero_points = (_packed(part >> shift & 15, 4) for part in (codes, offsets))
+        return b.op(
+            f"{MICROSOFT}.MatMulNBits",
+            *(x, nibbles.reshape(*offsets.shape, -1), scales.array * 2**shift),
+            *(zero_points, None, bias),
+            bits=4, **sizes,
+        )  # fmt: skip
+
+    return b.Add(product(4, None), product(0, input_at(root, 5)))
 
 
 @rule(
