@@ -99,13 +99,13 @@ class Family(Enum):
             return np.resize(drawn.astype(value.dtype), value.shape)
 
 
-def spread_of(value: Any) -> float:
+def spread_of(value: Any, most: float = LARGEST) -> float:
     """Give the root mean square of a float tensor; 1 if that is 0, a mask's, or not to be had."""
     if not is_float(value) or not value.size:
         return 1.0
     some = np.nan_to_num(real(value.flat[:_POOL]), posinf=0, neginf=0)
     spread = math.sqrt(energy(some) / some.size)
-    return spread if 0 < spread < LARGEST else 1.0
+    return spread if 0 < spread < most else 1.0
 
 
 def has_dead_channel(array: Array) -> bool:

@@ -121,7 +121,9 @@ class Fuzzer:
                 if rounding and is_real(wanted):
                     least: Array | float = rounding * tolerances.FUNCTION_SCALE
                     if trial.families[at] not in _EVERYDAY:
-                        scale = local_scale(wanted)
+                        # With an offset on every operand, terms cancel inside a kernel.
+                        is_offset = trial.families[at] == Family.OFFSET
+                        scale = spread_of(wanted, np.inf) if is_offset else local_scale(wanted)
                         least = np.maximum(least, rounding * tolerances.AT_EXTREMES * scale)
                     counts &= (gap(wanted, got) > least).reshape(wanted.shape)
                 got = np.where(counts, got, wanted)

@@ -60,7 +60,12 @@ def matmul_as_n_bits(b: Builder, x: Value, w: Dequantized) -> Value:
     )  # fmt: skip
 
 
-@lowering(any_of(f"{MICROSOFT}.MatMulNBits"), numerics=ROUNDING)
+@lowering(
+    lambda op, x, weight, scales: op.MatMulNBits(
+        x, weight, scales, _domain=MICROSOFT, _allow_other_inputs=True
+    ),
+    numerics=ROUNDING,
+)
 def split_bytes_into_nibbles(b: Builder, x: Value, weight: Const, scales: Const) -> Value:
     """Write an 8-bit MatMulNBits as the sum of two with 4 bits, since a code is 16 high + low.
 
