@@ -83,7 +83,9 @@ class Options:
     )  # fmt: skip
     verify: bool = _option("optimize quantize inspect", True, "skip validation", flag="--no-verify")
     runtime: str = _option("verify", "onnxruntime", "where to run CANDIDATE", metavar="NAME")
-    benchmark: bool = _option("optimize quantize", False, "time IN and OUT on onnxruntime")
+    benchmark: bool = _option(
+        "optimize quantize", False, "time IN and OUT on onnxruntime, or on OpenVINO for that target"
+    )
     external_data: bool | None = _option(
         "optimize quantize",
         None,
@@ -180,6 +182,10 @@ class Options:
             raise UsageError("--threads takes a number from 1 up")
         if command == "optimize" and options.min_snr is not None and not options.verify:
             raise UsageError("--min-snr is measured by validation; leave out --no-verify")
+        if options.target == "onnxruntime-arm" and options.cpu not in (None, "arm"):
+            raise UsageError(f"--target onnxruntime-arm does not go with --cpu {options.cpu}")
+        if (options.target, options.cpu) in (("onnxruntime", "arm"), ("onnxruntime-arm", None)):
+            return replace(options, target="onnxruntime-arm", cpu="arm")
         return options
 
     def __post_init__(self) -> None:

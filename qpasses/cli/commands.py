@@ -169,11 +169,13 @@ def _check_overwrites(arguments: Arguments) -> None:
 
 
 def _summary(report: Report) -> str:
+    from qpasses.report import application
     from qpasses.report.terminal import render
 
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     color = sys.stdout.isatty() and not is_plain
+    verdicts = list(map(printable, application.verdicts(report)))
     if "graphs" not in report:
-        return render(report, color)
+        return "\n".join([render(report, color), *verdicts])
     graphs = [f"{printable(name)}\n{render(own, color)}" for name, own in report["graphs"].items()]
-    return "\n\n".join([*graphs, *map(printable, report["remarks"])])
+    return "\n\n".join([*graphs, *map(printable, report["remarks"]), "\n".join(verdicts)]).rstrip()

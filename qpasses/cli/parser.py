@@ -30,7 +30,7 @@ _COMMANDS = {
     ),
     "compare": (
         "measure how far one model is from another, and blame the layers",
-        [("model", "REFERENCE", "the model to trust"), _CANDIDATE],
+        [("model", "REFERENCE", "the model to trust, or a folder of them"), _CANDIDATE],
     ),
     "inspect": (
         "show how a model is quantized and what a target objects to",
@@ -47,7 +47,7 @@ _EVERYDAY = frozenset({
 """The options that `--help` lists first."""
 _IMPLIED = {
     ("quantize", "min_snr"): "20, unless the model gives a language model's logits",
-    ("quantize", "max_kl"): "0.05",
+    ("quantize", "max_kl"): "0.05, or 0.002 for an encoder-decoder's folder",
     ("quantize", "test_inputs"): "the last quarter of --inputs, or half for small outputs",
     ("optimize", "cpu"): "both kinds of x86",
     ("quantize", "cpu"): "both kinds of x86",

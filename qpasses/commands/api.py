@@ -41,11 +41,11 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Any) -> Ver
 
 
 def compare(reference: ModelSource, candidate: ModelSource, **options: Any) -> Verification:
-    """Measure how far a model is from another, and which layers are to blame."""
+    """Measure how far a model is from another, or a folder, and which layers are to blame."""
     with started() as runtime:
-        from qpasses.commands.compare import compared
+        from qpasses.commands.compare_all import compared_all
 
-        return compared(reference, candidate, _options("compare", reference, options), runtime)
+        return compared_all(reference, candidate, Options.of("compare", **options), runtime)
 
 
 def inspect(model: ModelSource, target: str | None = None, **options: Any) -> Report:

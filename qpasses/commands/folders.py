@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeGuard
 
 from qpasses.base import progress
 from qpasses.base.errors import InvalidModelError, OutputError, QpassesError, UsageError
 from qpasses.base.options import StrPath
-from qpasses.commands.folder_plan import plan_for
+from qpasses.commands.folder_plan import FolderPlan, plan_for
 from qpasses.commands.job import Job, Result
+from qpasses.commands.optimize import optimized
 from qpasses.model.destination import is_same_file, writing
 from qpasses.model.folders import layouts
 from qpasses.model.folders.folder import Folder
@@ -22,7 +25,6 @@ from qpasses.model.stored import ModelSource, StoredModel, read
 from qpasses.report.data import Report
 from qpasses.samples.resolve import resolved
 
-_Rewrite = Callable[[ModelSource, StrPath | None, Job], AbstractContextManager[Result]]
 _WORST_LAST = ("exact", "close", "skipped")
 
 
@@ -56,65 +58,114 @@ def rewritten(
     command: str, source: ModelSource, output: StrPath | None, job: Job
 ) -> AbstractContextManager[Result]:
     """Give the validated result. It moves to `output` only if the block ends without an error."""
-    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+    if is_folder(source):
         return _rewritten_folder(command, Path(source), output, job)
-    return _rewrite(command)(source, output, replace(job, options=resolved(job.options, source)))
-
-
-def _rewrite(command: str) -> _Rewrite:
     if command == "optimize":
-        from qpasses.commands.optimize import optimized
-
-        return optimized
+        return optimized(source, output, replace(job, options=resolved(job.options, source)))
     from qpasses.commands.quantize import quantized
 
-    return quantized
+    return quantized(source, output, job)
+
+
+def is_folder(source: ModelSource) -> TypeGuard[StrPath]:
+    return isinstance(source, str | os.PathLike) and Path(source).is_dir()
+
+
+def read_folder(source: StrPath, without: StrPath | None = None) -> Folder:
+    folder = Folder.read(source, without)
+    if not folder.graphs:
+        raise InvalidModelError(f"{source}: the folder holds no .onnx file")
+    return folder
 
 
 @contextmanager
 def _rewritten_folder(
     command: str, source: Path, output: StrPath | None, job: Job
 ) -> Iterator[Result]:
-    folder = Folder.read(source, without=output)
-    if not folder.graphs:
-        raise InvalidModelError(f"{source}: the folder holds no .onnx file")
+    folder = read_folder(source, without=output)
     in_place = output is not None and is_same_file(source, output)
+    plan = plan_for(command, folder, job.options, in_place)
     report: Report = {"model": str(source), "target": job.options.target, "graphs": {}}
-    plan, report["remarks"] = plan_for(command, folder, job.options)
-    layouts.check_movable(folder, plan)
-    carried = folder.needed_without(plan)
-    staging = FolderStaging(output, source)
+    report["remarks"] = plan.remarks
+    layouts.check_movable(folder, plan.graphs)
+    draft = _Draft(folder, plan, output, job.options.target if command == "quantize" else None)
     try:
-        reserved = [staging.path / entry for entry in carried]
-        for graph in plan if len(plan) == 1 else progress.counted(plan, "graphs"):
-            own = replace(job, options=plan[graph], reserved=reserved)
-            with (
-                _reporting(report, graph),
-                rewritten(command, source / graph, staging.prepare(graph), own) as result,
-            ):
-                report["graphs"][graph.as_posix()] = result.report
-            gc.collect()  # The command runs with the collector off, and graphs are cycles.
-        changed = layouts.lay_out_chunks(folder, staging.path, plan)
-        for entry in carried:
-            if entry in changed:
-                with writing(output or entry):
-                    staging.prepare(entry).write_bytes(changed[entry])
-            elif (staging.path / entry).is_file():
-                raise OutputError(
-                    f"{source / entry}: a graph's data needs this name; move the file"
-                )
-        if not in_place:
-            staging.carry_over(folder, [entry for entry in carried if entry not in changed])
+        job = replace(job, reserved=[draft.staging.path / entry for entry in draft.carried])
+        (_optimize_each if command == "optimize" else _quantize_all)(draft, job, report)
+        draft.complete(in_place)
         report["validation"] = _overall(report["graphs"])
-        yield FolderResult(report, staging)
-        staging.commit()
+        yield FolderResult(report, draft.staging)
+        draft.staging.commit()
     except BaseException:
-        staging.discard()
+        draft.staging.discard()
         raise
 
 
+class _Draft:
+    """A new folder that is being written aside."""
+
+    def __init__(
+        self, folder: Folder, plan: FolderPlan, output: StrPath | None, default_for: str | None
+    ) -> None:
+        self.folder, self.plan, self.default_for, self._label = folder, plan, default_for, output
+        self.carried = folder.needed_without([*plan.graphs, *plan.left_out])
+        self.staging = FolderStaging(output, folder.path)
+
+    def complete(self, in_place: bool = False) -> None:
+        """Add all else, once the graphs are there."""
+        staging = self.staging
+        changed = layouts.lay_out(self.folder, staging.path, self.plan.graphs, self.default_for)
+        for entry in self.carried:
+            if entry in changed:
+                with writing(self._label or entry):
+                    staging.prepare(entry).write_bytes(changed[entry])
+            elif (staging.path / entry).is_file():
+                raise OutputError(
+                    f"{self.folder.path / entry}: a graph's data needs this name; move the file"
+                )
+        if not in_place:
+            staging.carry_over(self.folder, [one for one in self.carried if one not in changed])
+
+
+def _optimize_each(draft: _Draft, job: Job, report: Report) -> None:
+    graphs = draft.plan.graphs
+    for graph in graphs if len(graphs) == 1 else progress.counted(graphs, "graphs"):
+        source, output = draft.folder.path / graph, draft.staging.prepare(graph)
+        own = replace(job, options=graphs[graph])
+        with naming(graph, report), rewritten("optimize", source, output, own) as result:
+            report["graphs"][graph.as_posix()] = result.report
+        gc.collect()  # The command runs with the collector off, and graphs are cycles.
+
+
+def _quantize_all(draft: _Draft, job: Job, report: Report) -> None:
+    from qpasses.commands.application import Application
+
+    def write(into: _Draft) -> dict[str, Report]:
+        reports = {}
+        for key, graph in application.graphs.items():
+            with naming(key, report), graph.written(into.staging.prepare(key)) as result:
+                reports[key.as_posix()] = result.report
+        return reports
+
+    @contextmanager
+    def on_trial() -> Iterator[Path]:
+        trial = _Draft(draft.folder, draft.plan, None, draft.default_for)
+        try:
+            write(trial)
+            trial.complete()
+            yield trial.staging.path
+        finally:
+            trial.staging.discard()
+
+    with Application(job, partial(naming, report=report)) as application:
+        for graph, options in draft.plan.graphs.items():
+            application.add(graph, draft.folder.path / graph, options)
+        report |= application.plan(nullcontext(draft.folder.path), on_trial)
+        report["graphs"] = write(draft)
+
+
 @contextmanager
-def _reporting(report: Report, graph: Path) -> Iterator[None]:
+def naming(graph: Path, report: Report) -> Iterator[None]:
     """Name the graph in an error, and give the error the folder's report."""
     try:
         yield

@@ -2,39 +2,38 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
-from qpasses.base import progress
 from qpasses.base.options import StrPath
+from qpasses.commands.application import Application
 from qpasses.commands.job import Job, Result
-from qpasses.commands.optimize import opened, timed
-from qpasses.commands.pipeline import Pipeline
-from qpasses.commands.planning import Planning, blaming, planner_for, report_of
 from qpasses.model.staging import Staging
-from qpasses.model.stored import ModelSource, read
+from qpasses.model.stored import ModelSource, StoredModel
 
 
 @contextmanager
 def quantized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator[Result]:
     """Give the validated result. It moves to `output` only if the block ends without an error."""
-    options = job.options
-    planner_for(job)  # This checks the target, before any work.
-    original = opened(source, job)
-    staging = Staging(output, original, options.external_data, job.reserved)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    with Application(job, lambda _: nullcontext()) as application:
+        graph = application.add(Path(path.name if path else "model"), source, job.options)
+        # Find out before the work whether OUT can be written.
+        Staging(output, graph.original, job.options.external_data, job.reserved).discard()
+        original = nullcontext(path) if path else _as_file(graph.original)
+        together = application.plan(original, lambda: _as_file(graph.outcome.model))
+        with graph.written(output) as result:
+            result.report |= together
+            yield result
+
+
+@contextmanager
+def _as_file(model: StoredModel) -> Iterator[Path]:
+    staging = Staging(None, model)
     try:
-        with Pipeline(job, None, measures_deployed=False) as pipeline:
-            with blaming(f"{original.label} fails on --inputs"):
-                planning = Planning(original, pipeline)
-            with blaming("a sample fails while the model is calibrated or tried"):
-                outcome, account = planning.within()
-            progress.doing("writing")
-            staging.write(outcome.model)
-        original.check_unchanged()
-        outcome = replace(outcome, model=read(staging.path))
-        yield Result(report_of(outcome, account) | timed(outcome, job), staging, original)
-        staging.commit()
-    except BaseException:
+        staging.write(model)
+        yield staging.path
+    finally:
         staging.discard()
-        raise

@@ -16,6 +16,8 @@ from qpasses.samples.sources import Source
 
 _TOKENIZER = "tokenizer.json"
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+_PADDING = {"direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+_TRUNCATION = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
 _MOST_TOKENS = 512
 """Most encoders have no more positions, and longer texts would only slow calibration."""
 _LIMITS = {
@@ -66,16 +68,15 @@ def _tokenizer(file: Path, model: Path | None, length: int | None) -> Any:
         )
     from tokenizers import Tokenizer
 
-    try:
-        tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER))
+    try:  # Through the file's own settings, since the library's setters differ by version.
+        settings = json.loads((folder / _TOKENIZER).read_bytes())
+        padding = _PADDING | (settings.get("padding") or {}) | {"strategy": {"Fixed": length}}
+        settings["padding"] = padding if length else None
+        settings["truncation"] = _TRUNCATION | {"max_length": length or min(_limits(folder))}
+        tokenizer = Tokenizer.from_str(json.dumps(settings))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # Since 1.0.
     except Exception as error:  # The library raises nothing more specific.
         raise UsageError(f"{folder / _TOKENIZER} cannot be read: {error}") from error
-    padding = tokenizer.padding or {}
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(length or min(_limits(folder)))
-    if length:
-        tokenizer.enable_padding(length=length, pad_id=padding.get("pad_id", 0))
-    return tokenizer
 
 
 def _limits(folder: Path) -> Iterator[int]:

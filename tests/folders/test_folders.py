@@ -194,15 +194,15 @@ def test_a_flag_reaches_the_graphs_that_have_its_name(optimize):
 
 def test_quantize_takes_the_float_graphs_that_the_samples_fit(optimize):
     saved("in/onnx/model_int8.onnx", QUANTIZED)
-    plan, remarks = plan_for("quantize", Folder.read("in"), Options(inputs=[X]))
-    assert [graph.name for graph in plan] == ["model.onnx"]
-    assert "the samples do not fit" in remarks[0] and "quantized or float16" in remarks[1]
+    plan = plan_for("quantize", Folder.read("in"), Options(inputs=[X]))
+    assert [graph.name for graph in plan.graphs] == ["model.onnx"]
+    assert "no weights" in plan.remarks[0] and "quantized or float16" in plan.remarks[1]
 
     for name, sample in {"model": X, "decoder": {"state": np.ones((1, 4), np.float32)}}.items():
         Path("samples", name).mkdir(parents=True)
         np.savez(Path("samples", name, "0.npz"), **sample)
-    plan, _ = plan_for("quantize", Folder.read("in"), Options(inputs=["samples"]))
-    assert {graph.stem: own.inputs for graph, own in plan.items()} == {
+    plan = plan_for("quantize", Folder.read("in"), Options(inputs=["samples"]))
+    assert {graph.stem: own.inputs for graph, own in plan.graphs.items()} == {
         name: [Path("samples", name)] for name in ("model", "decoder")
     }
 

@@ -1,0 +1,97 @@
+"""`compare` on an application: each graph of a folder, and a replay of what links them."""
+
+from __future__ import annotations
+
+import filecmp
+from functools import partial
+from pathlib import Path
+
+from qpasses.base.errors import MismatchError, UsageError
+from qpasses.base.options import Options
+from qpasses.commands.compare import compared
+from qpasses.commands.folder_plan import plan_for
+from qpasses.commands.folders import is_folder, naming, read_folder
+from qpasses.commands.replaying import ReplayJudge, Standard
+from qpasses.commands.verify import Verification, read_pair
+from qpasses.metrics.outputs import Budget, Distances, logits_among
+from qpasses.model.folders import layouts
+from qpasses.model.stored import ModelSource
+from qpasses.report.data import Report
+from qpasses.runtime.client import Runtime
+from qpasses.runtime.copies import program_of
+from qpasses.samples.given import GivenSamples
+from qpasses.samples.recording import is_recording
+from qpasses.samples.replay import Replay
+from qpasses.samples.resolve import resolved, sessions_of
+
+_Pairs = dict[Path, tuple[ModelSource, ModelSource, Options]]
+
+
+def compared_all(
+    reference: ModelSource, candidate: ModelSource, options: Options, runtime: Runtime
+) -> Verification:
+    """Compare two models or two folders; raise MismatchError if a budget is missed."""
+    pairs: _Pairs
+    if is_folder(reference) and is_folder(candidate):
+        report: Report = {"model": str(reference), "candidate": str(candidate), "graphs": {}}
+        pairs, report["remarks"] = _pairs(Path(reference), Path(candidate), options)
+        misses = {}
+        for key, (first, second, own) in pairs.items():
+            try:
+                with naming(key, report):
+                    result = compared(first, second, resolved(own, first), runtime)
+                report["graphs"][key.as_posix()] = result.report
+            except MismatchError as miss:  # The other graphs are still worth seeing.
+                misses[key] = miss
+        if misses:
+            raise next(iter(misses.values()))
+    elif is_folder(reference) or is_folder(candidate):
+        raise UsageError("compare takes two models or two folders, and was given one of each")
+    else:
+        report = compared(reference, candidate, resolved(options, reference), runtime).report
+        pairs = {Path(Path(report["model"]).name): (reference, candidate, options)}
+    if any(map(is_recording, options.inputs)):
+        _add_replay(report, pairs, options, runtime)
+    return Verification(report)
+
+
+def _pairs(reference: Path, candidate: Path, options: Options) -> tuple[_Pairs, list[str]]:
+    """Pair the graphs by their paths. Each that the program may use must have its partner."""
+    plan, others = plan_for("compare", read_folder(reference), options), read_folder(candidate)
+    missing = [graph for graph in plan.graphs if graph not in others.graphs]
+    spare = layouts.other_decoders(others.graphs, missing)
+    plan.skip(spare, "is not compared: the candidate has another form of this decoder")
+    for graph, own in list(plan.graphs.items()):
+        if graph in missing:
+            raise UsageError(f"{candidate} has no {graph.as_posix()} to compare with")
+        if options.inputs and not own.inputs:
+            if not filecmp.cmp(reference / graph, candidate / graph, shallow=False):
+                raise UsageError(f"{graph.as_posix()} has no samples: {plan.misfits[graph]}")
+            plan.skip([graph], "is not compared: no sample fits it, and its file is the same")
+    pairs: _Pairs = {key: (reference / key, candidate / key, o) for key, o in plan.graphs.items()}
+    return pairs, plan.remarks
+
+
+def _add_replay(report: Report, pairs: _Pairs, options: Options, runtime: Runtime) -> None:
+    originals = {key: read_pair(*pair)[0] for key, pair in pairs.items()}
+    programs = {key: program_of(original) for key, original in originals.items()}
+    if not (replay := Replay(sessions_of(options.inputs, originals), programs)):
+        return
+    standards = {}
+    for key in replay.graphs:
+        own = resolved(pairs[key][2], originals[key])
+        samples = GivenSamples(own.inputs, programs[key])
+        logits = logits_among(runtime.run(programs[key], [samples[0]])[0], programs[key])
+        standards[key] = Standard(Budget(own.min_snr, own.max_kl), partial(Distances, logits))
+    candidates = {key: read_pair(*pairs[key])[1] for key in replay.graphs}
+    replayed = ReplayJudge(replay, originals, standards, runtime).judge(candidates)
+    report["replay"] = replayed.to_report()
+    errors = [
+        MismatchError(f"the budget is missed: {key.as_posix()}: {miss}")
+        for key, miss in replayed.misses.items()
+    ]
+    for key, error in zip(replayed.misses, errors, strict=True):
+        report.get("graphs", {}).get(key.as_posix(), {})["error"] = str(error)
+        error.report = report
+    if errors:
+        raise errors[0]
