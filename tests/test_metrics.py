@@ -7,7 +7,8 @@ import pytest
 
 from qpasses.base import progress
 from qpasses.base.options import MAX_DB
-from qpasses.metrics.outputs import MAX_KL, Budget, Distance, Distances, logits_among
+from qpasses.metrics.classes import MAX_KL, Top1
+from qpasses.metrics.outputs import Budget, Distance, Distances, logits_among
 from qpasses.runtime.program import Program
 
 INF, NAN = math.inf, math.nan
@@ -24,11 +25,11 @@ def test_sums_run_over_all_samples_whatever_their_size():
     random = np.random.default_rng(0)
     wanted = [random.normal(size=(rows, 700)) * rows for rows in (1, 500)]
     got = [array + random.normal(size=array.shape) for array in wanted]
-    measured = distance(*zip(wanted, got, strict=True))
+    measured = distance(*zip(wanted, got, strict=True), metrics=[Top1()])
     x, y = np.concatenate(wanted), np.concatenate(got)
     assert measured.snr_db == pytest.approx(10 * np.log10((x**2).sum() / ((x - y) ** 2).sum()))
     assert measured.cosine == pytest.approx((x * y).sum() / np.linalg.norm(x) / np.linalg.norm(y))
-    assert measured.top1 == np.mean(x.argmax(1) == y.argmax(1))
+    assert measured.figures["top1"] == np.mean(x.argmax(1) == y.argmax(1))
 
 
 def test_kl_is_the_mean_over_positions_from_the_reference():
@@ -65,13 +66,13 @@ def test_sequences_and_maps_are_measured():
     assert measured.snr_db == pytest.approx(20)
 
 
-def test_a_budget_holds_labels_only_where_there_are_no_floats():
+def test_a_budget_holds_labels_beside_floats_too():
     labels, both = Distances(), Distances()
     labels.add({"label": np.arange(10)}, {"label": np.arange(10).clip(1)})
     both.add({"label": np.array(1), "y": np.array(10.0)}, {"label": np.array(2), "y": np.array(9)})
     assert Budget(min_snr=20).misses(labels) == ["output 'label' is at 10.0 dB, below 20 dB"]
-    assert Budget(min_snr=19).misses(both) == []
-    assert Budget(min_snr=10).spent(both) == pytest.approx(0.1)
+    assert Budget(min_snr=19).misses(both) == ["output 'label' is at 0.0 dB, below 19 dB"]
+    assert Budget(max_kl=0.05).spent(labels) == pytest.approx(2, rel=0.01)
 
 
 @pytest.mark.parametrize(

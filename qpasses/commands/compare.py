@@ -11,12 +11,14 @@ from qpasses.base.errors import MismatchError, OutputError, UnverifiedError, Usa
 from qpasses.base.options import MAX_DB, Options
 from qpasses.commands.benchmark import compare_speed
 from qpasses.commands.verify import Verification, read_pair
-from qpasses.metrics.outputs import Budget, Distances, decibels, logits_among
+from qpasses.metrics.measure import Measure
+from qpasses.metrics.outputs import Budget, Distances, decibels
 from qpasses.model.stored import ModelSource
 from qpasses.quantization.blame.blame import blame
 from qpasses.quantization.blame.pair import Pair
 from qpasses.report.data import Report
 from qpasses.runtime.client import RunFailure, Runtime
+from qpasses.runtime.draws import with_fixed_draws
 from qpasses.runtime.messages import Mode, Sample
 from qpasses.runtime.session import Session
 from qpasses.samples.given import GivenSamples
@@ -75,17 +77,16 @@ def _measure(
     pair: Pair, samples: Sequence[Sample], budget: Budget, runtime: Runtime
 ) -> tuple[Distances, _Worst]:
     """Run both models as they would be deployed. Also give the sample with the most error."""
-    total, worst = Distances(), _Worst(0, -1, Distances())
+    measure = _fitted(pair, samples, budget, runtime)
+    total, worst = measure.distances(), _Worst(0, -1, Distances())
     with (
-        runtime.load(pair.reference, Mode.DEPLOYED) as reference,
-        runtime.load(pair.candidate, Mode.DEPLOYED) as candidate,
+        runtime.load(with_fixed_draws(pair.reference), Mode.DEPLOYED) as reference,
+        runtime.load(with_fixed_draws(pair.candidate), Mode.DEPLOYED) as candidate,
     ):
         for at, sample in enumerate(progress.counted(samples, "comparing outputs")):
             wanted = _outputs(reference, sample, "reference", at)
             got = _outputs(candidate, pair.for_candidate(sample), "candidate", at)
-            if at == 0:
-                total = Distances(_logits(pair, wanted, budget))
-            own = Distances(total.logits)
+            own = measure.distances()
             own.add(
                 {name: wanted[name] for name in pair.outputs},
                 {name: got[other] for name, other in pair.outputs.items()},
@@ -104,13 +105,17 @@ def _outputs(loaded: Session, sample: Sample, side: str, at: int) -> dict[str, A
         raise UnverifiedError(message) from failure
 
 
-def _logits(pair: Pair, outputs: Sample, budget: Budget) -> list[str]:
-    logits = [name for name in logits_among(outputs, pair.reference) if name in pair.outputs]
+def _fitted(pair: Pair, samples: Sequence[Sample], budget: Budget, runtime: Runtime) -> Measure:
+    try:
+        measure = Measure.fit(pair.reference, samples, runtime, budget.min_snr is not None)
+    except RunFailure as failure:
+        raise UnverifiedError(f"onnxruntime cannot run the reference: {failure}") from failure
+    logits = [name for name in measure.logits if name in pair.outputs]
     if budget.max_kl is not None and not logits:
         raise UsageError(
             "--max-kl needs a language model's logits, and none is here; use --min-snr"
         )
-    return logits
+    return replace(measure, logits=logits)
 
 
 def _unexplained(distances: Distances, layers: Sequence[Report]) -> list[str]:

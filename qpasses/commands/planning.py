@@ -12,12 +12,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from qpasses.base.arrays import is_float
 from qpasses.base.errors import MismatchError, UnverifiedError, UsageError
 from qpasses.base.options import Options
 from qpasses.commands.job import Job
@@ -25,13 +24,15 @@ from qpasses.commands.optimize import lowered
 from qpasses.commands.outcome import Outcome
 from qpasses.commands.pipeline import Pipeline, reporting
 from qpasses.graph.inference.engine import Inference
-from qpasses.metrics.outputs import Budget, Distances, logits_among
+from qpasses.metrics.measure import Measure
+from qpasses.metrics.outputs import Budget, Distances
 from qpasses.model.interface import inferred_view
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import StoredModel
 from qpasses.quantization import sampling
-from qpasses.quantization.account import account, remarks
+from qpasses.quantization.account import Account
 from qpasses.quantization.calibration import calibrate
+from qpasses.quantization.exemptions import exemptions
 from qpasses.quantization.probing import probe
 from qpasses.quantization.problem import (
     PLAN,
@@ -46,10 +47,12 @@ from qpasses.quantization.problem import (
 from qpasses.quantization.search import Search, harms_of, worth_probing
 from qpasses.quantization.selection import Selector
 from qpasses.quantization.trials import References, Rewriter, Score
+from qpasses.quantization.variety import Variety
 from qpasses.report.data import Report
-from qpasses.runtime.client import Mode, RunFailure, Runtime
+from qpasses.runtime.client import RunFailure, Runtime
 from qpasses.runtime.copies import program_of
 from qpasses.runtime.messages import Sample
+from qpasses.runtime.program import Program
 from qpasses.samples.completion import has_cache
 from qpasses.samples.given import GivenSamples
 
@@ -86,102 +89,137 @@ def planner_for(job: Job) -> Planner:
     return planner
 
 
+class _Weighed(NamedTuple):
+    prepared: Outcome
+    program: Program
+    rewriter: Rewriter
+    selector: Selector
+    probed: dict[Site, Distances]
+    exempt: dict[str, str]
+
+
 class Planning:
     """Making one checks the samples. What is measured serves every later call of `within`."""
 
     def __init__(self, original: StoredModel, pipeline: Pipeline) -> None:
-        self._original, self._planner, self._pipeline = (
-            original,
-            planner_for(pipeline.job),
-            pipeline,
-        )
+        self._original, self._pipeline = original, pipeline
+        self._planner, self._program = planner_for(pipeline.job), program_of(original)
         options, self._runtime = pipeline.job.options, pipeline.job.runtime
-        self._program = program_of(original)
-        samples = GivenSamples(options.inputs, self._program, needs_many=True)
-        sampling.require_samples(len(samples))
-        sampling.check_sane(samples, self._program)
+        given = self._given(options.inputs)
+        sampling.require_samples(len(given))
+        self._variety = Variety(given)
+        samples = self._variety.distinct
         # Each piece is validated on one real sample, beside those that validation makes itself.
         self._options = replace(
             options, inputs=[samples[0]], test_inputs=(), min_snr=None, benchmark=False
         )
-        (outputs,) = self._runtime.run(self._program, [samples[0]], Mode.DEPLOYED)
-        self._logits = logits_among(outputs, self._program)
-        self._budget = _budget(options, self._logits)
-        floats = [name for name, value in outputs.items() if is_float(value)]
-        self._judged = self._logits if self._budget.min_snr is None else floats or [*outputs]
-        self._numbers = min(_count(outputs[name]) for name in self._judged)
-        self._samples: Sequence[Sample]
-        held: Sequence[Sample]
-        self._samples, held = sampling.split(samples, self._numbers)
-        if options.test_inputs:
-            held = GivenSamples(options.test_inputs, self._program, needs_many=True)
-            sampling.check_sane(held, self._program)
-            self._samples = samples
-        self._target = self._target_runtime()
-        self._held_out = References(
-            self._program, held, self._budget, self._logits, self._runtime, self._target
+        has_snr = options.min_snr is not None
+        self.measure = measure = Measure.fit(self._program, samples, self._runtime, has_snr)
+        self.budget = _budget(options, measure.logits)
+        limited = (
+            [*measure.logits, *measure.labels] if self.budget.min_snr is None else measure.shapes
         )
+        self._judged = [name for name in limited if name not in measure.fixed] or [*limited]
+        self._numbers = min(prod(measure.shapes[name]) for name in self._judged)
+        least = sampling.fewest(None if options.test_inputs else self._numbers)
+        self._variety.check(least, measure.shapes)
+        self._samples, held = self._split(samples, options)
+        self._target = self._target_runtime()
+        self._held_out = self._references(self._program, held)
         self._counts = {"calibration": len(self._samples), "held_out": len(held)}
 
     def within(self, share: float = 1.0) -> tuple[Outcome, Report]:
         """Give the fastest model that spends this share of the budget, and its plan's account."""
-        prepared, rewriter, selector, probed = self._weighed
+        prepared, program, rewriter, selector, probed, exempt = self._weighed
         problem = selector.problem
 
         def scaled_score(plan: Plan) -> Score:
-            whole = self._score(rewriter.following(recipes_of(plan)))
+            whole = self._score(rewriter.following(recipes_of(plan)), share)
             return replace(whole, spent=whole.spent / share)
 
         harms = {choice: harm / share for choice, harm in selector.harms.items()}
         search = Search(Selector(problem, harms), scaled_score)
-        plans = search.compulsory(self._budget) if problem.is_compulsory else search.plans()
+        plans = search.compulsory(self.budget) if problem.is_compulsory else search.plans()
         with reporting(prepared):
             plan, outcome, score = self._first_within_budget(plans, prepared, share)
-        outcome = replace(outcome, distances=score.distances)
-        outcome = outcome.saying(*remarks(plan, search.selector, probed))
+        account = Account(plan, search, probed, self.budget, program, exempt)
+        outcome = replace(outcome, distances=score.distances).saying(*account.remarks())
         if self._target.name != (backend := self._planner.backend):
             outcome = outcome.saying(
                 f"The error was measured on {self._target.name}, since {backend} is not installed."
             )
-        figures = account(plan, search, probed, self._budget)
-        figures |= {"budget": self._budget.to_report(), "samples": self._counts}
-        if share <= 1 and (misses := self._budget.misses(score.distances)):
+        figures = account.to_report(score.distances)
+        figures |= {"budget": self.budget.to_report(), "samples": self._counts}
+        if share <= 1 and (misses := self.budget.misses(score.distances)):
             error = MismatchError(f"even with no layer quantized, {misses[0]}; loosen the budget")
             error.report = report_of(outcome, figures)
             raise error
         return outcome, figures
 
+    def _given(self, inputs: Sequence[Any]) -> GivenSamples:
+        samples = GivenSamples(inputs, self._program, needs_many=True)
+        sampling.check_sane(samples, self._program)
+        return samples
+
+    def _split(
+        self, samples: Sequence[Sample], options: Options
+    ) -> tuple[Sequence[Sample], Sequence[Sample]]:
+        """Give the samples to calibrate on, and those to judge on."""
+        if not options.test_inputs:
+            return sampling.split(samples, self._numbers)
+        if not (given := self._given(options.test_inputs)):
+            raise UsageError("--test-inputs has no samples")
+        try:
+            (variety := Variety(given)).check(sampling.FEWEST_HELD, self.measure.shapes)
+        except UsageError as error:
+            raise UsageError(f"in --test-inputs, {error}") from error
+        if len(given) < sampling.FEWEST_HELD:
+            raise UsageError("--test-inputs has one sample, which cannot show how the error varies")
+        # What is judged on must not be calibrated on.
+        if len(others := self._variety.without(variety)) < sampling.FEWEST_HELD:
+            raise UsageError("--test-inputs has the samples of --inputs; give it others")
+        return others, variety.distinct
+
+    def _references(self, program: Program, samples: Sequence[Sample]) -> References:
+        return References(program, samples, self.budget, self.measure, self._runtime, self._target)
+
     @cached_property
-    def _weighed(self) -> tuple[Outcome, Rewriter, Selector, dict[Site, Distances]]:
+    def _weighed(self) -> _Weighed:
         """Clean the model, calibrate it, and measure the sensitivity of each layer."""
         prepared = self._prepared()
         rewriter = Rewriter(prepared.model, self._planner.rules, self._options, self._runtime)
         problem = self._problem(prepared.model)
         self._runtime.release_memory()
-        sites = worth_probing(problem)
+        program = Program.of(prepared.model.proto, prepared.model.folder)
+        exempt = exemptions(program, self._variety.constant_inputs)
+        exempt |= dict.fromkeys(self._options.keep, "named by --keep")
+        sites = worth_probing(problem, exempt)
         work = len(sites) * problem.cost({})
         few = sampling.for_probing(self._samples, self._numbers, work, self._program)
-        probed = probe(rewriter, sites, few, self._judged, self._logits)
-        return (
-            prepared,
-            rewriter,
-            Selector(problem, harms_of(problem, probed, self._budget)),
-            probed,
-        )
+        # One layer changes few labels or none, so it is weighed by the scores behind them.
+        behind = {label: one for label, one in self.measure.deciders.items() if program.has(one)}
+        watched = {behind.get(name, name) for name in self._judged}
+        probed = probe(rewriter, sites, few, sorted(watched), self.measure)
+        selector = Selector(problem, harms_of(problem, probed, self.budget))
+        return _Weighed(prepared, program, rewriter, selector, probed, exempt)
 
-    def _score(self, trial: StoredModel) -> Score:
-        """Where the error is erratic, a few samples may all be lucky, so the others must agree."""
-        score = self._held_out.score(trial, self._judged)
-        if score.spent > 1 or score.margin < _ERRATIC:
+    def _score(self, trial: StoredModel, share: float) -> Score:
+        """Where the error is erratic, a few samples may all be lucky, so the others must agree.
+
+        A few labels may be too, so the scores behind them are also held to the budget.
+        """
+        watched = dict.fromkeys([*self._judged, *self.measure.deciders.values()])
+        score = self._held_out.score(trial, watched)
+        has_labels = not watched.keys().isdisjoint(self.measure.labels)
+        if score.spent > share or (score.margin < _ERRATIC and not has_labels):
             return score
-        return replace(score, spent=max(score.spent, self._seen.score(trial, self._judged).spent))
+        return replace(score, spent=max(score.spent, self._seen.score(trial, watched).spent))
 
     @cached_property
     def _seen(self) -> References:
         """The samples that calibrate."""
-        some, program = sampling.spread(self._samples, sampling.MOST_JUDGED), self._program
-        program = program.giving(self._judged)
-        return References(program, some, self._budget, self._logits, self._runtime, self._target)
+        some = sampling.spread(self._samples, sampling.MOST_JUDGED)
+        return self._references(self._program.giving(self._judged), some)
 
     def _target_runtime(self) -> Runtime:
         """Give the runtime that the result is for, where that is installed."""
@@ -214,7 +252,7 @@ class Planning:
             floats = [value for value in values if value.type == ir.TensorType(ir.DataType.FLOAT)]
             samples = sampling.WithPadding.where_needed(self._samples, self._program)
             statistics, shapes = calibrate(prepared, taps, floats, samples, self._runtime)
-            is_decoder = has_cache(self._program) and bool(self._logits)
+            is_decoder = has_cache(self._program) and bool(self.measure.logits)
             seen = Observations(statistics, shapes, is_decoder, self._runtime)
             return self._planner.problem(model, self._options, seen)
 
@@ -227,7 +265,7 @@ class Planning:
             planned = {PLAN.name: recipes_of(plan)}
             lossy = self._lowered(prepared, planned, target=_PLAIN_TARGET, only=only)
             result = self._lowered(lossy, self._planner.final_options)
-            if self._budget.spent((score := self._held_out.score(result.model)).distances) <= share:
+            if self.budget.spent((score := self._held_out.score(result.model)).distances) <= share:
                 return plan, result, score
         is_done = self._planner.preparation == self._options.target
         result = prepared if is_done else self._lowered(prepared, {})
@@ -239,10 +277,6 @@ class Planning:
         return lowered(
             source, replace(self._options, for_rules=for_rules, **changes), self._pipeline
         )
-
-
-def _count(output: Any) -> int:
-    return sum(map(_count, output)) if isinstance(output, list) else int(np.size(output))
 
 
 def _budget(options: Options, logits: Sequence[str]) -> Budget:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from qpasses.base.arrays import Array, is_code, is_float, real
 from qpasses.base.options import MAX_DB
+from qpasses.metrics.classes import Divergence, Top1
+from qpasses.metrics.metric import Metric, Reading
 from qpasses.runtime.program import Program
 from qpasses.samples.completion import has_cache
 from qpasses.samples.roles import usage_of
 
 DEFAULT_MIN_SNR, DEFAULT_MAX_KL = 20.0, 0.05
-MAX_KL = 1e9
-"""It stands for infinity, which JSON lacks."""
 
 _LEAST_VOCABULARY = 1000
 _CHUNK = 1 << 17
@@ -37,15 +37,15 @@ def relative_error(expected: Sequence[Any], actual: Sequence[Any]) -> float:
 
     Codes count as the numbers that they are, and not as labels.
     """
-    distance = Distance("", ranks_rows=False)
+    distance = Distance("")
     for pair in zip(expected, actual, strict=True):
-        distance.add(*(np.atleast_1d(real(v) if is_code(v) else _as_array(v)) for v in pair))
+        distance.add(*(np.atleast_1d(real(v) if is_code(v) else as_array(v)) for v in pair))
     return math.inf if distance.shape_mismatches else math.sqrt(distance.noise)
 
 
 @dataclass
 class Distance:
-    """Running sums for one output, from which each metric follows.
+    """The plain sums of squares of one output, and the records of its metrics.
 
     A NaN in the reference is left out. Any other NaN or infinity that the two do not share is an
     infinite error. Where shapes differ, as with detections, what only one has is error in full.
@@ -53,68 +53,87 @@ class Distance:
 
     name: str
     is_logits: bool = False
-    ranks_rows: bool = True
+    metrics: Sequence[Metric] = ()
     is_float: bool = False
+    """It holds quantities, and not labels."""
     signal: float = 0.0
-    error: float = 0.0
     elements: int = 0
-    unequal: int = 0
-    """Of the elements of an output that is not float."""
     non_finite: int = 0
     shape_mismatches: int = 0
+    errors: list[float] = field(default_factory=list)
+    """Of each sample: the sum of squares, or how many labels differ."""
     _product: float = 0.0
-    _rows: int = 0
-    _same_top: int = 0
-    _divergence: float = 0.0
+    _records: list[list[Array]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.is_logits:
+            self.metrics = list(dict.fromkeys([Divergence(), Top1(), *self.metrics]))
 
     def add(self, reference: Any, candidate: Any) -> None:
         """Take in what the two models gave for one sample."""
-        wanted, got = _as_array(reference), _as_array(candidate)
-        self.is_float |= is_float(wanted)
+        wanted, got = as_array(reference), as_array(candidate)
+        if wanted.size or not self.elements:
+            self.is_float = is_float(wanted) or any(m.is_numeric for m in self.metrics)
         if wanted.shape != got.shape:
             self.shape_mismatches += 1
             wanted, got = _padded_alike(wanted, got)
         self.elements += wanted.size
-        if not is_float(wanted):
-            self.unequal += int(np.count_nonzero(wanted != got))
-        elif wanted.size:
-            width = wanted.shape[-1] if wanted.ndim else 1
-            wanted, got, step = wanted.reshape(-1, width), got.reshape(-1, width), _CHUNK // width
-            for start in range(0, len(wanted), step + 1):
-                rows = slice(start, start + step + 1)
-                self._add_rows(wanted[rows].astype(np.float64), got[rows].astype(np.float64))
+        self._records.append([metric.record(wanted, got) for metric in self.metrics])
+        if not self.is_float:
+            self.errors.append(np.count_nonzero(wanted != got) * 1.0)
+            return
+        wanted, got = wanted.ravel(), got.ravel()
+        chunks = (slice(start, start + _CHUNK) for start in range(0, wanted.size, _CHUNK))
+        self.errors.append(sum(self._add_numbers(wanted[at], got[at]) for at in chunks))
 
     def merge(self, other: Distance) -> None:
         """Take in the samples that another has seen."""
         self.is_float |= other.is_float
         for name, amount in vars(other).items():
-            if not isinstance(amount, str | bool):
+            if name != "metrics" and not isinstance(amount, str | bool):
                 setattr(self, name, getattr(self, name) + amount)
 
-    def _add_rows(self, wanted: Array, got: Array) -> None:
-        if self.ranks_rows and wanted.shape[1] > 1:
-            self._rows += len(wanted)
-            self._same_top += int(np.count_nonzero(wanted.argmax(1) == got.argmax(1)))
-            if self.is_logits:
-                self._divergence += _divergence(wanted, got)
+    def _add_numbers(self, wanted: Array, got: Array) -> float:
+        wanted, got = wanted.astype(np.float64), got.astype(np.float64)
         if not (finite := np.isfinite(wanted) & np.isfinite(got)).all():
             self.non_finite += int(np.count_nonzero(~finite & ~np.isnan(wanted) & (wanted != got)))
             wanted, got = wanted[finite], got[finite]
-        wanted, got = wanted.ravel(), got.ravel()
         difference = wanted - got
         # einsum, since BLAS would wake its threads, and its sums depend on their number.
         self.signal += float(np.einsum("i,i", wanted, wanted))
-        self.error += float(np.einsum("i,i", difference, difference))
         self._product += float(np.einsum("i,i", wanted, got))
+        return float(np.einsum("i,i", difference, difference))
+
+    def records(self, metric: Metric) -> Array:
+        """Give one of its metrics' records, a row for each sample."""
+        at = self.metrics.index(metric)
+        return np.stack([sample[at] for sample in self._records])
+
+    @property
+    def error(self) -> float:
+        return float(sum(self.errors))
 
     @property
     def noise(self) -> float:
-        """Error over signal, or for an output that is not float the share that differs."""
+        """Error over signal of the whole, or for labels the share that differs."""
         if not self.is_float:
-            return self.unequal / max(self.elements, 1)
+            return self.error / max(self.elements, 1)
         if self.non_finite or (self.error and not self.signal):
             return math.inf
         return self.error and self.error / self.signal
+
+    @property
+    def worst(self) -> Reading:
+        """The reading that an SNR budget is held against. It is never better than `noise`."""
+        whole = Reading(self.noise, "", np.array(self.errors))
+        parts = (one for metric in self.metrics for one in metric.readings(self.records(metric)))
+        # The whole is named unless a part differs from it by more than rounding.
+        return max(whole, *parts, whole, key=lambda one: one.noise * (1 + 1e-6 * (one is whole)))
+
+    @property
+    def figures(self) -> dict[str, float]:
+        found = (metric.figures(self.records(metric)) for metric in self.metrics)
+        return {key: value for figures in found for key, value in figures.items()}
 
     @property
     def snr_db(self) -> float | None:
@@ -122,8 +141,7 @@ class Distance:
 
     @property
     def kl(self) -> float | None:
-        """The mean over positions of KL(reference ‖ candidate) in nats, for logits alone."""
-        return min(self._divergence / self._rows, MAX_KL) if self.is_logits and self._rows else None
+        return self.figures.get("kl") if self.is_logits else None
 
     @property
     def cosine(self) -> float | None:
@@ -132,18 +150,14 @@ class Distance:
             return None
         return min(max(self._product / math.sqrt(lengths), -1.0), 1.0)
 
-    @property
-    def top1(self) -> float | None:
-        """The share of positions whose largest element along the last axis is the same."""
-        return self._same_top / self._rows if self._rows else None
-
     def to_report(self) -> dict[str, Any]:
-        """Give `name` and `snr_db`, and each other metric where it applies."""
-        optional = {
-            "kl": self.kl,
+        """Give `name` and `snr_db`, and each other figure where it applies."""
+        worst = self.worst
+        optional = self.figures | {
             "cosine": self.cosine,
-            "top1": self.top1,
             "equal": None if self.is_float else 1 - self.noise,
+            "judged_db": decibels(1.0, worst.noise),
+            "part": worst.part or None,
             "non_finite": self.non_finite or None,
             "shape_mismatches": self.shape_mismatches or None,
         }
@@ -152,35 +166,46 @@ class Distance:
 
 
 class Distances:
-    """A `Distance` for each output of the reference."""
+    """A `Distance` for each output of the reference. Get one from `Measure.distances`.
 
-    def __init__(self, logits: Collection[str] = ()) -> None:
+    Without `metrics` each output is judged only as a whole, in which a loud part hides the rest.
+    """
+
+    def __init__(
+        self, logits: Collection[str] = (), metrics: Mapping[str, Sequence[Metric]] | None = None
+    ) -> None:
         """`logits` names the outputs whose KL is measured; see `logits_among`."""
-        self.logits = logits
+        self.logits, self._metrics = logits, metrics or {}
         self.outputs: dict[str, Distance] = {}
 
     def add(self, reference: Mapping[str, Any], candidate: Mapping[str, Any]) -> None:
         """Take in the outputs of one sample. The candidate has each name of the reference."""
         for name, value in reference.items():
-            distance = self.outputs.setdefault(name, Distance(name, name in self.logits))
-            distance.add(value, candidate[name])
+            empty = Distance(name, name in self.logits, self._metrics.get(name, ()))
+            self.outputs.setdefault(name, empty).add(value, candidate[name])
 
     def merge(self, other: Distances) -> None:
         for name, distance in other.outputs.items():
-            self.outputs.setdefault(name, Distance(name, distance.is_logits)).merge(distance)
+            empty = Distance(name, distance.is_logits, distance.metrics)
+            self.outputs.setdefault(name, empty).merge(distance)
 
     def __iter__(self) -> Iterator[Distance]:
         return iter(self.outputs.values())
 
     @property
     def judged(self) -> list[Distance]:
-        """The outputs that an SNR is asked of: the float ones, or all where there is none."""
+        """The outputs that `snr_db` is about: the float ones, or all where there is none."""
         return [output for output in self if output.is_float] or list(self)
 
     @property
     def snr_db(self) -> float:
-        """That of the worst output. Labels of which 1% differ count as 20 dB."""
+        """That of the worst output as a whole. Labels of which 1% differ count as 20 dB."""
         return decibels(1.0, max((output.noise for output in self.judged), default=0.0))
+
+    @property
+    def noise(self) -> float:
+        """That of the worst part of any output."""
+        return max((output.worst.noise for output in self), default=0.0)
 
     @property
     def kl(self) -> float | None:
@@ -191,8 +216,23 @@ class Distances:
 
 
 @dataclass(frozen=True)
+class Charge:
+    """What one output takes of the budget."""
+
+    share: float
+    output: str
+    errors: Array
+    """Of each sample."""
+    miss: str
+    """What to say if the share is over 1."""
+
+
+@dataclass(frozen=True)
 class Budget:
-    """The error that is allowed. A limit that is None is not checked."""
+    """The error that is allowed. A limit that is None is not checked.
+
+    Labels of which 1% differ count as 20 dB. With a KL alone, that share of them may differ.
+    """
 
     min_snr: float | None = None
     max_kl: float | None = None
@@ -203,28 +243,32 @@ class Budget:
             return self
         return Budget(max_kl=DEFAULT_MAX_KL) if logits else Budget(min_snr=DEFAULT_MIN_SNR)
 
+    def charges(self, distances: Distances) -> list[Charge]:
+        """List what each limit takes of each output, the largest share first."""
+        found = (charge for output in distances for charge in self._charges(output))
+        return sorted(found, key=lambda charge: -charge.share)
+
     def spent(self, distances: Distances) -> float:
         """Give the share of the budget that is used. Those of independent errors about add up."""
-        shares = [0.0]
-        if self.min_snr is not None:
-            shares += (output.noise * 10 ** (self.min_snr / 10) for output in distances.judged)
-        if self.max_kl is not None and distances.kl:
-            shares.append(distances.kl / self.max_kl if self.max_kl else math.inf)
-        return max(shares)
+        return max((charge.share for charge in self.charges(distances)), default=0.0)
 
     def misses(self, distances: Distances) -> list[str]:
         """Say which outputs miss the budget, a sentence each."""
-        return [*self._snr_misses(distances.judged), *self._kl_misses(distances)]
+        return [charge.miss for charge in self.charges(distances) if charge.share > 1]
 
-    def _snr_misses(self, outputs: Iterable[Distance]) -> Iterator[str]:
-        for output in outputs:
-            if self.min_snr is not None and (snr := decibels(1.0, output.noise)) < self.min_snr:
-                yield f"output {output.name!r} is at {snr:.1f} dB, below {self.min_snr:g} dB"
-
-    def _kl_misses(self, outputs: Iterable[Distance]) -> Iterator[str]:
-        for output in outputs:
-            if self.max_kl is not None and output.kl is not None and output.kl > self.max_kl:
-                yield f"output {output.name!r} has a KL of {output.kl:.3g}, above {self.max_kl:g}"
+    def _charges(self, output: Distance) -> Iterator[Charge]:
+        name, least, most = output.name, self.min_snr, self.max_kl
+        if most is not None and (kl := output.kl) is not None:
+            miss = f"output {name!r} has a KL of {kl:.3g}, above {most:g}"
+            share = kl and (kl / most if most else math.inf)
+            yield Charge(share, name, output.records(Divergence())[:, 0], miss)
+        if least is None and most is not None and not output.is_float:
+            least = round(decibels(1.0, most), 1)
+        if least is not None:
+            noise, part, errors = output.worst
+            where = f" in {part}" if part else ""
+            miss = f"output {name!r} is at {decibels(1.0, noise):.1f} dB{where}, below {least:g} dB"
+            yield Charge(noise * 10 ** (least / 10), name, errors, miss)
 
     def to_report(self) -> dict[str, float]:
         return {name: limit for name, limit in vars(self).items() if limit is not None}
@@ -251,27 +295,14 @@ def logits_among(outputs: Mapping[str, Any], program: Program) -> list[str]:
     return [name for name, value in outputs.items() if is_logits(name, value)]
 
 
-def _divergence(wanted: Array, got: Array) -> float:
-    """Sum KL over the rows. A token that the reference rules out adds nothing."""
-    with np.errstate(invalid="ignore"):
-        log_wanted, log_got = _log_softmax(wanted), _log_softmax(got)
-        chances = np.exp(log_wanted)
-        total = float(np.sum(chances * (log_wanted - log_got), where=chances > 0))
-    return math.inf if math.isnan(total) else max(total, 0.0)
-
-
-def _log_softmax(rows: Array) -> Array:
-    shifted: Array = rows - rows.max(1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(1, keepdims=True))
-    return shifted
-
-
-def _as_array(value: Any) -> Array:
+def as_array(value: Any) -> Array:
     """Make one array of a sequence, a map or an optional value."""
     if isinstance(value, Mapping):
         return np.array([value[key] for key in sorted(value)])
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        return np.stack([as_array(item) for item in value])
     if isinstance(value, list) and value:
-        return np.concatenate([_as_array(item).ravel() for item in value])
+        return np.concatenate([as_array(item).ravel() for item in value])
     return np.asarray([] if value is None else value)
 
 

@@ -20,7 +20,7 @@ def margin(harms: Array, rows: Sequence[Array]) -> float:
 
     `rows` has the reference output of each sample, if that is a single row, as a classifier's is.
     """
-    if not (np.isfinite(harms).all() and harms.sum() > 0):
+    if len(harms) < 2 or not (np.isfinite(harms).all() and harms.sum() > 0):
         return 1.0
     count, variance = float(len(harms)), float(harms.var(ddof=1) / harms.mean() ** 2)
     if rows:

@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from qpasses.base import progress
 from qpasses.base.threads import in_pairs
+from qpasses.metrics.measure import Measure
 from qpasses.metrics.outputs import Distances
 from qpasses.model.normalize import to_ir
 from qpasses.model.shelved import Shelved
@@ -28,6 +29,7 @@ from qpasses.rewrite.builder import Builder
 from qpasses.rewrite.steps import Rule
 from qpasses.runtime import tensors
 from qpasses.runtime.client import Mode, Runtime
+from qpasses.runtime.draws import with_fixed_draws
 from qpasses.runtime.messages import Sample
 from qpasses.runtime.program import Node, Program
 from qpasses.runtime.session import Session
@@ -41,16 +43,16 @@ def probe(
     sites: Sequence[Site],
     samples: Sequence[Sample],
     outputs: Collection[str],
-    logits: Collection[str],
+    measure: Measure,
 ) -> dict[Site, Distances]:
     """Give the distance from the prepared model with each site alone in its probed form."""
-    found = {site: Distances(logits) for site in sites if site.probe}
+    found = {site: measure.distances() for site in sites if site.probe}
     if not found:
         return found
     sites = list(found)
     numbers = {name: k for k, site in enumerate(sites) if site.probe for name in site.probe.recipes}
     model = _switchable(rewriter, sites, numbers)
-    program = Program.of(model.proto, model.folder)
+    program = with_fixed_draws(Program.of(model.proto, model.folder))
     program = program.freezing(program.defaults.keys() - samples[0].keys())
     stages = list(
         _stages(program, outputs, numbers, max(_LEAST_STAGES, model.size // _STAGE_BYTES))

@@ -23,7 +23,7 @@ from qpasses.samples.roles import usage_of
 _FEWEST, _FEWEST_WITH_SMALL_OUTPUTS, _ADVISED = 4, 8, 32
 _SMALL_OUTPUT = 256
 """Numbers in a sample. So few say little about the error, and so more samples are run."""
-MOST_JUDGED, _PADDED_EVERY = 64, 4
+FEWEST_HELD, MOST_JUDGED, _PADDED_EVERY = 2, 64, 4
 _PROBED_NUMBERS, _MOST_PROBED, _PROBED_TOKENS = 2000, 6, 48
 _WILD = 1000
 """An input this much larger than all but a few others would leave those a fraction of a code."""
@@ -84,10 +84,16 @@ def _text_inputs(sample: Sample, program: Program) -> list[str]:
     return alike if len(alike) > 1 else []
 
 
-def require_samples(count: int, numbers: int = _SMALL_OUTPUT) -> None:
-    """Raise UsageError if there are too few samples, where an output has this many numbers."""
-    least = _FEWEST_WITH_SMALL_OUTPUTS if numbers < _SMALL_OUTPUT else _FEWEST
-    if count < least:
+def fewest(numbers: int | None) -> int:
+    """Give how many samples are needed, where an output has this many numbers."""
+    return (
+        _FEWEST_WITH_SMALL_OUTPUTS if numbers is not None and numbers < _SMALL_OUTPUT else _FEWEST
+    )
+
+
+def require_samples(count: int, numbers: int | None = None) -> None:
+    """Raise UsageError if there are too few samples."""
+    if count < (least := fewest(numbers)):
         raise UsageError(
             f"quantize needs real inputs, to calibrate on some and judge on the others, and has "
             f"{count or 'none'}; pass at least {least} with --inputs, and better "
@@ -101,7 +107,7 @@ def check_sane(samples: GivenSamples, program: Program) -> None:
     peaks: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for at, sample in enumerate(samples):
         for name in (name for name, value in sample.items() if is_float(value) and value.size):
-            if "mask" in name.lower() or "bias" in name.lower():  # These hide by a huge number.
+            if is_mask(name):  # It may hide by a huge number.
                 continue
             sizes = np.abs(real(sample[name]))
             if not (handles_nan or np.isfinite(sizes.max())):
@@ -120,6 +126,10 @@ def check_sane(samples: GivenSamples, program: Program) -> None:
                 )
 
 
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower() or "bias" in name.lower()
+
+
 def split(samples: Sequence[Sample], numbers: int) -> tuple[Subset, Subset]:
     """Give the samples to calibrate on, and those to hold out.
 
@@ -128,7 +138,7 @@ def split(samples: Sequence[Sample], numbers: int) -> tuple[Subset, Subset]:
     """
     count = len(samples)
     require_samples(count, numbers)
-    held = min(max(count // (2 if numbers < _SMALL_OUTPUT else 4), 2), MOST_JUDGED)
+    held = min(max(count // (2 if numbers < _SMALL_OUTPUT else 4), FEWEST_HELD), MOST_JUDGED)
     return Subset(samples, range(count - held)), Subset(samples, range(count - held, count))
 
 

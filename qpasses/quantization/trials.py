@@ -8,14 +8,15 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from qpasses.base import progress
 from qpasses.base.arrays import Array, is_float
 from qpasses.base.options import Options
 from qpasses.base.threads import in_pairs
-from qpasses.metrics.outputs import Budget, Distance, Distances
+from qpasses.graph.operators import RANDOM
+from qpasses.metrics.measure import Measure
+from qpasses.metrics.outputs import Budget, Charge, Distances
 from qpasses.model.normalize import to_ir
 from qpasses.model.shelved import Shelved
 from qpasses.model.stored import StoredModel, read
@@ -26,6 +27,7 @@ from qpasses.rewrite.steps import Rule
 from qpasses.rewrite.target import Target
 from qpasses.runtime.client import Mode, Runtime
 from qpasses.runtime.copies import program_of
+from qpasses.runtime.draws import with_fixed_draws
 from qpasses.runtime.messages import Sample
 from qpasses.runtime.program import Program
 
@@ -35,13 +37,17 @@ _LONGEST_ROW = 1 << 15
 
 
 def deployed_runs(
-    program: Program, samples: Iterable[Sample], runtime: Runtime
+    program: Program, samples: Iterable[Sample], runtime: Runtime, original: Program | None = None
 ) -> Iterator[dict[str, Any]]:
-    """Yield the outputs as deployed, two samples at a time unless that takes too much memory."""
+    """Yield the outputs as deployed, with the random draws of `original`.
+
+    Two samples run at a time, unless that takes too much memory or their order matters.
+    """
     # Such defaults as bfloat16 would make the verdict depend on this CPU.
     mode = Mode.REFERENCE if runtime.backend.has_lossy_defaults else Mode.DEPLOYED
-    with runtime.load(program, mode) as session:
-        yield from (map if program.weights > _LARGE_WEIGHTS else in_pairs)(session.run, samples)
+    with runtime.load(program := with_fixed_draws(program, original), mode) as session:
+        in_turn = program.weights > _LARGE_WEIGHTS or not program.operators.isdisjoint(RANDOM)
+        yield from (map if in_turn else in_pairs)(session.run, samples)
 
 
 @dataclass(frozen=True)
@@ -80,41 +86,40 @@ class References:
         original: Program,
         samples: Sequence[Sample],
         budget: Budget,
-        logits: Collection[str],
+        measure: Measure,
         runtime: Runtime,
         target: Runtime | None = None,
     ) -> None:
         """The original runs on `runtime`, and the candidates on `target` if that is another."""
-        self._samples, self._budget, self._logits = samples, budget, logits
-        self._runtime = target or runtime
+        self._original, self._samples, self._budget = original, samples, budget
+        self._measure, self._runtime = measure, target or runtime
         self._references: list[Shelved[dict[str, Any]]] = []
         self._rows: dict[str, list[Array]] = defaultdict(list)
-        for outputs in deployed_runs(
-            original, progress.counted(samples, "running the original"), runtime
-        ):
+        inner = filter(original.has, measure.deciders.values())
+        program = original.giving(dict.fromkeys([*original.outputs, *inner]))
+        counted = progress.counted(samples, "running the original")
+        for outputs in deployed_runs(program, counted, runtime, original):
             self._references.append(Shelved(outputs))
             for name, value in outputs.items():
                 if is_float(value) and value.size == max(value.shape, default=1) <= _LONGEST_ROW:
                     self._rows[name].append(value.ravel())
 
     def score(self, model: StoredModel, outputs: Collection[str] = ()) -> Score:
-        """Measure the model on these outputs, or on all."""
-        total, sums = Distances(self._logits), list[dict[str, float]]()
-        program, samples = program_of(model), progress.counted(self._samples, "trying a plan")
-        program = program.giving(outputs) if outputs else program
-        for number, results in enumerate(deployed_runs(program, samples, self._runtime)):
-            reference = self._references[number].fetch()
+        """Measure the model on these values, as far as it has them, or on all its outputs."""
+        total, program = self._measure.distances(), program_of(model)
+        program = program.giving([*filter(program.has, outputs)]) if outputs else program
+        samples = progress.counted(self._samples, "trying a plan")
+        runs = deployed_runs(program, samples, self._runtime, self._original)
+        for shelved, results in zip(self._references, runs, strict=True):
+            reference = shelved.fetch()
             total.add({name: reference[name] for name in results}, results)
-            sums.append({output.name: self._harm(output, number + 1) for output in total})
-        worst = max(total.judged, key=lambda output: output.noise).name
-        each = np.diff([0, *(so_far[worst] for so_far in sums)])
-        rows = self._rows[worst]
-        is_one_row = len(rows) == len(each) and len({row.size for row in rows}) == 1
-        factor = margin(each, rows if is_one_row else ())
-        return Score(total, self._budget.spent(total) * factor, factor)
+        charges = self._budget.charges(total)
+        spent, factor = max(
+            ((c.share * (m := self._margin(c)), m) for c in charges), default=(0, 1)
+        )
+        return Score(total, spent, factor)
 
-    def _harm(self, output: Distance, samples: int) -> float:
-        """Give what the samples so far add up to, in the terms of the budget."""
-        if self._budget.min_snr is None:
-            return (output.kl or 0) * samples
-        return output.error + output.unequal
+    def _margin(self, charge: Charge) -> float:
+        rows = self._rows[charge.output]
+        is_one_row = len(rows) == len(charge.errors) and len({row.size for row in rows}) == 1
+        return margin(charge.errors, rows if is_one_row else ())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from qpasses.base.options import MAX_DB
 from qpasses.base.text import printable
 from qpasses.report.data import Report
+from qpasses.report.summary import shortened
 
 
 class Verdict(NamedTuple):
@@ -23,6 +24,7 @@ def decibels(snr: float) -> str:
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "kl": ("KL", "{:.3g}".format),
     "snr_db": ("SNR", decibels),
+    "judged_db": ("judged", decibels),
     "cosine": ("cosine", "{:.5f}".format),
     "top1": ("top-1", "{:.1%}".format),
     "equal": ("equal", "{:.1%}".format),
@@ -36,9 +38,18 @@ def verdicts(report: Report) -> Iterator[Verdict]:
         limits = [f"an SNR of at least {budget['min_snr']:g} dB"] if "min_snr" in budget else []
         limits += [f"a KL of at most {budget['max_kl']:g}"] if "max_kl" in budget else []
         status = "missed" if "error" in report else "met"
-        yield Verdict(
-            "Budget", status, f"it asks for {' and '.join(limits)} {measured_on(report)}".strip()
-        )
+        asked = f"it asks for {' and '.join(limits)} {measured_on(report)}".strip()
+        yield Verdict("Budget", status, asked + (_binding(report) if "min_snr" in budget else ""))
+
+
+def _binding(report: Report) -> str:
+    """Name the part that is nearest to an SNR budget, where the table does not show it."""
+    outputs = [output for output in report.get("outputs", ()) if "judged_db" in output]
+    worst = min(outputs, key=lambda output: output["judged_db"], default=None)
+    if worst is None or worst["judged_db"] >= MAX_DB or not ("part" in worst or outputs[1:]):
+        return ""
+    part = f", in {worst['part']}" if "part" in worst else ""
+    return f", and '{printable(worst['name'])}' has {decibels(worst['judged_db'])}{part}"
 
 
 def measured_on(report: Report) -> str:
@@ -51,7 +62,7 @@ def ranked_outputs(report: Report) -> list[Report]:
     """Put a language model's logits first, and then the worst."""
 
     def rank(output: Report) -> tuple[float, float]:
-        snr = output["snr_db"]
+        snr = output.get("judged_db", output["snr_db"])
         return -output.get("kl", -1), MAX_DB + output.get("equal", 1) if snr is None else snr
 
     return sorted(report.get("outputs", ()), key=rank)
@@ -60,6 +71,8 @@ def ranked_outputs(report: Report) -> list[Report]:
 def output_table(outputs: Sequence[Report]) -> list[list[str]]:
     """Give a header, and a row for each output, with the columns that some output has."""
     keys = [key for key in _COLUMNS if any(output.get(key) is not None for output in outputs)]
+    if not any("part" in output for output in outputs):
+        keys = [key for key in keys if key != "judged_db"]
 
     def cell(output: Report, key: str) -> str:
         return "" if output.get(key) is None else _COLUMNS[key][1](output[key])
@@ -69,13 +82,27 @@ def output_table(outputs: Sequence[Report]) -> list[list[str]]:
 
 
 def oddities(report: Report) -> Iterator[str]:
-    """Say what the figures alone would hide, for the first output that it applies to."""
+    """Say what the figures alone would hide, and what the plan gains and leaves."""
     for key, sentence in (
         ("non_finite", "Output '{}' has {:,} new NaNs or infinities."),
         ("shape_mismatches", "Output '{}' has another shape in {:,} of the samples."),
     ):
         if odd := next((output for output in report.get("outputs", ()) if key in output), None):
             yield sentence.format(printable(odd["name"]), odd[key])
+    if plan := report.get("plan"):
+        yield from _plan(plan)
+
+
+def _plan(plan: Report) -> Iterator[str]:
+    key, word = ("speedup", "faster") if "speedup" in plan else ("shrinkage", "smaller")
+    if plan[key] > 1:
+        safer = (
+            f"; a plan with half the error, {plan['safer'][key]:.2f}x" if "safer" in plan else ""
+        )
+        yield f"Estimated gain: {plan[key]:.2f}x {word}{safer}."
+        yield f"Output '{shortened(plan['bound_by'], 40)}' takes {plan['spent']:.0%} of the budget."
+    for reason, nodes in plan["float"].items():
+        yield f"Left in float: {len(nodes):,} ({reason})."
 
 
 def harm(layer: Report) -> str:

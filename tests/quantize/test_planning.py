@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from qpasses.graph.inference.engine import Inference
+from qpasses.metrics.measure import Measure
 from qpasses.metrics.outputs import Budget, Distances
 from qpasses.model.interface import inferred_view
 from qpasses.model.normalize import to_ir
@@ -94,7 +95,7 @@ def test_the_margin_goes_by_how_the_error_varies_and_not_by_the_signal():
     budget = Budget(min_snr=20)
     with Runtime() as runtime:
         original = program_of(shifted(0))
-        score = References(original, samples, budget, [], runtime).score(shifted(0.01))
+        score = References(original, samples, budget, Measure(), runtime).score(shifted(0.01))
     assert score.spent == pytest.approx(budget.spent(score.distances), rel=1e-3)
 
 

@@ -14,7 +14,8 @@ from onnx import helper
 
 from qpasses.base import progress
 from qpasses.graph.operators import RANDOM
-from qpasses.metrics.outputs import MAX_KL, Distances
+from qpasses.metrics.classes import MAX_KL
+from qpasses.metrics.outputs import Distances
 from qpasses.quantization.blame.values import Values
 from qpasses.quantization.blame.walk import Layer
 from qpasses.runtime import tensors
