@@ -11,6 +11,7 @@ import numpy as np
 
 from qpasses.base.arrays import Array, is_code, is_float, real
 from qpasses.base.options import MAX_DB
+from qpasses.metrics.classes import MAX_KL as MAX_KL
 from qpasses.metrics.classes import Divergence, Top1
 from qpasses.metrics.metric import Metric, Reading
 from qpasses.runtime.program import Program
