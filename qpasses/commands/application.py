@@ -12,7 +12,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -67,7 +67,7 @@ class Graph:
     @property
     def spent(self) -> float:
         """The share of its budget that the model uses by itself."""
-        return self.planning._budget.spent(self.outcome.distances or Distances())
+        return self.planning.budget.spent(self.outcome.distances or Distances())
 
     def plan(self, share: float) -> None:
         """Make the fastest model within the share, unless that has been made before."""
@@ -161,8 +161,8 @@ class Application:
         originals = {key: graph.original for key, graph in graphs.items()}
         standards = {
             key: Standard(
-                graph.planning._budget,
-                partial(Distances, graph.planning._logits),
+                graph.planning.budget,
+                graph.planning.measure.distances,
             )
             for key, graph in graphs.items()
         }

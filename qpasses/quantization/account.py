@@ -52,6 +52,7 @@ class Account:
             "layers": layers,
             "forms": dict(+forms),
             "frontier": self._frontier(),
+            "estimated_speedup": self.search.prior.problem.speedups(self.plan),
             "plan": summary,
         }
 

@@ -21,6 +21,7 @@ def decibels(snr: float) -> str:
     return "equal" if snr >= MAX_DB else f"{snr:.1f} dB"
 
 
+_CPUS = {"avx2": "with AVX2", "vnni": "with VNNI", "arm": "on ARM, by borrowed rates"}
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "kl": ("KL", "{:.3g}".format),
     "snr_db": ("SNR", decibels),
@@ -90,16 +91,16 @@ def oddities(report: Report) -> Iterator[str]:
         if odd := next((output for output in report.get("outputs", ()) if key in output), None):
             yield sentence.format(printable(odd["name"]), odd[key])
     if plan := report.get("plan"):
-        yield from _plan(plan)
+        yield from _plan(plan, report.get("estimated_speedup", {}))
 
 
-def _plan(plan: Report) -> Iterator[str]:
+def _plan(plan: Report, speedups: Report) -> Iterator[str]:
     key, word = ("speedup", "faster") if "speedup" in plan else ("shrinkage", "smaller")
-    if plan[key] > 1:
-        safer = (
-            f"; a plan with half the error, {plan['safer'][key]:.2f}x" if "safer" in plan else ""
-        )
-        yield f"Estimated gain: {plan[key]:.2f}x {word}{safer}."
+    if "safer" in plan:
+        each = [f"{gain:.2f}x {_CPUS.get(cpu, cpu)}" for cpu, gain in speedups.items()]
+        yield f"Estimated gain: {', '.join(each) or f'{plan[key]:.2f}x {word}'}."
+        more, cost = plan[key] / plan["safer"][key] - 1, "time" if key == "speedup" else "room"
+        yield f"A plan with half the error would take {more:.0%} more {cost}."
         yield f"Output '{shortened(plan['bound_by'], 40)}' takes {plan['spent']:.0%} of the budget."
     for reason, nodes in plan["float"].items():
         yield f"Left in float: {len(nodes):,} ({reason})."
