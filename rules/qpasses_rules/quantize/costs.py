@@ -11,6 +11,7 @@ from onnx_ir import Graph, Node
 from qpasses.graph.operators import input_at, operand
 from qpasses.graph.sizes import static_size
 from qpasses.quantization.problem import Observations
+from qpasses.rewrite import Const
 from qpasses_rules.quantize.conditioning import Conditioning, rotation_for
 from qpasses_rules.quantize.rates import Rates, RatesByCpu, speedup
 
@@ -92,6 +93,7 @@ class Costs:
     def of_others(self, graph: Graph, counted: Collection[str | None]) -> float:
         """Roughly cost the nodes that no form changes. That only scales the estimated gain."""
         others = [node for node in graph if node.name not in counted]
+        others = [node for node in others if not _is_epilogue(node, counted)]
         overhead = len(others) * self._node * len(self._runs(1))
         return overhead + sum(self._of_node(node) for node in others if node.op_type not in _VIEWS)
 
@@ -126,3 +128,11 @@ class Costs:
 
     def _runs(self, rows: float) -> list[float]:
         return [rows, *[1.0] * _TOKENS] if self.seen.is_decoder else [rows]
+
+
+def _is_epilogue(node: Node, layers: Collection[str | None]) -> bool:
+    """Tell whether the node is a bias or a clamp, which the kernel of the layer before takes on."""
+    computed = [x for x in node.inputs if x and not Const.of(x)]
+    if node.op_type not in ("Add", "Clip", "Relu") or len(computed) != 1:
+        return False
+    return (source := computed[0].producer()) is not None and source.name in layers
