@@ -1,4 +1,4 @@
-"""`--benchmark`: time the original and the result here, as onnxruntime would deploy them."""
+"""`--benchmark`: time the original and the result here, as they would be deployed."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from statistics import median, quantiles
 
 import numpy as np
 
+from qpasses.base.errors import UnverifiedError
 from qpasses.base.options import Options
 from qpasses.commands.decoding import Decoder
 from qpasses.model.stored import StoredModel
@@ -23,6 +24,8 @@ from qpasses.samples.stream import SampleStream
 _BUDGET_SECONDS = 3
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 200
 _PROMPT_TOKENS = 256
+_TIMED_AT_HOME = ("openvino",)
+"""Targets that are timed on their own runtime, if it is installed and can run the original."""
 
 
 def compare_speed(
@@ -39,21 +42,30 @@ def compare_speed(
     """
     try:
         sample = SampleStream(program_of(original), options.inputs, runtime).typical()[0]
-        with (
-            _timed(original, options, runtime) as before,
-            _timed(result, options, runtime) as after,
-        ):
+        steps = _steps(original, sample, is_given=bool(options.inputs))
 
-            def timing(inputs: Sample) -> Report:
-                return _summary(_take_turns(before, after, inputs, fit(inputs)), inputs)
+        def timed_on(timer: Runtime) -> Report:
+            programs = (Program.of(model.proto, model.folder) for model in (original, result))
+            first, second = (timer.load(p, Mode.TIMED, threads=options.threads) for p in programs)
+            setting = {"runtime": timer.name, "threads": options.threads}
+            with first as before, second as after:
 
-            # A model may have too few positions for these steps, or a cache of fixed length.
-            with suppress(RunFailure):
-                if steps := _steps(original, sample, is_given=bool(options.inputs)):
-                    timings = {name: timing(inputs) for name, inputs in steps.items()}
-                    named = [{"name": name} | figures for name, figures in timings.items()]
-                    return timings["prompt"] | {"steps": named}
-            return timing(sample)
+                def timing(inputs: Sample) -> Report:
+                    return (
+                        _summary(_take_turns(before, after, inputs, fit(inputs)), inputs) | setting
+                    )
+
+                # A model may have too few positions for these steps, or a cache of fixed length.
+                with suppress(RunFailure):
+                    if timings := {name: timing(inputs) for name, inputs in steps.items()}:
+                        named = [{"name": name} | figures for name, figures in timings.items()]
+                        return timings["prompt"] | {"steps": named}
+                return timing(sample)
+
+        if options.target in _TIMED_AT_HOME:
+            with suppress(RunFailure, UnverifiedError), Runtime(options.target) as own:
+                return timed_on(own)
+        return timed_on(runtime)
     except RunFailure as failure:
         return {"error": str(failure)}
 
@@ -66,11 +78,6 @@ def _steps(model: StoredModel, sample: Sample, is_given: bool) -> dict[str, Samp
     length = decoder.length if is_given and decoder.length > 1 else _PROMPT_TOKENS
     decoder = decoder if is_given else decoder.unbatched()
     return {"prompt": decoder.step(new=length, cached=0), "token": decoder.step(1, cached=length)}
-
-
-def _timed(model: StoredModel, options: Options, runtime: Runtime) -> Session:
-    """Load a model on `--threads`, or else on as many as the runtime chooses."""
-    return runtime.load(Program.of(model.proto, model.folder), Mode.TIMED, threads=options.threads)
 
 
 def _take_turns(

@@ -5,8 +5,10 @@ import pytest
 
 import qpasses
 from qpasses.base.options import Options
+from qpasses.commands import benchmark
 from qpasses.quantization.estimates import Estimate
 from qpasses.quantization.problem import Choice, Problem, Site
+from qpasses.runtime.client import Mode, Runtime
 from qpasses_rules.targets.onnxruntime.costs import RATES
 from tests.support.float_networks import gaussian, with_weights
 
@@ -67,3 +69,61 @@ def test_attention_rounds_its_weights_only_where_one_thread_would_do_the_work(
     inputs = gaussian(4, x=(1, 1200, 64))
     result = qpasses.quantize(model, inputs=inputs, cpu="vnni", threads=threads)
     assert result.report["after"]["ops"]["com.microsoft.MatMulIntegerToFloat"] == integer_products
+
+
+def language_model(extra_input=""):
+    return with_weights(
+        f"""g (int64[n, m] input_ids, float[n, 1, p, 4] past_key{extra_input})
+            => (float[n, m, 256] logits, float[n, 1, p, 4] present_key) {{
+          x = Gather(table, input_ids)
+          [widen] wide = MatMul(x, up)
+          active = Relu(wide)
+          [narrow] logits = MatMul(active, down)
+          present_key = Identity(past_key)
+        }}""",
+        table=np.random.default_rng(1).standard_normal((256, 256)),
+        up=(256, 1024),
+        down=(1024, 256),
+    )
+
+
+@pytest.mark.parametrize(
+    ("extra_input", "weights", "in_4_bits"),
+    [
+        ("", None, {"widen"}),
+        (", float[n, 3, 4] encoder_hidden_states", None, set()),
+        (", float[n, 3, 4] encoder_hidden_states", "int4", {"widen", "narrow"}),
+    ],
+)
+def test_which_layers_of_a_decoder_take_4_bits(extra_input, weights, in_4_bits):
+    encoded = {"encoder_hidden_states": np.ones((1, 3, 4), np.float32)} if extra_input else {}
+    prompts = np.random.default_rng(0).integers(0, 256, (6, 1, 16))
+    inputs = [{"input_ids": ids} | encoded for ids in prompts]
+    asked = {"weights": weights} if weights else {}
+    result = qpasses.quantize(language_model(extra_input), inputs=inputs, max_kl=0.5, **asked)
+    layers = result.report["layers"]
+    assert {"widen", "narrow"} <= {layer["node"] for layer in layers}
+    assert {layer["node"] for layer in layers if "4-bit blocks" in layer["form"]} == in_4_bits
+
+
+def test_an_arm_cpu_is_the_arm_target():
+    by_cpu = Options.of("quantize", cpu="arm")
+    assert by_cpu == Options.of("quantize", target="onnxruntime-arm")
+    assert RATES.under(by_cpu).node.by_cpu.keys() == {"arm"}
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
+def test_the_benchmark_runs_on_the_targets_runtime_and_threads(target, monkeypatch):
+    pytest.importorskip(target)
+    monkeypatch.setattr(benchmark, "_BUDGET_SECONDS", 0)
+    timed, load = [], Runtime.load
+
+    def watched(runtime, program, mode=Mode.REFERENCE, **settings):
+        timed.extend([(runtime.name, settings["threads"])] if mode == Mode.TIMED else [])
+        return load(runtime, program, mode, **settings)
+
+    monkeypatch.setattr(Runtime, "load", watched)
+    model = with_weights("g (float[2, 8] x) => (float[2, 8] y) { y = MatMul(x, w) }", w=(8, 8))
+    result = qpasses.optimize(model, target=target, benchmark=True, threads=3, verify=False)
+    assert timed == [(target, 3)] * 2
+    assert result.report["benchmark"]["runtime"] == target
