@@ -127,6 +127,11 @@ class Planning:
         self._target = self._target_runtime()
         self._held_out = self._references(self._program, held)
         self._counts = {"calibration": len(self._samples), "held_out": len(held)}
+        if self._held_out.detects is False and not self._seen.detects:
+            raise UsageError(
+                f"the model detects nothing in any sample of input {self._variety.largest!r}, so "
+                "they cannot show what a detection needs; bring samples with something to find"
+            )
 
     def within(self, share: float = 1.0) -> tuple[Outcome, Report]:
         """Give the fastest model that spends this share of the budget, and its plan's account."""
@@ -211,7 +216,8 @@ class Planning:
         watched = dict.fromkeys([*self._judged, *self.measure.deciders.values()])
         score = self._held_out.score(trial, watched)
         has_labels = not watched.keys().isdisjoint(self.measure.labels)
-        if score.spent > share or (score.margin < _ERRATIC and not has_labels):
+        is_doubtful = score.margin >= _ERRATIC or has_labels or self._held_out.detects is False
+        if score.spent > share or not is_doubtful:
             return score
         return replace(score, spent=max(score.spent, self._seen.score(trial, watched).spent))
 

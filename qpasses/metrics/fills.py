@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import isfinite
 
 import numpy as np
 
@@ -14,18 +15,29 @@ _GAP = 8
 _LEAST_FILL = 50
 """A smaller one would not silence a logit."""
 _SURE_FILL = 1e8
+"""It is taken for one even if no sample so far had a mask."""
+_MOST_FILLS, _LEAST_REPEATS = 2, 8
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class Fills:
     constants: Sequence[float]
-    """Those of a Where."""
+    """Those of a Where, or the zero of a product with a mask."""
     ceilings: Array
     """For each channel, the value under which a mask has been added."""
 
     @classmethod
-    def fit(cls, rows: Array, constants: Sequence[float]) -> Fills:
-        """Look for a gap under the values of [rows, channels]."""
+    def fit(cls, rows: Array, constants: Sequence[float] = ()) -> Fills:
+        """Look for a gap under the values of [rows, channels].
+
+        Where the graph fills in `constants`, later nodes may turn them into others, which repeat.
+        """
+        if constants:
+            distinct, counts = np.unique(rows[np.isfinite(rows)], return_counts=True)
+            commonest = np.argsort(-counts)[:_MOST_FILLS]
+            repeated = distinct[commonest[counts[commonest] >= _LEAST_REPEATS]]
+            constants = list({*constants, *repeated.tolist()})
         values = rows[np.isfinite(rows) & (rows != 0)]
         sizes = np.sort(np.abs(values))
         least = max(_LEAST_FILL, _GAP * float(values.max(initial=0)))
@@ -38,6 +50,9 @@ class Fills:
     def among(self, values: Array) -> Array:
         """Mark the fills in an array whose last axis but one has the channels."""
         marked: Array = values < self.ceilings[:, None]
-        for constant in self.constants:
-            marked |= values == constant
+        for constant in filter(isfinite, self.constants):
+            slack = _ROUNDING * abs(constant)
+            marked |= (values >= np.float64(constant - slack)) & (
+                values <= np.float64(constant + slack)
+            )
         return marked

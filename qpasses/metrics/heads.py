@@ -27,8 +27,8 @@ _DECISIONS = frozenset({
     "ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonZero", "Sign",
     "TopK",
 })  # fmt: skip
-_LARGEST_FILLS = 4
-"""Distinct numbers in a constant that is still taken for a fill."""
+_MOST_FILLS = 4
+"""Distinct numbers of one constant."""
 
 
 class Kind(Enum):
@@ -101,11 +101,16 @@ class Heads:
         return [self._after(node, part, axis, len(shape)) for part in found]
 
     def fills(self, name: str) -> list[float]:
-        """List the constants that a Where puts in place of masked elements."""
-        nodes = (self._program.producers.get(value) for value in self.values(name))
-        branches = (v for node in nodes if node and node.op == "Where" for v in node.inputs[1:])
-        arrays = (np.unique(a) for value in branches if (a := self._constant(value)) is not None)
-        return [float(fill) for array in arrays if array.size <= _LARGEST_FILLS for fill in array]
+        """List the constants that take the place of masked elements; zero if they are not known."""
+        found: list[float] = []
+        for node in filter(None, map(self._program.producers.get, self.values(name))):
+            others = [value for value in node.inputs[-2:] if value not in self.learned]
+            for constant in map(self._constant, others if node.op in ("Mul", "Where") else ()):
+                if constant is None or (node.op == "Mul" and not constant.all()):
+                    found.append(0.0)
+                elif node.op == "Where" and constant.dtype.kind == "f":
+                    found += np.unique(constant)[:_MOST_FILLS].tolist()
+        return found
 
     def residual(self, name: str) -> tuple[str, str] | None:
         """Find a sum of a last layer and an input or a grid; name it, and the layer's term."""

@@ -18,8 +18,9 @@ from qpasses.metrics.fills import Fills
 from qpasses.metrics.heads import Heads, Kind, Segment
 from qpasses.metrics.metric import Metric, by_channel
 from qpasses.metrics.outputs import Distances, as_array, logits_among
-from qpasses.metrics.parts import WIDE, Parts
+from qpasses.metrics.parts import Parts
 from qpasses.runtime.client import Mode, Runtime
+from qpasses.runtime.copies import inlined
 from qpasses.runtime.draws import with_fixed_draws
 from qpasses.runtime.messages import Sample
 from qpasses.runtime.program import Program
@@ -55,6 +56,8 @@ class Measure:
 
         A language model's outputs are cut into parts only if the budget `has_snr`.
         """
+        if program.model.functions:
+            program = Program.of(inlined(program.copy().model), program.folder, program)
         heads = Heads(program)
         tapped = dict.fromkeys(value for name in program.outputs for value in heads.values(name))
         with runtime.load(with_fixed_draws(program.giving(tapped)), Mode.DEPLOYED) as session:
@@ -83,6 +86,16 @@ class Measure:
 
     def distances(self) -> Distances:
         return Distances(self.logits, self.metrics)
+
+    def detects(self, outputs: Sample) -> bool | None:
+        """Tell whether a dense detector finds anything in one sample. None for any other model."""
+        found = {
+            metric.finds(as_array(outputs[name]))
+            for name in self.metrics.keys() & outputs.keys()
+            for metric in self.metrics[name]
+            if isinstance(metric, Detections)
+        }
+        return max((one for one in found if one is not None), default=None)
 
 
 class _Fit:
@@ -114,11 +127,13 @@ class _Fit:
             rows = self._rows[self._name, axis]
             yield Parts.fit(rows, axis, segments, self._fills, self._variances(axis, rows[0]))
             kinds = np.repeat([part.kind.value for part in segments], [s.size for s in segments])
-            if axis is None or len(kinds) < 2:
-                continue
             if (channels := np.flatnonzero(kinds == Kind.SIGMOID.value)).size:
                 yield Detections(axis, len(kinds), channels)
-            elif len(segments) == 1 and segments[0].kind in (Kind.SOFTMAX, Kind.LOGITS):
+            elif (
+                axis is not None
+                and len(segments) == 1
+                and segments[0].kind in (Kind.SOFTMAX, Kind.LOGITS)
+            ):
                 yield Top1(axis)
 
     def _variances(self, axis: int | None, example: Array) -> tuple[Array, Array] | None:
@@ -127,7 +142,7 @@ class _Fit:
         if not some or not all(some):
             return None
         total, term = (real(np.concatenate(rows)) for rows in some)
-        if not np.isfinite(total).all() or Fills.fit(total, ()).among(total.T).any():
+        if not np.isfinite(total).all() or Fills.fit(total).among(total.T).any():
             return None
         width = example.shape[1:]
         return np.broadcast_to(total.var(0), width), np.broadcast_to(term.var(0), width)
@@ -147,8 +162,7 @@ def _axes(name: str, heads: Heads, seen: Mapping[str, Array]) -> dict[int | None
         }
     if not found and whole.width != 1 and (guesses := [axis for axis in cuts if axis]):
         narrowest = min(guesses, key=shape.__getitem__)
-        axis = narrowest if shape[narrowest] < WIDE and len(shape) > 3 else guesses[-1]
-        found = {axis: cuts[axis]}
+        found = {axis: cuts[axis] for axis in (narrowest, guesses[-1])}
     if _NAMES_CLASSES.search(name):
         for parts in found.values():
             if len(parts) == 1 and parts[0].kind is Kind.LINEAR:

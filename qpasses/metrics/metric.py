@@ -19,7 +19,7 @@ class Reading(NamedTuple):
     part: str
     """What of the output it is about, to stand after "in". Blank for the whole."""
     errors: Array
-    """Of each sample, to tell how much they vary."""
+    """Of each sample, for each element, to tell how much they vary."""
 
 
 class Metric(ABC):

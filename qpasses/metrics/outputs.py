@@ -58,11 +58,11 @@ class Distance:
     is_float: bool = False
     """It holds quantities, and not labels."""
     signal: float = 0.0
-    elements: int = 0
     non_finite: int = 0
     shape_mismatches: int = 0
     errors: list[float] = field(default_factory=list)
     """Of each sample: the sum of squares, or how many labels differ."""
+    sizes: list[int] = field(default_factory=list)
     _product: float = 0.0
     _records: list[list[Array]] = field(default_factory=list)
 
@@ -73,12 +73,12 @@ class Distance:
     def add(self, reference: Any, candidate: Any) -> None:
         """Take in what the two models gave for one sample."""
         wanted, got = as_array(reference), as_array(candidate)
-        if wanted.size or not self.elements:
+        if wanted.size or not self.sizes:  # An empty sequence has no type.
             self.is_float = is_float(wanted) or any(m.is_numeric for m in self.metrics)
         if wanted.shape != got.shape:
             self.shape_mismatches += 1
             wanted, got = _padded_alike(wanted, got)
-        self.elements += wanted.size
+        self.sizes.append(wanted.size)
         self._records.append([metric.record(wanted, got) for metric in self.metrics])
         if not self.is_float:
             self.errors.append(np.count_nonzero(wanted != got) * 1.0)
@@ -118,7 +118,7 @@ class Distance:
     def noise(self) -> float:
         """Error over signal of the whole, or for labels the share that differs."""
         if not self.is_float:
-            return self.error / max(self.elements, 1)
+            return self.error / max(sum(self.sizes), 1)
         if self.non_finite or (self.error and not self.signal):
             return math.inf
         return self.error and self.error / self.signal
@@ -126,7 +126,7 @@ class Distance:
     @property
     def worst(self) -> Reading:
         """The reading that an SNR budget is held against. It is never better than `noise`."""
-        whole = Reading(self.noise, "", np.array(self.errors))
+        whole = Reading(self.noise, "", np.divide(self.errors, np.maximum(self.sizes, 1)))
         parts = (one for metric in self.metrics for one in metric.readings(self.records(metric)))
         # The whole is named unless a part differs from it by more than rounding.
         return max(whole, *parts, whole, key=lambda one: one.noise * (1 + 1e-6 * (one is whole)))
@@ -262,7 +262,8 @@ class Budget:
         if most is not None and (kl := output.kl) is not None:
             miss = f"output {name!r} has a KL of {kl:.3g}, above {most:g}"
             share = kl and (kl / most if most else math.inf)
-            yield Charge(share, name, output.records(Divergence())[:, 0], miss)
+            totals, positions = output.records(Divergence()).T
+            yield Charge(share, name, totals / np.maximum(positions, 1), miss)
         if least is None and most is not None and not output.is_float:
             least = round(decibels(1.0, most), 1)
         if least is not None:

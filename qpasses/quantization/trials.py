@@ -95,11 +95,14 @@ class References:
         self._measure, self._runtime = measure, target or runtime
         self._references: list[Shelved[dict[str, Any]]] = []
         self._rows: dict[str, list[Array]] = defaultdict(list)
+        self.detects: bool | None = None
+        """Whether a dense detector finds anything in these samples. None for any other model."""
         inner = filter(original.has, measure.deciders.values())
         program = original.giving(dict.fromkeys([*original.outputs, *inner]))
         counted = progress.counted(samples, "running the original")
         for outputs in deployed_runs(program, counted, runtime, original):
             self._references.append(Shelved(outputs))
+            self.detects = self.detects or measure.detects(outputs)
             for name, value in outputs.items():
                 if is_float(value) and value.size == max(value.shape, default=1) <= _LONGEST_ROW:
                     self._rows[name].append(value.ravel())

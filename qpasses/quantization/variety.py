@@ -26,7 +26,11 @@ class Variety:
     """How the samples differ from each other."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        self._count, self._first = len(samples), samples[0]
+        self._count = len(samples)
+        data = {name: value for name, value in samples[0].items() if np.size(value)}
+        self._data = {name: value for name, value in data.items() if not is_mask(name)} or data
+        self.largest = max(self._data, key=lambda name: np.size(data[name]), default="")
+        """The input that holds the most data."""
         self._digests: dict[str, set[bytes]] = defaultdict(set)
         self._nonzero: set[str] = set()
         self._firsts: dict[tuple[bytes, ...], int] = {}
@@ -51,9 +55,7 @@ class Variety:
 
     def check(self, least: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raise UsageError unless `least` samples differ. `shapes` are the outputs'."""
-        data = {name: value for name, value in self._first.items() if np.size(value)}
-        data = {name: value for name, value in data.items() if not is_mask(name)} or data
-        largest = max(data, key=lambda name: np.size(data[name]), default="")
+        data, largest = self._data, self.largest
         for name, value in sorted(data.items(), key=lambda pair: pair[0] != largest):
             is_zero, is_named = name not in self._nonzero, bool(_STATE.search(name))
             is_data = is_float(value) and value.size > _LARGEST_SETTING

@@ -23,7 +23,7 @@ def program_of(stored: StoredModel) -> Program:
     if any(
         node.definition.has(_MUST_BE_SEEN) or node.op == "Round" or node.bodies for node in inner
     ):
-        model = _inlined(model)
+        model = inlined(model)
     return Program.of(model, stored.folder, stored)
 
 
@@ -67,7 +67,7 @@ def with_float_blocks(program: Program, original: Program | None = None) -> Prog
     return copy
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     """Bring what local functions hide into view. onnx's inliner forgets default attributes."""
     from onnx.inliner import inline_local_functions
 

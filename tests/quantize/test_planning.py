@@ -104,3 +104,17 @@ def test_a_classifiers_samples_count_for_less_where_neighbours_are_alike():
     unrelated = rng.normal(size=(8, 100))
     crops = unrelated[:2].repeat(4, 0) + rng.normal(0, 0.1, (8, 100))
     assert margin(harms, ()) == 1 < margin(harms, [*unrelated]) < 1.3 < 2 < margin(harms, [*crops])
+
+
+def test_the_search_finds_the_site_whose_probe_was_lucky_and_spends_the_budget_on_the_rest():
+    selector = chain(0, conversion=0, length=12)
+    problem = selector.problem
+    culprit = min(problem.sites, key=lambda site: site.choices[0].cost).choices[0]
+    prior = Selector(problem, {**dict.fromkeys(selector.harms, 0.1), culprit: 0.05})
+
+    def score(plan):
+        return Score(Distances(), sum(3 if c is culprit else 0.05 for c in plan.values()))
+
+    others = {site: c for site in problem.sites for c in site.choices if c.cost < site.cost}
+    others = {site: choice for site, choice in others.items() if choice is not culprit}
+    assert problem.gain(next(Search(prior, score).plans())) > 0.8 * problem.gain(others)
