@@ -17,7 +17,7 @@ from qpasses.graph.operators import Signature, attribute, named_input, signature
 from qpasses.graph.quantization import QuantParams
 from qpasses.graph.structure import walk
 from qpasses.rewrite.refusal import NeedsOpset, Refusal
-from qpasses.validation.history import Statement
+from qpasses.validation.history import Packed, Statement
 
 
 class View(Protocol):
@@ -50,6 +50,7 @@ class Builder:
         self.other_replacements: dict[ir.Value, ir.Value] = {}
         self.notes: list[tuple[str, dict[str, Any]]] = []
         self.statements: dict[int, Statement] = {}
+        self.packed: dict[str, Packed] = {}
         self._names, self._inference = names, inference
 
     @property
@@ -176,6 +177,12 @@ class Builder:
     def state(self, compute: Callable[..., Array], *operands: ir.Value, output: int = 0) -> None:
         """Give validation the numpy definition of a lossy rewrite's result."""
         self.statements[output] = Statement(tuple(value.name or "" for value in operands), compute)
+
+    def state_packed(
+        self, new: ir.Value, old: ir.Value, index: ir.Value, shape: Sequence[int]
+    ) -> None:
+        """Tell validation that a value holds these rows of an old one, in a shape with one -1."""
+        self.packed[new.name or ""] = Packed(old.name or "", index.name or "", tuple(shape))
 
     def _standard_signature(
         self, op_type: str, operands: list[Operand], keywords: dict[str, Any]

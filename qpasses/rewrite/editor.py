@@ -106,6 +106,8 @@ class Editor:
                 _detach(node)
             self._declined(root, refusal)
             return False
+        if b.packed:
+            self.recording.packing_begins(b.packed)
         self._announce(change)
         self._commit(b, results, matched)
         return True
@@ -203,7 +205,7 @@ class Editor:
         for node in b.nodes:
             self.model.opset_imports.setdefault(node.domain, 1)
         self.disturbed += walk(b.nodes)
-        if b.nodes:
+        if b.nodes and not b.packed:
             b.nodes[-1].name, root.name = root.name, b.nodes[-1].name
             b.nodes[-1].doc_string = root.doc_string
             b.nodes[-1].metadata_props.update(root.metadata_props)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
@@ -10,7 +10,7 @@ from qpasses.graph.structure import walk
 from qpasses.model.stored import read
 from qpasses.rewrite.provenance import provenance
 from qpasses.rewrite.steps import Step
-from qpasses.validation.history import History, Phase, Replacement
+from qpasses.validation.history import History, Packed, Phase, Replacement
 from qpasses.validation.numerics import Numerics
 
 
@@ -37,6 +37,12 @@ class Recording:
             self.history.phases.pop()  # Nothing has happened since the last lossy phase.
         else:
             self.phase.is_lossy = True
+
+    def packing_begins(self, packed: Mapping[str, Packed]) -> None:
+        """Start a phase, so that each packed value finds its source in the model before it."""
+        if self.phase.rules:
+            self._next_phase(is_lossy=False)
+        self.phase.packed |= packed
 
     def count(self, step: Step) -> None:
         self.history.applied[step.name] += 1

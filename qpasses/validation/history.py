@@ -21,6 +21,16 @@ class Statement:
     compute: Callable[..., NDArray[Any]]
 
 
+class Packed(NamedTuple):
+    """A value that holds some rows of another, as when the padding of a batch is left out."""
+
+    source: str
+    index: str
+    """The value that lists the rows."""
+    shape: tuple[int, ...]
+    """With -1 for the rows."""
+
+
 class Replacement(NamedTuple):
     by: str
     """The name of the value that took its place. A new value takes the name too."""
@@ -39,6 +49,7 @@ class Phase:
     """The rules that made each value's node, or rewired that node's inputs."""
     replaced: dict[str, Replacement] = field(default_factory=dict)
     statements: dict[str, Statement] = field(default_factory=dict)
+    packed: dict[str, Packed] = field(default_factory=dict)
     unmarked: list[str] = field(default_factory=list)
     """The passes that edited the graph directly, and so may have changed anything."""
 

@@ -14,15 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from qpasses.base.arrays import is_all_nan, is_code, is_float, total_size
+from qpasses.base.arrays import Array, is_all_nan, is_code, is_float, total_size
 from qpasses.metrics import tolerances
 from qpasses.metrics.outputs import relative_error
 from qpasses.ops import Trait
 from qpasses.runtime.executor import Values
 from qpasses.runtime.messages import RunFailure
-from qpasses.runtime.program import Node
+from qpasses.runtime.program import Node, Program
 from qpasses.validation.alignment.numbering import operation
-from qpasses.validation.alignment.pairs import Alignment, Match, Sides
+from qpasses.validation.alignment.packed import can_graft, with_gathered_rows
+from qpasses.validation.alignment.pairs import Alignment, Match, Rows, Sides
 from qpasses.validation.alignment.structure import (
     MEASURES,
     ends_quantizer,
@@ -52,7 +53,7 @@ def guessed_alignment(sides: Sides) -> Alignment:
         elif node.writes[0] not in sides.candidate.static:
             guesser.visit(node)
     alignment.require_outputs()
-    return alignment
+    return with_gathered_rows(alignment)
 
 
 class Guesser:
@@ -71,6 +72,8 @@ class Guesser:
         self._misses: dict[str, int] = {}
         self._unmatched: Values = {}
         """What the latest values without a match hold, so that no node is run twice."""
+        self._indices = _row_indices(sides.candidate) if can_graft(alignment) else {}
+        self._listed: dict[str, Array] = {}
 
     def visit(self, node: Node, only_codes: bool = False) -> None:
         alignment = self._alignment
@@ -142,7 +145,7 @@ class Guesser:
         )
         if not looks_alike and not _is_distinctive(actual[0]):
             return False
-        for match in _possible_matches(origin, theirs[0], actual[0]):
+        for match in self._matches(name, origin, theirs[0], actual[0]):
             expected = match.transformed(theirs)
             if relative_error(expected, actual) <= tolerances.NEAR:
                 if self._judge.difference(alignment.piece(name, match), expected, actual).within:
@@ -153,6 +156,32 @@ class Guesser:
             elif hinted:
                 alignment.suspects.setdefault(name, match)
         return False
+
+    def _matches(self, name: str, origin: str, theirs: Any, ours: Any) -> Iterator[Match]:
+        """A value that comes from gathered rows is tried as those rows of the original's."""
+        if (index := self._indices.get(name)) is None:
+            yield from _possible_matches(origin, theirs, ours)
+            return
+        if index not in self._listed:
+            needed = _Needed(self._alignment, 0, ())
+            self._listed[index] = self._compute(self._candidate.nodes[0], [index], needed)[index][0]
+        listed = self._listed[index]
+        axis = int(np.shape(ours)[:2] == (1, len(listed)))
+        if (
+            isinstance(theirs, np.ndarray)
+            and listed.size
+            and np.shape(ours)[axis:][:1] == listed.shape
+        ):
+            rows = Rows(index, (*ours.shape[:axis], -1, *ours.shape[axis + 1 :]), listed)
+            if (
+                rows.width
+                and not theirs.size % rows.width
+                and theirs.size > listed.max() * rows.width
+            ):
+                found = _possible_matches(origin, rows.of(theirs), ours)
+                yield from (replace(match, rows=rows) for match in found if not match.order)
+                return
+        yield from _possible_matches(origin, theirs, ours)
 
     def _accept(self, name: str, match: Match) -> None:
         self._alignment.suspects.pop(name, None)
@@ -255,6 +284,18 @@ class _Needed:
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
+
+
+def _row_indices(program: Program) -> dict[str, str]:
+    """Give each value that follows a Gather of the rows that a NonZero lists, with that list."""
+    found: dict[str, str] = {}
+    for node in program.nodes if "NonZero" in program.operators else ():
+        index = program.producers.get(node.input(1)) if node.op == "Gather" else None
+        source = program.producers.get(index.input(0)) if index and index.op == "Squeeze" else None
+        earlier = (found[name] for name in node.reads if name in found)
+        if name := node.input(1) if source and source.op == "NonZero" else next(earlier, None):
+            found |= dict.fromkeys(node.writes, name)
+    return found
 
 
 def _possible_matches(origin: str, theirs: Any, ours: Any) -> Iterator[Match]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from qpasses.base.arrays import Array
 from qpasses.runtime.executor import Executor
 from qpasses.runtime.program import Node, Program
 from qpasses.validation.alignment.numbering import Numbering
@@ -15,6 +17,26 @@ from qpasses.validation.alignment.structure import is_opaque, lone_change, opera
 from qpasses.validation.alignment.trace import Trace
 from qpasses.validation.history import Statement
 from qpasses.validation.numerics import Numerics
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a value, as when the padding of a batch is left out."""
+
+    index: str
+    """The value of the candidate that lists them."""
+    shape: tuple[int, ...]
+    """In which the candidate holds them, with -1 for the rows."""
+    listed: Array | None = field(default=None, compare=False)
+    """What the index holds in the one sample on which matches are guessed."""
+
+    @property
+    def width(self) -> int:
+        return -prod(self.shape)
+
+    def of(self, array: Array) -> Array:
+        assert self.listed is not None
+        return array.reshape(-1, self.width)[self.listed].reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -27,13 +49,17 @@ class Match:
     dtype: np.dtype[Any] | None = None
     offset: int = 0
     """The candidate holds its codes in this type, with this much added."""
+    rows: Rows | None = None
+    """The candidate holds these alone. No finished alignment has such a match: see `packed`."""
 
     @property
     def is_plain(self) -> bool:
-        return self.order is None and self.dtype is None
+        return self.order is None and self.dtype is None and self.rows is None
 
     def transformed(self, values: Sequence[Any]) -> list[Any]:
         """Give the original's values in the candidate's layout and type."""
+        if self.rows:
+            values = list(map(self.rows.of, values))
         if self.order:
             values = [np.ascontiguousarray(array.transpose(self.order)) for array in values]
         if self.dtype is not None:
@@ -94,6 +120,8 @@ class Alignment:
     pieces: list[Piece] = field(default_factory=list)
     suspects: dict[str, Match] = field(default_factory=dict)
     """Values that looked like a match and differ. Where a piece fails, they show where it began."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """Values that were added to the original, each with the one whose rows it holds."""
 
     def __post_init__(self) -> None:
         sides = self.sides
@@ -176,8 +204,12 @@ class Alignment:
     def region(self, piece: Piece) -> list[Node]:
         """Give the original's side of a piece: the nodes from its inputs' matches to its own."""
         if piece not in self._regions:
-            origins = [self.matches[name].name for name in piece.inputs]
-            self._regions[piece] = self.sides.trace.between(origins, piece.match.name)
+            names = [*(self.matches[name].name for name in piece.inputs), piece.match.name]
+            *origins, last = (self.sources.get(name, name) for name in names)
+            region, original = self.sides.trace.between(origins, last), self.sides.original
+            if last != piece.match.name:  # The nodes that take its rows.
+                region += original.ancestry(names[-1:], lambda name: not name.startswith(names[-1]))
+            self._regions[piece] = region
         return self._regions[piece]
 
     def _is_known(self, theirs: str) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from qpasses.validation.alignment.guessed import Guesser
-from qpasses.validation.alignment.pairs import Alignment, Match, Sides
+from qpasses.validation.alignment.packed import with_gathered_rows
+from qpasses.validation.alignment.pairs import Alignment, Match, Rows, Sides
 from qpasses.validation.alignment.structure import mixes_after_rounding
 from qpasses.validation.history import History, Phase
 from qpasses.validation.numerics import Numerics
@@ -27,7 +28,7 @@ class RecordedAligner:
             if not piece.statement and mixes_after_rounding(piece.nodes, sides.candidate)
             for node in piece.nodes
         }
-        return self._alignment(sides, guessed=long) if long else alignment
+        return with_gathered_rows(self._alignment(sides, guessed=long) if long else alignment)
 
     def _alignment(self, sides: Sides, guessed: Collection[str]) -> Alignment:
         candidate, statements, origin_of = (
@@ -49,11 +50,21 @@ class RecordedAligner:
             if (origin := origin_of(old)) and origin in sides.original.producers
             if origin not in aliases and not candidate.has(old)
         }
+        packed = {
+            self.phase.final_name(name): Match(
+                origin, rows=Rows(self.phase.final_name(index), shape)
+            )
+            for name, (source, index, shape) in self.phase.packed.items()
+            if (origin := origin_of(source)) and not sides.original.outer
+        }
         alignment = Alignment(sides, self._blame, aliases)
         guesser = Guesser(alignment) if guessed else None
 
         def pair(name: str, same: str | None = None) -> None:
-            if origin := origin_of(name) or same or inherited.get(name):
+            if name in packed and not origin_of(name):
+                alignment.require(name, packed[name])
+                alignment.assume(name, packed[name])
+            elif origin := origin_of(name) or same or inherited.get(name):
                 if origin not in aliases:
                     stated = statements.get(name) or statements.get(inherited.get(name, ""))
                     alignment.require(name, Match(origin), stated)

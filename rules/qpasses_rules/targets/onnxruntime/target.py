@@ -38,6 +38,7 @@ from qpasses_rules.targets.onnxruntime.node_units import (
     weights,
 )
 from qpasses_rules.targets.onnxruntime.node_units.unsigned import activations_to_uint8
+from qpasses_rules.targets.onnxruntime.padding.packing import pack_tokens
 
 # A stage trusts that those before it have done all they can: a table is made only of what did not
 # cancel, and a layer counts as unfused only once its node unit has been completed.
@@ -68,6 +69,7 @@ ONNXRUNTIME = Target(
         ),
         (weights.dequantize_weight_at_load, *steps_in(pairing), blocking.part_new_hazards),
         [weights.unpack_weight_from_bytes],
+        [pack_tokens],
     ],
     objections=[no_cpu_kernel],
     check_deployed=True,

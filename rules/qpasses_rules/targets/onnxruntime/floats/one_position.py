@@ -19,7 +19,7 @@ def compute_one_position(b: Builder, x: Value) -> Value:
 
     An operand of unknown size may broadcast, and only at either end is the pick right both ways.
     """
-    axis, index = known(_picked(b.root), "it does not pick the first or the last position")
+    axis, index = known(picked(b.root), "it does not pick the first or the last position")
     region = _upstream(b.root, axis)
     require(any(node.op_type == "MatMul" for node in region), "no layer would be spared")
     narrowed: dict[tuple[Value | None, int], Value] = {}
@@ -40,20 +40,20 @@ def compute_one_position(b: Builder, x: Value) -> Value:
     return b.like_root(narrow(x, axis), *b.root.inputs[1:])
 
 
-def _picked(node: Node) -> tuple[int, int] | None:
+def picked(node: Node) -> tuple[int, int] | None:
     """Give the axis and the index, 0 or -1, of a node that takes one position of several."""
-    count, picked = rank(operand(node)), None
+    count, found = rank(operand(node)), None
     if count and node.op_type == "Gather":
         index = Const.of(operand(node, 1))
         if index and index.size == 1 and index.array.item() in (0, -1):
-            picked = attribute(node, "axis") % count, int(index.array.item())
+            found = attribute(node, "axis") % count, int(index.array.item())
     elif count and _fails_on_nothing(node):
         match windows(node):
             case [(axis, 0, 1, 1)]:
-                picked = axis, 0
+                found = axis, 0
             case [(axis, -1, int(end), 1)] if end >= TO_THE_END:
-                picked = axis, -1
-    return picked if picked and static_size(operand(node), picked[0]) not in (0, 1) else None
+                found = axis, -1
+    return found if found and static_size(operand(node), found[0]) not in (0, 1) else None
 
 
 def _fails_on_nothing(node: Node) -> bool:

@@ -1,0 +1,9 @@
+"""Skip the padding of a batch: pack the tokens that matter into one row, and compute those alone.
+
+subscripts  what each operator does to axes, in Einsum's notation
+layouts     where the batch and the tokens lie in a value
+attention   masked attention, the one place where tokens may meet
+region      the nodes whose results nothing needs at a padded position
+tokens      which tokens are kept, worked out when the model runs
+packing     the rewrite
+"""
