@@ -19,6 +19,7 @@ from qpasses_rules.targets.onnxruntime.floats import (
     one_position,
     residuals,
 )
+from qpasses_rules.targets.onnxruntime.floats.softmax import fuse_softmax, softmax_in_place
 from qpasses_rules.targets.onnxruntime.kernels import (
     convolutions,
     factors,
@@ -47,7 +48,7 @@ ONNXRUNTIME = Target(
     "fastest on onnxruntime's CPU provider",
     stages=[
         # A tied head goes first, while its scale still shows whether onnxruntime would fuse it.
-        (*CLEAN_UP, *LOWERINGS, *steps_in(head)),
+        (softmax_in_place, fuse_softmax, *CLEAN_UP, *LOWERINGS, *steps_in(head)),
         (
             *steps_in(one_position, subpixel, pairs, embeddings, movement, clamps),
             scales.batch_norm_into_quantized_layer,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass
 
-from onnx_ir import DataType, Node, Value
+from onnx_ir import DataType, Graph, Node, Value
 
 from qpasses.graph.layout import RESHAPING
 from qpasses.graph.operators import (
@@ -15,6 +15,7 @@ from qpasses.graph.operators import (
     named_input,
     operand,
     operator,
+    producer,
     quantized_inputs,
     weight_position,
 )
@@ -22,6 +23,7 @@ from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, code_type
 from qpasses.graph.sizes import rank
 from qpasses.ops import MICROSOFT, Trait
 from qpasses_rules.common.numbers import number
+from qpasses_rules.targets.onnxruntime.padding.dependence import downstream, readers
 from qpasses_rules.targets.onnxruntime.padding.subscripts import Labels, Subscripts
 
 HIDDEN, VISIBLE = -5000.0, -1000.0
@@ -38,7 +40,7 @@ _FUSED = {
 _BY_POSITION = ("do_rotary", "is_causal", "softcap", "unidirectional")
 _CACHES = ("past", "past_key", "nonpad_kv_seqlen")
 _KEEP_SCORES = ("Cast", *RESHAPING, *QUANTIZE, *DEQUANTIZE)
-_KEEP_ZERO = (*_KEEP_SCORES, "Mul", "ThresholdedRelu")
+_KEEP_ZERO = (*_KEEP_SCORES, "Abs", "Mul", "ThresholdedRelu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +50,8 @@ class Attention:
     softmax: Node
     masks: list[tuple[Node, int]]
     """The inputs that are added to the scores, or choose among them, in order."""
+    leaks: bool = False
+    """A quantizer clips the masks, so that a hidden key keeps some weight."""
 
     @property
     def is_fused(self) -> bool:
@@ -62,27 +66,52 @@ class Attention:
         return [*_factors_of(first), _factors_of(last)[1]]
 
     @classmethod
-    def at(cls, node: Node, activations: Container[Value]) -> Attention | None:
-        """Match at a Softmax or a fused node. The `activations` come after a layer."""
+    def at(
+        cls, node: Node, activations: Container[Value], fed: Container[Value]
+    ) -> Attention | None:
+        """Match at a Softmax or a fused node.
+
+        The `activations` come after a layer, and a mask is among the values that are `fed`.
+        """
         if operator(node) in _FUSED:
-            given = [named_input(node, name) for name in _FUSED[operator(node)][1:]]
-            masks = [(node, node.inputs.index(mask)) for mask in given if mask]
-            return cls([node], node, masks) if masks else None
-        if operator(node) != "Softmax":
+            given = filter(None, (named_input(node, name) for name in _FUSED[operator(node)][1:]))
+            chain, masks = [node], [(node, node.inputs.index(mask)) for mask in given]
+        elif operator(node) == "Softmax" and (after := _weights(node)):
+            before = _scores(node, activations)
+            chain, masks = [*before, node, *after], _masks(before, activations)
+        else:
             return None
-        before, after = _scores(node, activations), _weights(node)
-        masks = [
+        # A quantizer that was calibrated without padding raises a hidden score to where it counts.
+        cut = max(
+            (at for at, one in enumerate(chain[: chain.index(node)]) if _raises(one)), default=0
+        )
+        tight = [
             (one, at)
-            for one in before[1:]
-            for at, value in enumerate(one.inputs)
-            if one.op_type in ("Add", "Sum", "Where") and value not in activations
+            for one, at in masks
+            if one in chain[cut:] and unclipped(operand(one, at)) is one.inputs[at]
         ]
-        return cls([*before, node, *after], node, masks) if masks and after else None
+        for some in (tight, masks):
+            if any(one.inputs[at] in fed for one, at in some):
+                return cls(chain, node, some, leaks=some is not tight)
+        return None
 
 
-def readers(value: Value) -> list[Node]:
-    """List the nodes that read a value's elements, and not just its shape."""
-    return [node for node in value.consumers() if operator(node) != "Shape"]
+def masked_attentions(graph: Graph, may_leak: bool = False) -> list[Attention]:
+    """List the attentions with a mask that depends on what the inputs hold."""
+    if not any("Attention" in node.op_type or node.op_type == "Softmax" for node in graph):
+        return []
+    layers = (n for n in graph if definition(n).has(Trait.MATMUL) or n.op_type == "Einsum")
+    activations = downstream(graph, (node.outputs[0] for node in layers))
+    fed = downstream(graph, graph.inputs)
+    found = filter(None, (Attention.at(node, activations, fed) for node in graph))
+    return [attention for attention in found if may_leak or not attention.leaks]
+
+
+def unclipped(mask: Value) -> Value:
+    """Give a mask as it was before a quantizer with too small a range, if it met one."""
+    dequantizer = producer(mask, *DEQUANTIZE)
+    quantizer = dequantizer and producer(operand(dequantizer), *QUANTIZE)
+    return operand(quantizer) if quantizer and _raises(quantizer) else mask
 
 
 def is_key_mask(node: Node, position: int) -> bool:
@@ -128,9 +157,9 @@ def _is_private(value: Value) -> bool:
 
 
 def _scores(softmax: Node, activations: Container[Value]) -> list[Node]:
-    """Walk back to the product. Whatever follows the first mask must leave low scores low."""
+    """List the nodes from the product up to the Softmax; none if more than one way leads there."""
     chain: list[Node] = []
-    value, may_mask = operand(softmax), True
+    value = operand(softmax)
     while (node := value.producer()) and _is_private(value):
         chain.insert(0, node)
         if _is_product(node):
@@ -138,19 +167,29 @@ def _scores(softmax: Node, activations: Container[Value]) -> list[Node]:
         data = [one for one in node.inputs if one is not None and one in activations]
         if len(data) != 1 or (operator(node) == "Where" and data[0] is node.inputs[0]):
             break
-        if operator(node) in ("Add", "Sum", "Where"):
-            if not may_mask:
-                break
-        elif operator(node) not in _KEEP_SCORES or (operator(node) in QUANTIZE and _clips(node)):
-            may_mask = False
         value = data[0]
     return []
 
 
-def _clips(quantizer: Node) -> bool:
-    """Tell whether a quantizer would raise a hidden score to where it counts."""
-    scale, zero = number(operand(quantizer, 1)), _zero_point(input_at(quantizer, 2))
-    codes = code_type(quantizer) or DataType.FLOAT
+def _masks(scores: list[Node], activations: Container[Value]) -> list[tuple[Node, int]]:
+    """List what is added to the scores, or chooses among them, once they are no longer scaled."""
+    found: list[tuple[Node, int]] = []
+    for node in scores[1:]:
+        if operator(node) in ("Add", "Sum", "Where"):
+            found += (
+                (node, at) for at, value in enumerate(node.inputs) if value not in activations
+            )
+        elif operator(node) not in _KEEP_SCORES:
+            found.clear()
+    return found
+
+
+def _raises(node: Node) -> bool:
+    """Tell whether the node is a quantizer whose range ends above the hidden scores."""
+    if operator(node) not in QUANTIZE:
+        return False
+    scale, zero = number(operand(node, 1)), _zero_point(input_at(node, 2))
+    codes = code_type(node) or DataType.FLOAT
     if scale is None or zero is None or not codes.is_integer():
         return True
     return min((code - zero) * scale for code in (codes.min, codes.max)) >= HIDDEN

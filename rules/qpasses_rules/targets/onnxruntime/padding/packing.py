@@ -15,7 +15,7 @@ from qpasses.graph.quantization import DEQUANTIZE, QuantParams
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import ROUNDING, Builder, Editor, graph_pass, known, require
 from qpasses_rules.common.packing import LEAVE_PADDING
-from qpasses_rules.targets.onnxruntime.padding.attention import Attention
+from qpasses_rules.targets.onnxruntime.padding.attention import Attention, masked_attentions
 from qpasses_rules.targets.onnxruntime.padding.layouts import (
     BATCH,
     TOKENS,
@@ -25,7 +25,7 @@ from qpasses_rules.targets.onnxruntime.padding.layouts import (
     is_rows,
     packed_shape,
 )
-from qpasses_rules.targets.onnxruntime.padding.region import Region, masked_attentions
+from qpasses_rules.targets.onnxruntime.padding.region import Region
 from qpasses_rules.targets.onnxruntime.padding.tokens import Tokens
 
 _Read = Callable[[Value, Layout], Value]

@@ -6,7 +6,7 @@ attention. Backwards, it drops every node whose result something reads whole.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -15,16 +15,15 @@ from onnx_ir import Graph, Node, Value
 from qpasses.graph.operators import RANDOM, definition, operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.graph.sizes import dims, rank, static_size
-from qpasses.graph.structure import subgraphs, use_count
-from qpasses.ops import Trait
+from qpasses.graph.structure import use_count
 from qpasses_rules.common.numbers import number
 from qpasses_rules.targets.onnxruntime.floats.one_position import picked
 from qpasses_rules.targets.onnxruntime.padding.attention import (
     Attention,
     fused_subscripts,
     is_key_mask,
-    readers,
 )
+from qpasses_rules.targets.onnxruntime.padding.dependence import downstream, readers, upstream
 from qpasses_rules.targets.onnxruntime.padding.layouts import (
     BATCH,
     BATCH_AXIS,
@@ -43,41 +42,13 @@ _MAX_ENTRIES = 4
 """Values to try as the entry. The latest may have its tokens first, and the batch second."""
 
 
-def masked_attentions(graph: Graph) -> list[Attention]:
-    """List the attentions with a mask that depends on what the inputs hold."""
-    if not any("Attention" in node.op_type or node.op_type == "Softmax" for node in graph):
-        return []
-    layers = (n for n in graph if definition(n).has(Trait.MATMUL) or n.op_type == "Einsum")
-    activations = _downstream(graph, (node.outputs[0] for node in layers))
-    fed = _downstream(graph, graph.inputs)
-    found = filter(None, (Attention.at(node, activations) for node in graph))
-    return [one for one in found if any(node.inputs[at] in fed for node, at in one.masks)]
-
-
-def _downstream(graph: Graph, values: Iterable[Value]) -> set[Value]:
-    """Collect the values that depend on the elements of these."""
-    found = set(values)
-    for node in graph:
-        if subgraphs(node) or (operator(node) != "Shape" and not found.isdisjoint(node.inputs)):
-            found.update(node.outputs)
-    return found
-
-
-def _upstream(value: Value) -> set[Value]:
-    """Collect the values on whose elements this one depends."""
-    found, pending = {value}, [value]
-    while pending:
-        if (node := pending.pop().producer()) and operator(node) != "Shape":
-            pending += (fresh := set(filter(None, node.inputs)) - found)
-            found |= fresh
-    return found
-
-
 @dataclass
 class Region:
     graph: Graph
     entry: Value
     layouts: Layouts
+    is_narrowing: bool
+    """The outputs and the inputs of dynamic quantizers are about to be zeroed where padded."""
     flows: dict[Node, Flow] = field(default_factory=dict)
     """For each node that the tokens reach."""
     nodes: dict[Node, None] = field(default_factory=dict)
@@ -85,17 +56,20 @@ class Region:
     attentions: list[Attention] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._computed = _downstream(self.graph, [self.entry])
-        self._fed = _downstream(self.graph, self.graph.inputs)
+        self._computed = downstream(self.graph, [self.entry])
+        self._fed = downstream(self.graph, self.graph.inputs)
 
     @classmethod
-    def starting(cls, attentions: list[Attention], fixed: Collection[str]) -> Region | None:
+    def starting(
+        cls, attentions: list[Attention], fixed: Collection[str], is_narrowing: bool = False
+    ) -> Region | None:
         """Follow the tokens from the first attention on. Nodes with `fixed` names stay outside."""
         graph, first = attentions[0].softmax.graph, attentions[0]
         assert graph is not None
-        behind = _upstream(first.chain[-1].outputs[0])
+        behind = upstream(first.chain[-1].outputs[0])
         for entry in islice(_entries(graph, first), _MAX_ENTRIES):
-            region = cls(graph, entry, Layouts(entry, filter(behind.__contains__, graph.inputs)))
+            layouts = Layouts(entry, filter(behind.__contains__, graph.inputs))
+            region = cls(graph, entry, layouts, is_narrowing)
             region._follow(attentions, fixed)
             if first in region.attentions:
                 return region
@@ -133,9 +107,20 @@ class Region:
         is_mask = node.inputs[at] in self._fed and flow.inputs.get(at, ()).count(TOKEN_AXIS) == 1
         return at if is_mask else None
 
+    def is_zeroed(self, value: Value) -> bool:
+        """Tell whether a mask makes the value 0 at the tokens that it shuts out."""
+        if (node := value.producer()) is None or self.gate(node) is None:
+            return False
+        return node.op_type == "Mul" or (node.op_type == "Where" and 0 in map(number, node.inputs))
+
     def _is_needed_whole(self, value: Value) -> bool:
         others = [node for node in value.consumers() if node not in self.nodes]
-        return value.is_graph_output() or not all(self._is_exit(node, value) for node in others)
+        is_whole = value.is_graph_output() and not self._will_be_zeroed(value)
+        return is_whole or not all(self._is_exit(node, value) for node in others)
+
+    def _will_be_zeroed(self, value: Value) -> bool:
+        layout = self.layouts[value]
+        return self.is_narrowing and is_rows(layout) and TOKEN_AXIS in layout
 
     def _is_exit(self, node: Node, value: Value) -> bool:
         if node.graph is not self.graph:
@@ -169,10 +154,11 @@ class Region:
 
     def _is_position_wise(self, node: Node) -> bool:
         flow = self.flows[node]
-        if measures_range(node):  # The range includes 0, so it is the same without the zeros.
-            source = operand(node).producer()
-            if source is None or not zeroes(source) or self.gate(source) is None:
-                return False
+        # The range includes 0, so it is the same without the tokens that are all zeros.
+        if measures_range(node) and not (
+            self.is_zeroed(x := operand(node)) or self._will_be_zeroed(x)
+        ):
+            return False
         others = [
             layout for at, layout in flow.inputs.items() if node.inputs[at] not in self.layouts
         ]
@@ -230,13 +216,9 @@ def measures_range(node: Node) -> bool:
     return node.op_type in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
 
 
-def zeroes(gate: Node) -> bool:
-    return operator(gate) == "Mul" or (operator(gate) == "Where" and 0 in map(number, gate.inputs))
-
-
 def _entries(graph: Graph, attention: Attention) -> Iterator[Value]:
     """Give the values of three axes from which queries, keys and values all come, latest first."""
-    common = set.intersection(*map(_upstream, attention.sources))
+    common = set.intersection(*map(upstream, attention.sources))
     for value in reversed([*graph.inputs, *(x for node in graph for x in node.outputs)]):
         has_width = rank(value) == 3 and static_size(value, 2) and static_size(value, 1) != 1
         if value in common and has_width and not producer(value, *DEQUANTIZE):

@@ -9,9 +9,9 @@ from onnx_ir import Node
 
 from qpasses.graph.elementwise import BROADCASTING, UNARY
 from qpasses.graph.layout import REDUCTIONS, permutation
-from qpasses.graph.operators import attribute, definition, integers, weight_position
+from qpasses.graph.operators import attribute, definition, integers, operand, weight_position
 from qpasses.graph.quantization import QuantParams
-from qpasses.graph.sizes import rank
+from qpasses.graph.sizes import dims, rank
 from qpasses.graph.slices import windows
 from qpasses.ops import MICROSOFT, Trait
 
@@ -59,7 +59,8 @@ def subscripts(node: Node) -> Subscripts | None:
         return Subscripts({0: data}, [data[axis] for axis in order])
     if name == "Slice" and (taken := windows(node)) is not None:
         return Subscripts({0: data}, output, [data[window.axis] for window in taken])
-    if name in REDUCTIONS and (axes := integers(node, "axes")):
+    axes = [attribute(node, "axis")] if name == "ArgMax" else integers(node, "axes")
+    if name in ("ArgMax", *REDUCTIONS) and axes:
         mixed = [data[axis] for axis in axes]
         left = [label for label in data if label not in mixed or attribute(node, "keepdims")]
         return Subscripts({0: data}, left, mixed)
@@ -72,6 +73,10 @@ def subscripts(node: Node) -> Subscripts | None:
         return Subscripts(inputs, output, range(axis, 0))
     if name in ("Concat", "Softmax", "Split"):
         return Subscripts(inputs if name == "Concat" else {0: data}, output, [axis])
+    if name == "GatherElements":
+        table, indices = (dims(operand(node, at)) or () for at in (0, 1))
+        is_lookup = axis == -1 and table[:-1] == indices[:-1]
+        return Subscripts({0: [*data[:-1], _SUMMED], 1: data}, output) if is_lookup else None
     if name == "Gather":
         at, indices = data.index(axis), [("index", label) for label in inputs[1]]
         return Subscripts({0: data, 1: indices}, [*data[:at], *indices, *data[at + 1 :]])

@@ -22,6 +22,7 @@ from qpasses_rules.targets.onnxruntime.padding.attention import (
     VISIBLE,
     Attention,
     is_key_mask,
+    unclipped,
 )
 from qpasses_rules.targets.onnxruntime.padding.layouts import (
     BATCH,
@@ -52,7 +53,9 @@ class Tokens:
         self._count = b.Gather(shape, 0)
         self._places = b.Unsqueeze(b.Range(0, b.Gather(shape, 1), 1), axes=[0])
         self._grid = b.Concat(*self.sizes.values(), axis=0)
-        self._keep = b.Cast(self._kept(), to=_INT64)
+        self.keep = self._kept()
+        """True for each, in the padded batch."""
+        self._keep = b.Cast(self.keep, to=_INT64)
         self.index = b.Squeeze(b.NonZero(b.Reshape(self._keep, [-1])), axes=[0])
         """Of each, in the flattened batch."""
         self.positions = b.Gather(b.Reshape(b.Expand(self._places, self._grid), [-1]), self.index)
@@ -125,7 +128,8 @@ class Tokens:
             wanted.append(b.Greater(self._by_token("ReduceMax", bias, keys), HIDDEN))
             best = b.ReduceMax(bias, axes=[-1], keepdims=1)
             blind.append(b.Less(self._by_token("ReduceMin", best, (*layout[:-1], Axis())), VISIBLE))
-        gates = [operand(node).producer() for node in region.nodes if measures_range(node)]
+        measured = (operand(node) for node in region.nodes if measures_range(node))
+        gates = [value.producer() for value in measured if region.is_zeroed(value)]
         read = {self._reading(node): node for node in (*region.exits(), *gates) if node}
         wanted += [self._read_by(node) for key, node in read.items() if key is not None]
         seen = b.Expand(reduce(b.Or, wanted), self._grid)
@@ -141,7 +145,7 @@ class Tokens:
         b, zero = self._b, np.float32(0)
         bias, merged = b.constant([zero]), [Axis()] * 4
         for node, at in attention.masks:
-            mask = operand(node, at)
+            mask = unclipped(operand(node, at))
             layout = self._region.flows[node].inputs.get(at, ())
             if operator(node) == "Where":
                 arms = [b.cast(x, _FLOAT) if (node, arm) in attention.masks else bias
