@@ -25,7 +25,7 @@ class Packed(NamedTuple):
     """A value that holds some rows of another, as when the padding of a batch is left out."""
 
     source: str
-    index: str
+    rows: str
     """The value that lists the rows."""
     shape: tuple[int, ...]
     """With -1 for the rows."""

@@ -37,6 +37,7 @@ _FUSED = {
     f"{MICROSOFT}.MultiHeadAttention": (3, "key_padding_mask", "attention_bias"),
     "Attention": (3, "", "attn_mask"),
 }
+_COUNT_MASKS = (f"{MICROSOFT}.EmbedLayerNormalization", f"{MICROSOFT}.QEmbedLayerNormalization")
 _BY_POSITION = ("do_rotary", "is_causal", "softcap", "unidirectional")
 _CACHES = ("past", "past_key", "nonpad_kv_seqlen")
 _KEEP_SCORES = ("Cast", *RESHAPING, *QUANTIZE, *DEQUANTIZE)
@@ -64,6 +65,12 @@ class Attention:
             return list(filter(None, self.softmax.inputs[: _FUSED[operator(self.softmax)][0]]))
         first, last = self.chain[0], self.chain[-1]
         return [*_factors_of(first), _factors_of(last)[1]]
+
+    @property
+    def counted(self) -> list[Value]:
+        """The masks of which it knows only the sums. Their tokens are real wherever they stand."""
+        sums = (producer(node.inputs[at], *_COUNT_MASKS) for node, at in self.masks)
+        return [mask for node in sums if node and (mask := named_input(node, "mask"))]
 
     @classmethod
     def at(

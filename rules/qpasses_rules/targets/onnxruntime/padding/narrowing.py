@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 import numpy as np
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import operand
-from qpasses.rewrite import LOSSY, Builder, Editor, graph_pass
+from qpasses.rewrite import LOSSY, Array, Builder, Editor, graph_pass
 from qpasses.rewrite.narrowing import Narrowing
 from qpasses.rewrite.refusal import Refusal
 from qpasses_rules.targets.onnxruntime.floats import softmax
@@ -54,20 +54,24 @@ def _zero(region: Region, b: Builder) -> list[Value]:
 
     for node in (*ranges, *leaks):
         x = operand(node)
-        layout, zero = region.layouts[x], np.zeros((), x.dtype and x.dtype.numpy())
+        layout, zero = region.layouts[x], _zero_of(x)
         if node in ranges:
             copy(node, b.Mul(x, b.Cast(keep(layout), to=x.dtype)))
         else:
             keys = keep((layout[0], *[Axis()] * (len(layout) - 2), layout[-1]))
-            copy(node, b.Add(x, b.Where(keys, zero, zero + 2 * HIDDEN)))
+            copy(node, b.Add(x, b.Where(keys, zero, np.full_like(zero, 2 * HIDDEN))))
     for value in outputs:
         if (source := value.producer()) and value not in b.other_replacements:
             copy(source, operand(source))
-        zero = np.zeros((), value.dtype and value.dtype.numpy())
+        zero = _zero_of(value)
         b.also_replace(
             value, b.Where(keep(region.layouts[value]), b.other_replacements[value], zero)
         )
     return []
+
+
+def _zero_of(value: Value) -> Array:
+    return np.zeros((), (value.dtype or DataType.FLOAT).numpy())
 
 
 SKIP_PADDING = Narrowing(

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-import numpy as np
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.layout import RESHAPING
 from qpasses.graph.operators import operand, operator, producer
@@ -17,7 +16,6 @@ from qpasses.rewrite import ROUNDING, Builder, Editor, graph_pass, known, requir
 from qpasses_rules.common.packing import LEAVE_PADDING
 from qpasses_rules.targets.onnxruntime.padding.attention import Attention, masked_attentions
 from qpasses_rules.targets.onnxruntime.padding.layouts import (
-    BATCH,
     TOKENS,
     Layout,
     axes_of,
@@ -26,7 +24,7 @@ from qpasses_rules.targets.onnxruntime.padding.layouts import (
     packed_shape,
 )
 from qpasses_rules.targets.onnxruntime.padding.region import Region
-from qpasses_rules.targets.onnxruntime.padding.tokens import Tokens
+from qpasses_rules.targets.onnxruntime.padding.tokens import CARRIES_SEQUENCES, Tokens
 
 _Read = Callable[[Value, Layout], Value]
 """Gives what a copy of a node reads in place of a padded value."""
@@ -69,7 +67,8 @@ class _Packing:
     def build(self) -> None:
         b, region = self._b, self._region
         masks = Counter(key for one in region.attentions for key in self._masks(one))
-        self._shared = {key: self._rows_of(*key) for key, count in masks.items() if count > 1}
+        shared = (key for key in masks if masks[key] > 1 and b.opset >= CARRIES_SEQUENCES)
+        self._shared = {key: self._rows_of(*key) for key in shared}
         cores = {node: core for core in self._cores for node in core}
         for node in region.nodes:
             if node not in cores:
@@ -135,7 +134,6 @@ class _Packing:
         b, region, tokens = self._b, self._region, self._tokens
         result = core[-1].outputs[0]
         layout = region.flows[core[-1]].outputs[result]
-        (axis, *_), shape = axes_of(layout, TOKENS) or axes_of(layout, BATCH), packed_shape(layout)
         operands = {
             (_codes(operand(node, at)), own): None
             for node in core
@@ -145,7 +143,7 @@ class _Packing:
         outer = {key: self._outside_loop(*key) for key in operands if key not in self._shared}
 
         def attend(row: Value) -> Value:
-            start, end = b.Gather(tokens.starts, row), b.Gather(tokens.ends, row)
+            start, end = tokens.bounds(row)
             length, copies = b.Sub(end, start), dict[Value, Value]()
 
             @cache
@@ -159,17 +157,15 @@ class _Packing:
                     return b.SequenceAt(self._shared[value, own], row)
                 if value in region.layouts:
                     return b.Slice(outer[value, own], start, end, axes_of(own, TOKENS))
-                return self._row(outer[value, own], own, row) if extents(own) else value
+                return tokens.row(outer[value, own], own, row) if extents(own) else value
 
             for node in core:
                 copies |= zip(node.outputs, self._copy(node, read, length), strict=False)
             return copies[result]
 
-        # An empty batch leaves nothing to join but this.
-        nothing = b.constant(np.zeros([*shape[:axis], 0, *shape[axis + 1 :]]), result.dtype)
-        rows = tokens.for_each_row(attend, b.SequenceConstruct(nothing))
-        joined = b.ConcatFromSequence(rows, axis=axis)
-        return b.Reshape(joined, [*shape[:axis], -1, *shape[axis + 1 :]])
+        stacks = b.opset < CARRIES_SEQUENCES and TOKENS in extents(layout)
+        require(is_rows(layout) or not stacks, _NOT_ROWS)
+        return tokens.joined(attend, layout, result.dtype or DataType.FLOAT)
 
     def _outside_loop(self, value: Value, layout: Layout) -> Value:
         is_packed = value in self._region.layouts
@@ -182,17 +178,7 @@ class _Packing:
     def _rows_of(self, value: Value, layout: Layout) -> Value:
         """Cut a mask into its rows once, for all the layers."""
         spread, empty = self._tokens.spread(value, layout), self._b.SequenceEmpty(dtype=value.dtype)
-        return self._tokens.for_each_row(partial(self._row, spread, layout), empty)
-
-    def _row(self, value: Value, layout: Layout, row: Value) -> Value:
-        """Take one row of a padded operand, and of that the kept tokens."""
-        b, tokens = self._b, self._tokens
-        for axis in axes_of(layout, BATCH):
-            value = b.Gather(value, b.Unsqueeze(row, axes=[0]), axis=axis)
-        for axis in axes_of(layout, TOKENS):
-            bounds = b.Gather(tokens.starts, row), b.Gather(tokens.ends, row)
-            value = b.Gather(value, b.Slice(tokens.positions, *bounds), axis=axis)
-        return value
+        return self._tokens.listed(partial(self._tokens.row, spread, layout), empty)
 
 
 _NOT_ROWS = "the tokens of a value do not lie together"

@@ -74,8 +74,8 @@ def subscripts(node: Node) -> Subscripts | None:
     if name in ("Concat", "Softmax", "Split"):
         return Subscripts(inputs if name == "Concat" else {0: data}, output, [axis])
     if name == "GatherElements":
-        table, indices = (dims(operand(node, at)) or () for at in (0, 1))
-        is_lookup = axis == -1 and table[:-1] == indices[:-1]
+        table, codes = (dims(operand(node, at)) or () for at in (0, 1))
+        is_lookup = axis == -1 and table[:-1] == codes[:-1]
         return Subscripts({0: [*data[:-1], _SUMMED], 1: data}, output) if is_lookup else None
     if name == "Gather":
         at, indices = data.index(axis), [("index", label) for label in inputs[1]]

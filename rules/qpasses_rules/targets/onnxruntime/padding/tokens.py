@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
 
 import numpy as np
-from onnx_ir import DataType, Node, SequenceType, TensorType, Value
+from onnx_ir import DataType, Node, TensorType, Value
 
 from qpasses.graph.operators import attribute, operand, operator
 from qpasses.graph.sizes import dims, rank
@@ -39,6 +39,8 @@ from qpasses_rules.targets.onnxruntime.padding.layouts import (
 from qpasses_rules.targets.onnxruntime.padding.region import Region, measures_range
 
 _FLOAT, _INT64 = DataType.FLOAT, DataType.INT64
+CARRIES_SEQUENCES = 13
+"""The opset from which a Loop can."""
 _MASK_FILTER = -10000.0
 """What onnxruntime's attention adds to a masked key's score, unless it is told otherwise."""
 
@@ -58,17 +60,17 @@ class Tokens:
         self._keep = b.Cast(self.keep, to=_INT64)
         self.index = b.Squeeze(b.NonZero(b.Reshape(self._keep, [-1])), axes=[0])
         """Of each, in the flattened batch."""
-        self.positions = b.Gather(b.Reshape(b.Expand(self._places, self._grid), [-1]), self.index)
+        self._positions = b.Gather(b.Reshape(b.Expand(self._places, self._grid), [-1]), self.index)
         """Of each, in its row."""
         counts = b.ReduceSum(self._keep, axes=[1], keepdims=1)
-        self.ends = b.CumSum(counts, 0)
-        self.starts = b.Sub(self.ends, counts)
+        self._ends = b.CumSum(counts, 0)
+        self._starts = b.Sub(self._ends, counts)
 
     def packed(self, value: Value, layout: Layout) -> Value:
         """Gather the kept tokens of a padded value."""
         b, value = self._b, self.spread(value, layout)
         if extents(layout) == [TOKENS]:
-            return b.Gather(value, self.positions, axis=layout.index(TOKEN_AXIS))
+            return b.Gather(value, self._positions, axis=layout.index(TOKEN_AXIS))
         rows = b.Gather(b.Reshape(value, [-1, width(layout)]), self.index)
         return b.Reshape(rows, packed_shape(layout))
 
@@ -95,24 +97,54 @@ class Tokens:
             return value
         return self._b.Expand(value, self.shape(tuple(x if x.extents else Axis() for x in layout)))
 
-    def for_each_row(self, compute: Callable[[Value], Value], first: Value) -> Value:
-        """Give a sequence of what `compute` makes of each row's number, after those in `first`."""
+    def bounds(self, row: Value) -> tuple[Value, Value]:
+        """Give where a row starts and ends among the kept tokens."""
+        return self._b.Gather(self._starts, row), self._b.Gather(self._ends, row)
+
+    def row(self, value: Value, layout: Layout, row: Value) -> Value:
+        """Take one row of a padded value, and of that the kept tokens."""
         b = self._b
+        for axis in axes_of(layout, BATCH):
+            value = b.Gather(value, b.Unsqueeze(row, axes=[0]), axis=axis)
+        for axis in axes_of(layout, TOKENS):
+            value = b.Gather(value, b.Slice(self._positions, *self.bounds(row)), axis=axis)
+        return value
 
-        def trip(row: Value, goes_on: Value, results: Value) -> Sequence[Value]:
-            return b.Identity(goes_on), b.SequenceInsert(results, compute(row))
+    def listed(self, compute: Callable[[Value], Value], first: Value) -> Value:
+        """Give a sequence of what `compute` makes of each row's number, after those in `first`."""
+        return self._loop(lambda row, rows: self._b.SequenceInsert(rows, compute(row)), first)
 
-        flag = Value(type=TensorType(DataType.BOOL), shape=self._count.shape)
-        body = b.subgraph(trip, self._count, flag, first)
-        body.outputs[1].type = SequenceType(TensorType(first.dtype or _FLOAT))
+    def joined(self, compute: Callable[[Value], Value], layout: Layout, dtype: DataType) -> Value:
+        """Compute a value row by row, and give it packed."""
+        b, shape = self._b, packed_shape(layout)
+        axis, *_ = axes_of(layout, TOKENS) or axes_of(layout, BATCH)
+        if b.opset >= CARRIES_SEQUENCES:  # An empty batch leaves nothing to join but `empty`.
+            empty = b.constant(np.zeros([*shape[:axis], 0, *shape[axis + 1 :]]), dtype)
+            rows = b.ConcatFromSequence(self.listed(compute, b.SequenceConstruct(empty)), axis=axis)
+        elif TOKENS in extents(layout):  # A Loop stacks only results of one shape.
+            local = b.Sub(self._slots, self._starts)
+            rows = self._loop(lambda row: b.Gather(compute(row), b.Gather(local, row), axis=axis))
+            rows = b.Gather(b.Reshape(rows, [-1, width(layout)]), self.index)
+        else:
+            rows = self._loop(compute)
+        return b.Reshape(rows, [*shape[:axis], -1, *shape[axis + 1 :]])
+
+    def _loop(self, compute: Callable[..., Value], *carried: Value) -> Value:
+        b, flag = self._b, Value(type=TensorType(DataType.BOOL), shape=self._count.shape)
+
+        def trip(row: Value, goes_on: Value, *state: Value) -> Sequence[Value]:
+            return b.Identity(goes_on), compute(row, *state)
+
+        body = b.subgraph(trip, self._count, flag, *carried)
+        body.outputs[1].shape = None  # Our symbols are not for the file.
         declare_like(body, body)
-        return b.Loop(self._count, None, first, body=body)
+        return b.op("Loop", self._count, b.constant(np.True_), *carried, body=body)
 
     @cached_property
     def _slots(self) -> Value:
         """For each position of the padded batch, the number of a kept token."""
         b = self._b
-        return b.Add(b.Mul(b.CumSum(self._keep, 1, exclusive=1), self._keep), self.starts)
+        return b.Add(b.Mul(b.CumSum(self._keep, 1, exclusive=1), self._keep), self._starts)
 
     def _kept(self) -> Value:
         """Mark the keys that a query can see, and the tokens that are read in the end.
@@ -128,6 +160,7 @@ class Tokens:
             wanted.append(b.Greater(self._by_token("ReduceMax", bias, keys), HIDDEN))
             best = b.ReduceMax(bias, axes=[-1], keepdims=1)
             blind.append(b.Less(self._by_token("ReduceMin", best, (*layout[:-1], Axis())), VISIBLE))
+            wanted += (b.Greater(mask, 0) for mask in attention.counted)
         measured = (operand(node) for node in region.nodes if measures_range(node))
         gates = [value.producer() for value in measured if region.is_zeroed(value)]
         read = {self._reading(node): node for node in (*region.exits(), *gates) if node}
