@@ -20,9 +20,14 @@ from qpasses.metrics.outputs import relative_error
 from qpasses.ops import Trait
 from qpasses.runtime.executor import Values
 from qpasses.runtime.messages import RunFailure
-from qpasses.runtime.program import Node, Program
+from qpasses.runtime.program import Node
 from qpasses.validation.alignment.numbering import operation
-from qpasses.validation.alignment.packed import can_graft, with_gathered_rows
+from qpasses.validation.alignment.packed import (
+    can_graft,
+    choosing_rows,
+    row_indices,
+    with_gathered_rows,
+)
 from qpasses.validation.alignment.pairs import Alignment, Match, Rows, Sides
 from qpasses.validation.alignment.structure import (
     MEASURES,
@@ -72,7 +77,8 @@ class Guesser:
         self._misses: dict[str, int] = {}
         self._unmatched: Values = {}
         """What the latest values without a match hold, so that no node is run twice."""
-        self._indices = _row_indices(sides.candidate) if can_graft(alignment) else {}
+        self._indices = row_indices(sides.candidate) if can_graft(alignment) else {}
+        self._choosing = choosing_rows(sides.candidate, {*self._indices.values()})
         self._listed: dict[str, Array] = {}
 
     def visit(self, node: Node, only_codes: bool = False) -> None:
@@ -81,7 +87,7 @@ class Guesser:
         misses = max(before, default=0)
         self._misses.update(dict.fromkeys(node.writes, misses))
         names = [name for name in node.writes if name not in alignment.matches]
-        if not names or node.writes[0] in self._candidate.static:
+        if not names or node.writes[0] in self._candidate.static or node in self._choosing:
             return
         if (node.bodies or is_opaque(node)) and (other := self._counterpart(node)):
             for name, origin in zip(node.writes, other.writes, strict=True):
@@ -284,18 +290,6 @@ class _Needed:
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
-
-
-def _row_indices(program: Program) -> dict[str, str]:
-    """Give each value that follows a Gather of the rows that a NonZero lists, with that list."""
-    found: dict[str, str] = {}
-    for node in program.nodes if "NonZero" in program.operators else ():
-        index = program.producers.get(node.input(1)) if node.op == "Gather" else None
-        source = program.producers.get(index.input(0)) if index and index.op == "Squeeze" else None
-        earlier = (found[name] for name in node.reads if name in found)
-        if name := node.input(1) if source and source.op == "NonZero" else next(earlier, None):
-            found |= dict.fromkeys(node.writes, name)
-    return found
 
 
 def _possible_matches(origin: str, theirs: Any, ours: Any) -> Iterator[Match]:

@@ -7,6 +7,7 @@ result, which has seen them all.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +15,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from qpasses.runtime import tensors
-from qpasses.runtime.program import Program
+from qpasses.runtime.program import Node, Program
 from qpasses.validation.alignment.pairs import Alignment, Match
+from qpasses.validation.alignment.structure import MEASURES
 from qpasses.validation.alignment.trace import Trace
 
 
@@ -43,6 +45,24 @@ def can_graft(alignment: Alignment) -> bool:
     """Tell whether the candidate's nodes would mean the same in the original."""
     original, candidate = alignment.sides.original, alignment.sides.candidate
     return original.outer is None and original.opsets.get("") == candidate.opsets.get("")
+
+
+def row_indices(program: Program) -> dict[str, str]:
+    """Give each value that follows a Gather of the rows that a NonZero lists, with that list."""
+    found: dict[str, str] = {}
+    for node in program.nodes if "NonZero" in program.operators else ():
+        index = program.producers.get(node.input(1)) if node.op == "Gather" else None
+        source = program.producers.get(index.input(0)) if index and index.op == "Squeeze" else None
+        earlier = (found[name] for name in node.reads if name in found)
+        if name := node.input(1) if source and source.op == "NonZero" else next(earlier, None):
+            found |= dict.fromkeys(node.writes, name)
+    return found
+
+
+def choosing_rows(program: Program, indices: Collection[str]) -> set[Node]:
+    """Collect the nodes that work out the indices. On a plain mask they resemble many others."""
+    sizes = {name for node in program.nodes if node.op in MEASURES for name in node.writes}
+    return {node for node in program.ancestry(indices, sizes.__contains__) if not node.proto.domain}
 
 
 class _Grafted:

@@ -13,7 +13,7 @@ from qpasses.graph.operators import operand, operator, producer
 from qpasses.graph.quantization import DEQUANTIZE, QuantParams
 from qpasses.graph.structure import use_count
 from qpasses.rewrite import ROUNDING, Builder, Editor, graph_pass, known, require
-from qpasses_rules.common.packing import LEAVE_PADDING
+from qpasses_rules.quantize.exposing import EXPOSE
 from qpasses_rules.targets.onnxruntime.padding.attention import Attention, masked_attentions
 from qpasses_rules.targets.onnxruntime.padding.layouts import (
     TOKENS,
@@ -30,9 +30,8 @@ _Read = Callable[[Value, Layout], Value]
 """Gives what a copy of a node reads in place of a padded value."""
 
 
-@graph_pass(
-    numerics=ROUNDING, when=lambda options: not LEAVE_PADDING(options), options=[LEAVE_PADDING]
-)
+# `quantize` measures the layers of the padded model, so its tokens are packed only in the end.
+@graph_pass(numerics=ROUNDING, when=lambda options: not EXPOSE(options))
 def pack_tokens(editor: Editor) -> None:
     """Skip a batch's padding: run the layers on the real tokens alone, and attention row by row.
 
