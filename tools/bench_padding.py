@@ -11,11 +11,13 @@ import argparse
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import qpasses
 from tools.bench_models import ORIGINAL, Feeds, load, take_turns
+from tools.build_corpus import Convert
 from tools.building import inputs, quantizers, sources
 from tools.corpus import DEFAULT_FOLDER
 from tools.tables import table
@@ -24,7 +26,7 @@ _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _NAMES = ("input_ids", "attention_mask", "token_type_ids")
 _LENGTHS = (128, 21, 64, 37, 92, 28, 55, 46, 110, 18, 73, 41, 33, 60, 25, 70)
 _SAMPLES, _SHORT = 64, 16
-_RIVALS = {
+_RIVALS: dict[str, Convert] = {
     "ort_dynamic": quantizers.dynamic,
     "ort_fused_dynamic": quantizers.fused_bert,
 }
@@ -34,7 +36,8 @@ def samples_in(folder: Path) -> list[Feeds]:
     """Give texts of the longest length, one to a sample."""
     if not (path := folder / "texts.npz").exists():
         texts = inputs.tokens(_RERANKER, _NAMES, _SAMPLES, max(_LENGTHS))
-        np.savez(path, **{name: np.stack([text[name] for text in texts]) for name in _NAMES})
+        stacks: dict[str, Any] = {name: np.stack([x[name] for x in texts]) for name in _NAMES}
+        np.savez(path, **stacks)
     stacks = dict(np.load(path))
     return [{name: stacks[name][at] for name in _NAMES} for at in range(_SAMPLES)]
 
