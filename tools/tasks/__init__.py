@@ -1,0 +1,1 @@
+"""Small applications, each with its models, its data and its own measure."""
