@@ -160,10 +160,7 @@ class Application:
         graphs = {key: self.graphs[key] for key in self._replay.graphs}
         originals = {key: graph.original for key, graph in graphs.items()}
         standards = {
-            key: Standard(
-                graph.planning.budget,
-                graph.planning.measure.distances,
-            )
+            key: Standard(graph.planning.budget, graph.planning.measure)
             for key, graph in graphs.items()
         }
         return ReplayJudge(self._replay, originals, standards, self._job.runtime)

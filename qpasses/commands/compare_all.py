@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import filecmp
-from functools import partial
 from pathlib import Path
 
 from qpasses.base.errors import MismatchError, UsageError
@@ -13,7 +12,8 @@ from qpasses.commands.folder_plan import plan_for
 from qpasses.commands.folders import is_folder, naming, read_folder
 from qpasses.commands.replaying import ReplayJudge, Standard
 from qpasses.commands.verify import Verification, read_pair
-from qpasses.metrics.outputs import Budget, Distances, logits_among
+from qpasses.metrics.measure import Measure
+from qpasses.metrics.outputs import Budget
 from qpasses.model.folders import layouts
 from qpasses.model.stored import ModelSource
 from qpasses.report.data import Report
@@ -73,25 +73,26 @@ def _pairs(reference: Path, candidate: Path, options: Options) -> tuple[_Pairs, 
 
 
 def _add_replay(report: Report, pairs: _Pairs, options: Options, runtime: Runtime) -> None:
-    originals = {key: read_pair(*pair)[0] for key, pair in pairs.items()}
+    originals, candidates = {}, {}
+    for key, pair in pairs.items():
+        originals[key], candidates[key], _ = read_pair(*pair)
     programs = {key: program_of(original) for key, original in originals.items()}
     if not (replay := Replay(sessions_of(options.inputs, originals), programs)):
         return
     standards = {}
     for key in replay.graphs:
+        if not set(programs[key].outputs) <= set(program_of(candidates[key]).outputs):
+            raise UsageError(f"{key}: a replay needs the reference's output names in the candidate")
         own = resolved(pairs[key][2], originals[key])
         samples = GivenSamples(own.inputs, programs[key])
-        logits = logits_among(runtime.run(programs[key], [samples[0]])[0], programs[key])
-        standards[key] = Standard(Budget(own.min_snr, own.max_kl), partial(Distances, logits))
-    candidates = {key: read_pair(*pairs[key])[1] for key in replay.graphs}
+        measure = Measure.fit(programs[key], samples, runtime, own.min_snr is not None)
+        standards[key] = Standard(Budget(own.min_snr, own.max_kl), measure)
     replayed = ReplayJudge(replay, originals, standards, runtime).judge(candidates)
     report["replay"] = replayed.to_report()
-    errors = [
-        MismatchError(f"the budget is missed: {key.as_posix()}: {miss}")
-        for key, miss in replayed.misses.items()
-    ]
-    for key, error in zip(replayed.misses, errors, strict=True):
-        report.get("graphs", {}).get(key.as_posix(), {})["error"] = str(error)
+    misses = {key.as_posix(): miss for key, miss in replayed.misses.items()}
+    for name in misses.keys() & report.get("graphs", {}).keys():
+        report["graphs"][name]["error"] = misses[name]
+    for name, miss in misses.items():
+        error = MismatchError(f"the budget is missed: {name}: {miss}")
         error.report = report
-    if errors:
-        raise errors[0]
+        raise error

@@ -28,7 +28,7 @@ from qpasses.samples.resolve import resolved, sessions_of
 
 _Models = dict[Path, StoredModel]
 _COPIED = "is copied as it is"
-_ENCODER_DECODER_KL = 0.002
+_ENCODER_DECODER_KL = 0.001
 """Its text has one right wording, and a token that flips changes all that follow it."""
 
 

@@ -12,6 +12,7 @@ from qpasses.commands.application import Application
 from qpasses.commands.job import Job, Result
 from qpasses.model.staging import Staging
 from qpasses.model.stored import ModelSource, StoredModel
+from qpasses.samples.resolve import fed_by
 
 
 @contextmanager
@@ -26,6 +27,11 @@ def quantized(source: ModelSource, output: StrPath | None, job: Job) -> Iterator
         together = application.plan(original, lambda: _as_file(graph.outcome.model))
         with graph.written(output) as result:
             result.report |= together
+            if not job.options.evaluate and (others := fed_by(job.options.inputs, graph.original)):
+                result.report.setdefault("remarks", []).append(
+                    f"Its outputs feed {' and '.join(others)}, where the error was not measured; "
+                    "quantize their folder to judge them together."
+                )
             yield result
 
 

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qpasses.commands.planning import blaming
-from qpasses.metrics.outputs import MAX_KL, Budget, Distances
+from qpasses.metrics.classes import MAX_KL
+from qpasses.metrics.measure import Measure
+from qpasses.metrics.outputs import Budget, Distances
 from qpasses.model.shelved import Shelved
 from qpasses.model.stored import StoredModel
 from qpasses.report.data import Report
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.copies import program_of
+from qpasses.runtime.draws import with_fixed_draws
 from qpasses.samples.replay import Replay
 
 _CALLS_IN_A_FILE = 32
 
 
-@dataclass(frozen=True)
-class Standard:
+class Standard(NamedTuple):
     """What one graph's outputs are held to."""
 
     budget: Budget
-    distances: Callable[[], Distances]
-    """Begins a measurement."""
+    measure: Measure
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class ReplayJudge:
     ) -> None:
         self._replay, self._originals, self._runtime = replay, originals, runtime
         self._standards = standards
-        programs = {key: program_of(originals[key]) for key in replay.graphs}
+        programs = {key: with_fixed_draws(program_of(originals[key])) for key in replay.graphs}
         with blaming("the original fails when the recording is replayed"):
             runs = replay.run(programs, runtime)
             judged = (self._judged(key, outputs) for key, outputs in runs)
@@ -75,8 +76,9 @@ class ReplayJudge:
     def judge(self, candidates: Mapping[Path, StoredModel]) -> Replayed:
         """Replay with these in the place of their originals."""
         keys = self._replay.graphs
-        programs = {key: program_of(candidates.get(key, self._originals[key])) for key in keys}
-        distances = {key: self._standards[key].distances() for key in keys}
+        models = {**self._originals, **candidates}
+        programs = {key: with_fixed_draws(program_of(models[key])) for key in keys}
+        distances = {key: self._standards[key].measure.distances() for key in keys}
         with blaming("the result fails when the recording is replayed"):
             runs = self._replay.run(programs, self._runtime)
             references = (one for chunk in self._references for one in chunk.fetch())
@@ -87,6 +89,7 @@ class ReplayJudge:
 
     def _judged(self, key: Path, outputs: dict[str, Any]) -> dict[str, Any]:
         """Leave out a language model's cache, unless an SNR is asked of it."""
-        standard = self._standards[key]
-        logits = standard.distances().logits if standard.budget.min_snr is None else ()
-        return {name: outputs[name] for name in logits or outputs}
+        budget, measure = self._standards[key]
+        if budget.min_snr is None and measure.logits:
+            return {name: outputs[name] for name in (*measure.logits, *measure.labels)}
+        return outputs

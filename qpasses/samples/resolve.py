@@ -59,6 +59,18 @@ def sessions_of(
     return dict(found)
 
 
+def fed_by(inputs: Sequence[Any], model: StoredModel) -> list[str]:
+    """Name the other recorded models that read this one's outputs."""
+    names = set()
+    for folder in filter(is_recording, inputs):
+        sessions = read_recording(Path(folder))
+        own = {session.digest for session in _likeliest(sessions, model)}
+        for other in (session for session in sessions if session.digest not in own):
+            if any(step.session in own for steps in other.samples.values() for step in steps):
+                names.add(str(other))
+    return sorted(names)
+
+
 def _recorded(folder: Path, model: StoredModel) -> list[Source]:
     sessions = read_recording(folder)
     match _likeliest(sessions, model):

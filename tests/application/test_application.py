@@ -75,8 +75,10 @@ def test_an_error_that_the_next_graph_magnifies_is_kept_within_the_budget(comman
         wanted = pipeline("in")
     shutil.copytree("in", "apart")
     name = "encoder_model.onnx"
-    assert command("quantize", f"in/{name}", f"apart/{name}", "--inputs", "samples").code == 0
-    assert snr(wanted, pipeline("apart")) < 15
+    _, out, _ = command("quantize", f"in/{name}", f"apart/{name}", "--inputs", "samples")
+    assert (
+        "Its outputs feed decoder_model_merged.onnx" in out and snr(wanted, pipeline("apart")) < 15
+    )
     code, out, err = command("compare", "in", "apart", "--inputs", "samples", "--min-snr", 20)
     assert code == 1 and "decoder_model_merged.onnx: in a replay" in err
     assert out.splitlines()[-1].startswith("Budget: missed")
