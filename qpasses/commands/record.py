@@ -57,7 +57,7 @@ def summary(samples: StrPath) -> list[str]:
     for session in sessions:
         line = f"{session}: {len(session.samples)} samples"
         if linked := {name for steps in session.samples.values() for name in steps[-1].links}:
-            line += f"; {len(linked)} of its inputs are earlier outputs"
+            line += f"; earlier outputs feed {len(linked)} of its inputs"
         if session.problem or not session.samples:
             line += f"; {session.why_unsampled}"
         lines.append(line)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,26 +83,39 @@ def check_version(folder: Path) -> None:
 
 def read_recording(folder: Path) -> list[RecordedSession]:
     check_version(folder)
+    with reading(folder):
+        files = sorted([*folder.glob("sessions/*.json"), *folder.glob("calls/*/*.json")])
+        stamps = tuple((file.resolve(), file.stat().st_mtime_ns) for file in files)
+    return _read(folder, stamps)
+
+
+@lru_cache(maxsize=2)  # Each graph of a folder asks, and long episodes take seconds to parse.
+def _read(folder: Path, _stamps: object) -> list[RecordedSession]:
     sessions = {}
     for file in sorted(folder.glob("sessions/*.json")):
         with reading(file):
             sessions[file.stem] = RecordedSession(**json.loads(file.read_bytes()))
-    samples = {file: _steps(file) for file in folder.glob("calls/*/*.json")}
+    known: dict[tuple[str, int], Step] = {}
+    samples = {file: _steps(file, known) for file in folder.glob("calls/*/*.json")}
     for file in sorted(samples, key=lambda file: samples[file][-1].id[::-1]):
         with reading(file):
             sessions[samples[file][-1].session].samples[file] = samples[file]
     return sorted(sessions.values(), key=str)
 
 
-def _steps(file: Path) -> list[Step]:
+def _steps(file: Path, known: dict[tuple[str, int], Step]) -> list[Step]:
+    """Read a sample. The steps that lead to it are `known` if another has them too."""
+
     def step(stored: dict[str, Any]) -> Step:
         files = {name: file.with_name(array) for name, array in stored["arrays"].items()}
         links = {name: Link(**link) for name, link in stored["links"].items()}
         return Step((file.parent.name, int(stored["id"])), stored["session"], files, links)
 
     with reading(file):
-        *earlier, last = map(step, json.loads(file.read_bytes())["steps"])
-    return [*earlier, last]
+        *earlier, last = json.loads(file.read_bytes())["steps"]
+        by_id = {(file.parent.name, stored["id"]): stored for stored in earlier}
+        known.update({at: step(stored) for at, stored in by_id.items() if at not in known})
+        return [*map(known.__getitem__, by_id), step(last)]
 
 
 @contextmanager

@@ -117,7 +117,7 @@ def _interface(one: StoredModel | RecordedSession) -> tuple[set[str], set[str]]:
 
 
 def _digest(model: StoredModel) -> str | None:
-    return digest_of(model.path) if model.path and model.path.is_file() else None
+    return digest_of(Path(model.label)) if model.path and model.path.is_file() else None
 
 
 def _texts(file: Path, model: ModelSource, options: Options) -> Iterator[Source]:

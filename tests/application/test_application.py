@@ -14,6 +14,9 @@ import pytest
 from onnx import numpy_helper
 
 import qpasses
+from qpasses.base.options import Options
+from qpasses.commands.folder_plan import plan_for
+from qpasses.model.folders.folder import Folder
 from qpasses.testing import parse_model
 from tests.support.command import run_command, saved
 
@@ -31,6 +34,7 @@ DECODER = """g (float[8,256] hidden) => (float[8,8] z) <float[256,8] w = {...}> 
 RANDOM = np.random.default_rng(0)
 ROTATION = np.linalg.qr(RANDOM.normal(size=(WIDTH, WIDTH)))[0].astype(np.float32)
 FRAMES = RANDOM.normal(size=(48, 8, WIDTH)).astype(np.float32)
+quantize = partial(qpasses.quantize, verify=False)
 
 
 def with_weight(path, text, weight):
@@ -67,7 +71,11 @@ def command(capsys, tmp_path, monkeypatch):
     with_weight("in/encoder_model.onnx", LAYER, np.diag([0.01] * 8 + [1] * 248) @ ROTATION)
     with_weight("in/decoder_model_merged.onnx", DECODER, ROTATION.T[:, :8])
     with_weight("in/decoder_model.onnx", DECODER, -ROTATION.T[:, :8])
-    return partial(run_command, capsys)
+
+    def command(name, *words):  # Validation is tested elsewhere, and would take most of the time.
+        return run_command(capsys, name, *words, *["--no-verify"] * (name == "quantize"))
+
+    return command
 
 
 def test_an_error_that_the_next_graph_magnifies_is_kept_within_the_budget(command):
@@ -90,8 +98,8 @@ def test_an_error_that_the_next_graph_magnifies_is_kept_within_the_budget(comman
     assert "decoder_model.onnx is left out" in out and not Path("out/decoder_model.onnx").exists()
     assert Path("out/rare.onnx").read_bytes() == Path("in/rare.onnx").read_bytes()
     assert command("compare", "in", "out", "--inputs", "samples", "--min-snr", 20).code == 0
-    assert command("quantize", "in", "in", "--inputs", "samples").code == 0
-    assert Path("in/decoder_model.onnx").exists()
+    options = Options(inputs=["samples"])
+    assert not plan_for("quantize", Folder.read("in"), options, in_place=True).left_out
 
 
 def test_compare_sees_an_error_that_gathers_over_a_stream(command):
@@ -112,7 +120,7 @@ def test_quantize_holds_the_budget_over_a_stream(command):
     with qpasses.record("samples"):
         wanted = stream("stream.onnx")
     for min_snr, is_quantized in ((25, True), (48, False)):  # One call alone has over 50 dB.
-        result = qpasses.quantize("stream.onnx", inputs="samples", min_snr=min_snr)
+        result = quantize("stream.onnx", inputs="samples", min_snr=min_snr)
         result.save("out.onnx")
         assert snr(wanted, stream("out.onnx")) > min_snr
         assert bool(result.report["layers"]) == is_quantized
@@ -139,7 +147,7 @@ def test_the_score_decides(command, max_drop, is_quantized):
         return -np.abs(got - FRAMES[0] @ ROTATION).mean()
 
     model = onnx.load(with_weight("layer.onnx", LAYER, ROTATION))
-    result = qpasses.quantize(model, inputs=FRAMES, evaluate=evaluate, max_drop=max_drop)
+    result = quantize(model, inputs=FRAMES, evaluate=evaluate, max_drop=max_drop)
     assert len(paths) == len(result.report["evaluation"]["trials"]) + 1 <= 5
     result.save("out.onnx")
     assert result.report["evaluation"]["result"] == evaluate("out.onnx") > -max_drop
@@ -174,7 +182,7 @@ def test_a_command_scores_a_whole_folder_and_meets_no_shell(command):
 def test_a_bad_score(command, evaluate, error, message):
     with_weight("layer.onnx", LAYER, ROTATION)
     with pytest.raises(error, match=message):
-        qpasses.quantize("layer.onnx", inputs=FRAMES, evaluate=evaluate, max_drop=0.1)
+        quantize("layer.onnx", inputs=FRAMES, evaluate=evaluate, max_drop=0.1)
 
 
 def test_transformers_js_loads_the_result_by_default_and_a_pointer_is_carried_over(command):

@@ -10,13 +10,18 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
+from onnx import numpy_helper
 
 import qpasses as api
+from qpasses.base.options import Options
 from qpasses.samples import recorder
 from qpasses.samples.recorder import reservoir, tracer
 from qpasses.samples.recording import read_recording
+from qpasses.samples.resolve import resolved
+from qpasses.testing import parse_model
 from tests.support.command import saved
 
 STREAM = """g (float[1, 4] x, float[1, 4] state) => (float[1, 4] y, float[1, 4] next) {
@@ -97,6 +102,21 @@ def test_a_long_stream_is_cut_into_episodes_that_begin_from_a_real_state(stream,
             state = plainly(stream, x, state)
     episodes = list(read_recording(Path("samples"))[0].samples.values())
     assert list(map(len, episodes)) == [1, 2, 1] and episodes[2][0]["state"].any()
+
+
+def test_models_that_differ_only_in_their_data_files_keep_their_own_samples(qpasses):
+    text = "g (float[1, 4] x) => (float[1, 64] y) <float[4, 64] w = {...}> { y = MatMul(x, w) }"
+    with api.record("samples"):
+        for count, name in enumerate(("query", "passage"), 1):
+            model = parse_model(text)
+            weight = numpy_helper.from_array(np.full((4, 64), count, np.float32), "w")
+            model.graph.initializer[0].CopyFrom(weight)
+            Path(name).mkdir()
+            onnx.save(model, f"{name}/m.onnx", save_as_external_data=True, location="m.onnx_data")
+            for x in FRAMES[:count]:
+                ort.InferenceSession(f"{name}/m.onnx").run(None, {"x": x})
+    for count, name in enumerate(("query", "passage"), 1):
+        assert len(resolved(Options(inputs="samples"), f"{name}/m.onnx").inputs) == count
 
 
 APP = """

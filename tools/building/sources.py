@@ -54,9 +54,11 @@ def from_torch(auto_class: str, repository: str, path: Path, samples: Samples) -
     )
 
 
-def from_optimum(repository: str, folder: Path, environments: Path) -> None:
+def from_optimum(
+    repository: str, folder: Path, environments: Path, task: str = "text-generation-with-past"
+) -> None:
     python = _environment(environments / "optimum", "optimum-onnx", "accelerate")
-    export = [python, "-m", "optimum.exporters.onnx", "--task", "text-generation-with-past"]
+    export = [python, "-m", "optimum.exporters.onnx", "--task", task]
     subprocess.run([*export, "--model", repository, str(folder)], check=True)
 
 

@@ -11,6 +11,7 @@ calls that led to it. A step's `links` say which of its inputs was which output 
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 import math
@@ -24,6 +25,8 @@ MOST_SAMPLES, MOST_BYTES = 128, 1 << 30
 """For each session. More samples would slow `quantize` and hardly change its result."""
 _FEWEST_SAMPLES = 8
 """These stay whatever their size, since `quantize` can do nothing with fewer."""
+_DATA_STRIDE, _DATA_PIECE = 1 << 20, 1 << 12
+"""A data file is hashed in pieces, since it may hold gigabytes."""
 
 
 class Reservoir:
@@ -100,13 +103,18 @@ def _files_of(file: Path, sample: dict[str, Any]) -> list[Path]:
 
 
 def digest_of(model: Path | bytes) -> str:
-    """Name a model by its contents."""
+    """Name a model by its contents. Two fine-tunes may differ only in their data files."""
     if isinstance(model, bytes):
         return hashlib.sha256(model).hexdigest()
     digest = hashlib.sha256()
     with model.open("rb") as file:
         for chunk in iter(lambda: file.read(1 << 20), b""):
             digest.update(chunk)
+    for data in sorted(model.parent.glob(f"{glob.escape(model.name)}[._]data")):
+        with data.open("rb") as file:
+            for start in range(0, data.stat().st_size, _DATA_STRIDE):
+                file.seek(start)
+                digest.update(file.read(_DATA_PIECE))
     return digest.hexdigest()
 
 
