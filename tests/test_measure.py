@@ -82,6 +82,11 @@ TRAPS = {
         {"w": (80, 8, 1, 1), "b": [-3, *[0] * 79]},
         at(np.s_[:, 0], lost), "detections in channel 0",
     ),
+    "a joint score that seldom fires": (
+        IMAGE, "c = Conv(x, w, b) p = Sigmoid(c) d = Conv(x, v) q = Sigmoid(d) y = Mul(p, q)",
+        {"w": (80, 8, 1, 1), "b": [-2, *[0] * 79], "v": (1, 8, 1, 1)},
+        at(np.s_[:, 0], lost), "detections in channel 0",
+    ),
     "units in the weights": (
         ROWS, "y = MatMul(x, w)", {"w": RNG.normal(size=(16, 4)) * UNITS},
         at(np.s_[:, 3], lost), "channel 3",

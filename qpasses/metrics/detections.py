@@ -31,7 +31,7 @@ class Detections(Metric):
         """Tell whether a score is high enough to be kept. None unless there are many positions."""
         if (scores := self._scores(output)) is None:
             return None
-        is_dense = scores.shape[1] * scores.shape[3] >= _DENSE
+        is_dense = output.ndim > 2 and scores.shape[1] * scores.shape[3] >= _DENSE
         return bool((scores >= _LEAST_KEPT).any()) if is_dense else None
 
     def _scores(self, output: Array) -> Array | None:

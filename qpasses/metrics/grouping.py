@@ -43,19 +43,20 @@ def grouped(kind: Kind, values: Array) -> Iterator[Group]:
     energies, every = variances + means**2, np.arange(len(means))
     variances[(variances < _CONSTANT * energies) | (np.ma.count(values, 0) < _LEAST_ROWS)] = 0
     is_wide, live = len(means) >= WIDE, variances[variances > 0]
+    most_shared = _SHARED_BY_NATURE if kind in (Kind.FEATURES, Kind.LOGITS) else OFFSET
     if not live.size:  # All that a single row can tell.
         yield Group(every, np.median(means) if len(means) > 2 and np.ptp(means) else 0)
     elif is_wide and kind is Kind.FEATURES:
         is_loud = energies > _LOUD * np.median(energies[energies > 0])
         rest = every[~is_loud]
-        is_offset = energies[rest].sum() > _SHARED_BY_NATURE * variances[rest].sum() > 0
+        is_offset = energies[rest].sum() > most_shared * variances[rest].sum() > 0
         yield Group(rest, means[rest] if is_offset else 0)
         yield from [Group(every[is_loud], 0)] if is_loud.any() else ()
     elif _has_mixed_units(kind, live, is_wide):
         sizes = np.maximum(variances, live.min())  # A constant channel goes with the quietest.
         bands = np.log(sizes / live.max()) // np.log(_BAND) if is_wide else sizes
         yield from (Group(every[bands == band], means[bands == band]) for band in np.unique(bands))
-    elif is_wide and energies.sum() <= OFFSET * variances.sum():
+    elif is_wide and energies.sum() <= most_shared * variances.sum():
         yield Group(every, 0)
     elif kind not in (Kind.LINEAR, Kind.LOGITS):
         yield Group(every, means)

@@ -75,7 +75,7 @@ class Heads:
         """Name the output and the values on the way to it, the nearest first."""
         found, latest = {name: None}, [name]
         for _ in range(_DEEPEST):
-            latest = [source for value in latest for source in self._sources(value)]
+            latest = [source for value in latest for source in self._followed(value)]
             latest = [source for source in dict.fromkeys(latest) if source not in found]
             found |= dict.fromkeys(latest)
         return list(found)
@@ -83,7 +83,7 @@ class Heads:
     def segments(self, name: str, axis: int | None, seen: Mapping[str, Array]) -> list[Segment]:
         """Cut an axis by origin. `seen` has the `values` for one sample, as arrays."""
         shape, node = seen[name].shape, self._program.producers.get(name)
-        size, sources = 0 if axis is None else shape[axis], self._sources(name)
+        size, sources = 0 if axis is None else shape[axis], self._followed(name)
         if node is not None and is_layer(node) and shape:
             own = 1 if node.definition.has(Trait.CONVOLUTION) else len(shape) - 1
             return [Segment(size, Kind.LINEAR, axis == own, shape[own])]
@@ -157,8 +157,21 @@ class Heads:
             return [value for value in learned if value != node.inputs[0]] or learned
         return learned[:1] if node.definition.has(Trait.MOVES_DATA) else learned
 
+    def _followed(self, name: str) -> list[str]:
+        """Of the terms of a sum or a product take the latest, which is nearest to a layer."""
+        sources = self._sources(name)
+        if sources and self._program.producers[name].op not in _JOINS:
+            return [max(sources, key=self._position)]
+        return sources
+
     def _position(self, name: str) -> int:
         return self._program.producers[name].position if name in self.learned else -1
+
+    def _maker(self, node: Node) -> Node:
+        """Give the node, or the nearest one before it that does more than move data."""
+        while node.definition.has(Trait.MOVES_DATA) and node.inputs[0] in self.learned:
+            node = self._program.producers[node.inputs[0]]
+        return node
 
     def _constant(self, name: str) -> Array | None:
         """Give a constant's numbers, seen through casts and broadcasts."""
@@ -179,7 +192,10 @@ class Heads:
                 return part
             is_scaled = part.kind is Kind.SCALED or np.unique(factors[0]).size > 1
             return part._replace(kind=Kind.SCALED if is_scaled else Kind.LINEAR)
-        is_bounded = node.op == "Clip" and part.kind in (Kind.SIGMOID, Kind.SOFTMAX)
+        # A product of probabilities is one too, which SiLU, x * Sigmoid(x), is not.
+        makers = (self._maker(self._program.producers[v]).op for v in self._sources(node.writes[0]))
+        is_joint = node.op == "Mul" and set(makers) == {"Sigmoid"}
+        is_bounded = (node.op == "Clip" or is_joint) and part.kind in (Kind.SIGMOID, Kind.SOFTMAX)
         if is_bounded or node.op in _KEEPS_KIND or node.definition.has(Trait.MOVES_DATA):
             return part
         return part._replace(kind=Kind.FEATURES)

@@ -36,7 +36,7 @@ def _reading_constants(program: Program, inputs: Collection[str]) -> list[Node]:
         varying = {name for name in node.reads if name not in program.static}
         if node.op in _SIZES or varying.isdisjoint(fixed):
             continue
-        if is_layer(node) or varying & floats:
+        if varying & floats or (is_layer(node) and not fixed.isdisjoint(node.inputs[:2])):
             found.append(node)
         if varying <= fixed:
             fixed.update(node.writes)

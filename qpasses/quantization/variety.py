@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qpasses.base.arrays import is_float
+from qpasses.base.arrays import is_float, real
 from qpasses.base.errors import UsageError
 from qpasses.quantization.sampling import Subset, is_mask
 from qpasses.runtime.messages import Sample
@@ -19,6 +19,8 @@ from qpasses.runtime.messages import Sample
 _STATE = re.compile(r"state|hidden|cell|cache|past|memory|^[hc](_?(0|n|in|prev))?$", re.IGNORECASE)
 _LARGEST_SETTING = 16
 """An input of more numbers is data, and not a setting that may rightly be zero."""
+_DITHER, _LEAST_DITHERED = 0.01, 256
+"""A sample is a copy if no number has moved by this share of their spread, and it has this many."""
 _RECORD = "`qpasses record` takes them from your program"
 
 
@@ -26,8 +28,8 @@ class Variety:
     """How the samples differ from each other."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        self._count = len(samples)
-        data = {name: value for name, value in samples[0].items() if np.size(value)}
+        self._count, first = len(samples), samples[0]
+        data = {name: value for name, value in first.items() if np.size(value)}
         self._data = {name: value for name, value in data.items() if not is_mask(name)} or data
         self.largest = max(self._data, key=lambda name: np.size(data[name]), default="")
         """The input that holds the most data."""
@@ -35,7 +37,9 @@ class Variety:
         self._nonzero: set[str] = set()
         self._firsts: dict[tuple[bytes, ...], int] = {}
         for at, sample in enumerate(samples):
-            own = {name: _digest(sample[name]) for name in sorted(sample)}
+            own = {
+                name: _digest(_snapped(sample[name], first.get(name))) for name in sorted(sample)
+            }
             self._firsts.setdefault(tuple(own.values()), at)
             for name, value in sample.items():
                 self._digests[name].add(own[name])
@@ -76,6 +80,16 @@ class Variety:
                 f"input {largest!r} hardly varies: the {self._count} samples are copies of "
                 f"{copied}; bring at least {least} that differ ({_RECORD})"
             )
+
+
+def _snapped(value: Any, first: Any) -> Any:
+    """Give the first sample's value for one that differs from it by no more than dither."""
+    if not is_float(value) or value.size < _LEAST_DITHERED or np.shape(first) != value.shape:
+        return value
+    some = real(first).ravel()[:: first.size // _LEAST_DITHERED]
+    with np.errstate(invalid="ignore", over="ignore"):
+        spread, change = np.median(np.abs(some - np.median(some))), np.abs(real(value) - first)
+        return first if change.max() < _DITHER * spread else value
 
 
 def _digest(value: Any) -> bytes:

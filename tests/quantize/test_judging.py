@@ -32,6 +32,7 @@ def beside(**values):
     ("samples", "message"),
     [
         (rows(1) * 32, "input 'x' hardly varies: the 32 samples are copies of one"),
+        ([{"x": rows(1)[0]["x"] + s["x"] / 1000} for s in rows(8)], "copies of one"),
         (rows(3) * 8, "copies of only 3; bring at least 4"),
         ([{"x": np.zeros((n, 4), int)} for n in range(1, 9)], "'x' is all zeros"),
         (beside(image=np.zeros((8, 8))), "'image' is all zeros"),
