@@ -18,6 +18,7 @@ from qpasses_rules.targets.onnxruntime.floats import (
     normalization,
     one_position,
     residuals,
+    scalings,
 )
 from qpasses_rules.targets.onnxruntime.floats.softmax import fuse_softmax, softmax_in_place
 from qpasses_rules.targets.onnxruntime.kernels import (
@@ -65,7 +66,7 @@ ONNXRUNTIME = Target(
             scales.factor_into_dequantize,
             *steps_in(projections, factors, convolutions, layout),
             *steps_in(groups, merging),
-            *steps_in(attention, normalization, activations, residuals),
+            *steps_in(attention, normalization, activations, residuals, scalings),
             *CLEAN_UP,
         ),
         (weights.dequantize_weight_at_load, *steps_in(pairing), blocking.part_new_hazards),
