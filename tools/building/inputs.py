@@ -58,6 +58,19 @@ def printed_lines(width: int, count: int, upside_down: bool = False) -> Samples:
     return samples
 
 
+def printed_pages(side: int, count: int) -> Samples:
+    """Scatter lines of text over square pages, for a text detector."""
+    rng, samples = np.random.default_rng(0), []
+    lines = iter(printed_lines(side // 2, count * (rows := side // 48 // 2)))
+    for _ in range(count):
+        page = rng.normal(rng.uniform(0.5, 0.9), 0.02, (1, 3, side, side)).astype(np.float32)
+        for top in 48 * rng.choice(side // 48, rows, replace=False):
+            left = rng.integers(side // 2)
+            page[..., top : top + 48, left : left + side // 2] = next(lines)["x"]
+        samples.append({"x": page})
+    return samples
+
+
 def _as_batch(image: Any) -> Any:
     return np.moveaxis(image, -1, 0)[None].astype(np.float32)
 

@@ -12,6 +12,9 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 from tools.building.inputs import Samples
 
+_FLOAT_BY_DEFAULT = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+"""Shape inference does not see through fused operators."""
+
 
 def dynamic(source: Path, path: Path, _: Samples, **settings: Any) -> None:
     quantization.quantize_dynamic(_with_initializers(source), path, **settings)
@@ -58,8 +61,16 @@ def fused_bert(source: Path, path: Path, samples: Samples) -> None:
 
     fused = optimize_model(str(source), "bert", num_heads=12, hidden_size=384, opt_level=0)
     fused.save_model_to_file(str(path))
-    types = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-    dynamic(path, path, samples, reduce_range=True, extra_options=types)
+    dynamic(path, path, samples, reduce_range=True, extra_options=_FLOAT_BY_DEFAULT)
+
+
+def fused_dynamic(source: Path, path: Path, samples: Samples) -> None:
+    """Fuse what looks like BERT, then quantize its attention and matmuls by channel."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(str(source), "bert", opt_level=0).save_model_to_file(str(path))
+    settings = {"per_channel": True, "op_types_to_quantize": ["Attention", "MatMul"]}
+    dynamic(path, path, samples, extra_options=_FLOAT_BY_DEFAULT, **settings)
 
 
 def _with_initializers(source: Path) -> Path | onnx.ModelProto:
