@@ -24,12 +24,13 @@ class Form:
     """Computes the float output `y`."""
     opset: int = 21
 
-    def model(self):
+    def model(self, full_range=False):
         constants = f"<{self.constants}>" if self.constants else ""
         text = f"g ({self.inputs}) => (float[] y) {constants} {{ {self.body} }}"
         model = parse_model(text, self.opset)
         read = set(re.findall(r"\w+", self.body))
-        used = [_unsaturating(one) for one in model.graph.initializer if one.name in read]
+        used = [one for one in model.graph.initializer if one.name in read]
+        used = used if full_range else list(map(_unsaturating, used))
         model.graph.ClearField("initializer")
         model.graph.ClearField("value_info")
         model.graph.output[0].type.tensor_type.ClearField("shape")

@@ -8,10 +8,11 @@ import pytest
 
 import qpasses
 from qpasses.rewrite.library import Library
+from qpasses.runtime.client import Mode
 from qpasses.runtime.program import Program
 from qpasses.testing import parse_model
 from tests.runtimes.forms import FORMS, Form, pair, params
-from tests.runtimes.test_forms import computes
+from tests.runtimes.test_forms import computes, expected
 from tests.runtimes.test_forms import runtime as child
 
 BY_NAME = {form.name: form for form in FORMS}
@@ -61,12 +62,23 @@ def test_a_refusal_or_a_crash_is_repaired(runtime, name, fault):
 
 def test_what_no_form_cures_names_the_node_the_reason_and_the_sizes_to_pin():
     form = Form("", "float[n,4] x", "float[4,1] w = {...}", "m = MatMul(x, w) y = Squeeze(m)", 12)
-    expected = r"\(Squeeze\) is refused by tract: .*expected attribute 'axes'.*--input-shape x=2,4"
-    with pytest.raises(qpasses.IllegalNodesError, match=expected) as raised:
+    message = r"\(Squeeze\) is refused by tract: .*expected attribute 'axes'.*--input-shape x=2,4"
+    with pytest.raises(qpasses.IllegalNodesError, match=message) as raised:
         optimized(form, "tract")
     assert [blocker["op"] for blocker in raised.value.report["blockers"]] == ["Squeeze"]
     pinned = qpasses.optimize(form.model(), target="tract", input_shapes={"x": [2, 4]})
     assert pinned.report["deployment"]["status"] == "passed"
+
+
+def test_the_distance_under_openvinos_default_settings_is_the_one_that_a_user_gets():
+    # With VNNI it then quantizes this layer's input.
+    constants, body = "int8[128,64] w = {...}, float[64] scale = {...}", "y = MatMul(x, d)"
+    form = Form("", "float[1,16,128] x", constants, f"d = DequantizeLinear(w, scale) {body}")
+    result = qpasses.optimize(form.model(), target="openvino", inputs=[form.sample()])
+    (got,) = child("openvino").run(Program.of(result.to_proto()), [form.sample()], Mode.DEPLOYED)
+    distance = np.linalg.norm(got["y"] - expected(form)) / np.linalg.norm(expected(form))
+    shown = result.report["deployment"]["distance_as_deployed"]
+    assert shown == pytest.approx(distance, rel=0.01, abs=1e-6)
 
 
 def test_an_absent_runtime_is_said_not_to_have_run(monkeypatch):

@@ -21,8 +21,8 @@ def verify(form, candidate, runtime):
     ("runtime", "form", "complaint"),
     [
         ("openvino", "QLinearMul", "the models differ.*QLinearMul"),
-        ("tract", "QGemm, uint8 x int8", "tract cannot run the candidate.*--target tract"),
-        ("opencv", "Conv, Sigmoid, int8", "opencv computes each piece correctly but not the whole"),
+        ("tract", "QGemm, uint8 x int8", "QGemm. is refused by tract.*--target tract"),
+        ("opencv", "Conv, Sigmoid, int8", "Sigmoid, is off by .* on opencv.*--target opencv"),
     ],
 )
 def test_a_fault_is_reported_and_the_target_cures_it(

@@ -2,17 +2,45 @@
 
 from collections.abc import Sequence
 
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.clamps import clamp_bounds
-from qpasses.graph.operators import attribute, integers, operand, producer
+from qpasses.graph.operators import attribute, definition, integers, operand, operator, producer
+from qpasses.graph.quantization import DEQUANTIZE
 from qpasses.graph.sizes import rank
+from qpasses.ops import Trait
 from qpasses.rewrite import EXACT, Builder, Const, Dequantized, any_of, lowering, require
 from qpasses_rules.targets.shared.barriers import behind_barriers
-from qpasses_rules.targets.shared.conditions import has_zero_point
+from qpasses_rules.targets.shared.conditions import (
+    ARITHMETIC,
+    has_computed_parameters,
+    has_zero_point,
+)
 
 REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 _USES_OF_ONE_PAIR = 2
+_BYTES = (DataType.INT8, DataType.UINT8)
+_RUN_ON_CODES = frozenset({
+    "AveragePool", "Clip", "GlobalAveragePool", "GlobalMaxPool", "Identity", "MaxPool", "ReduceMax",
+    "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Resize",
+})  # fmt: skip
+"""It dequantizes after these, as after whatever only moves data."""
+
+
+def code_sources(value: Value) -> list[Node]:
+    """List the nodes that make floats of 8-bit codes, of those that may be moved past the value."""
+    sources, values = [], [value]
+    for node in filter(None, map(Value.producer, values)):
+        kind = operator(node)
+        if kind in (*DEQUANTIZE, "Cast") and operand(node).dtype in _BYTES:
+            sources += [] if has_computed_parameters(node) else [node]
+        elif kind in ARITHMETIC:
+            others = [x for x in node.inputs if x and not Const.of(x)]
+            values += others if len(others) == 1 else []
+        elif kind in _RUN_ON_CODES or definition(node).has(Trait.MOVES_DATA):
+            data = node.inputs if kind == "Concat" else node.inputs[:1]
+            values += [x for x in data if x and x not in values]
+    return sources
 
 
 def pads_asymmetric_codes(pad: Node) -> bool:

@@ -1,6 +1,7 @@
 """What OpenVINO's CPU plug-in refuses or miscomputes. The tests run each form on it."""
 
-from math import prod
+from dataclasses import replace
+from math import inf, prod
 
 from onnx_ir import Node
 
@@ -9,7 +10,7 @@ from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
 from qpasses.graph.sizes import rank
 from qpasses.rewrite import Const
 from qpasses_rules.lowering import in_qdq, preferring
-from qpasses_rules.targets.openvino import codes
+from qpasses_rules.targets.openvino import codes, post_ops, saturation
 from qpasses_rules.targets.openvino.channels import (
     regroups_channels,
     shield_channel_arithmetic,
@@ -17,6 +18,7 @@ from qpasses_rules.targets.openvino.channels import (
 )
 from qpasses_rules.targets.openvino.concat import concatenate_unsigned, joins_signed_codes
 from qpasses_rules.targets.openvino.forms import average_by_convolution, state_matmul_zero_points
+from qpasses_rules.targets.openvino.pointwise import matmuls_as_convolutions
 from qpasses_rules.targets.openvino.weights import (
     InnerScale,
     matrix_of,
@@ -55,6 +57,14 @@ _CONTRIB = """
 def _is_constant_operand(quantize: Node) -> bool:
     pairs = where.readers(quantize, *DEQUANTIZE) if Const.of(operand(quantize)) else []
     return any(where.readers(dequantize, *ARITHMETIC) for dequantize in pairs)
+
+
+def _folds_a_mask(quantize: Node) -> bool:
+    """It folds the arithmetic before a quantizer into its range, which float32 cannot then hold."""
+    barrier = where.origin(operand(quantize), ARITHMETIC, "Max")
+    if barrier and (floor := Const.of(operand(barrier))) and floor.is_all(-inf):
+        return False
+    return bool(where.reads_a_mask(2**18)(quantize))
 
 
 def _has_negative_scale(quantize: Node) -> bool:
@@ -118,7 +128,7 @@ def _has_unusual_activation(gemm: Node) -> bool:
     return attribute(gemm, "activation") not in ("LeakyRelu", "Relu")
 
 
-OPENVINO = runtime_target(
+_LEGAL = runtime_target(
     "openvino",
     "what OpenVINO loads and computes correctly",
     runtime="openvino",
@@ -132,13 +142,23 @@ OPENVINO = runtime_target(
         average_by_convolution,
         shield_channel_arithmetic,
         codes.shield_dequantized,
+        post_ops.shield_post_op,
         state_squeeze_axes,
     ],
     # Its integer kernels are built from Q/DQ node units.
     lowerings=preferring(
-        in_qdq.qlinear_conv_in_qdq, in_qdq.qlinear_matmul_in_qdq, in_qdq.qgemm_in_qdq
+        in_qdq.qlinear_conv_in_qdq,
+        in_qdq.qlinear_matmul_in_qdq,
+        in_qdq.qgemm_in_qdq,
+        in_qdq.matmul_integer_to_float_in_qdq,
     ),
-    last=[pad_by_gather, widen_weight, look_up_float8_weight],
+    last=[
+        pad_by_gather,
+        widen_weight,
+        look_up_float8_weight,
+        saturation.halve_filters,
+        saturation.shield_saturating_layer,
+    ],
     objections=[
         lacks(_MISSING),
         where.extensions(*microsoft(_CONTRIB)),
@@ -148,8 +168,7 @@ OPENVINO = runtime_target(
         objects_to(
             QUANTIZE, _is_constant_operand, "quantizes a constant for elementwise arithmetic"
         ),
-        # It folds the arithmetic before a quantizer into its range, which float32 cannot then hold.
-        objects_to(QUANTIZE, where.reads_a_mask(2**18), "reads a mask far outside its range"),
+        objects_to(QUANTIZE, _folds_a_mask, "reads a mask far outside its range"),
         objects_to(QUANTIZE, joins_signed_codes, "has int8 codes between a Concat and a Conv"),
         objects_to(
             QUANTIZE, _stacks_rows_for_a_matmul, "is asymmetric between a Concat and a matmul"
@@ -180,9 +199,17 @@ OPENVINO = runtime_target(
         objects_to(
             ("Add", "Sub"), shifts_across_channels, "shifts across channels that were scaled"
         ),
+        objects_to(
+            post_ops.BY_CHANNEL, post_ops.is_misapplied, "may follow a Conv of one position"
+        ),
         objects_to("Reshape", regroups_channels, "regroups channels after arithmetic on each"),
         objects_to(("ConvInteger", "MatMulInteger"), _skips_a_zero_point, "has a blank input"),
         objects_to(("QLinearConv", "QLinearMatMul"), where.has_vector(4, 5), "is per channel"),
+        objects_to(
+            ("QLinearConv", "QLinearMatMul", *microsoft("MatMulIntegerToFloat")),
+            saturation.hides_large_weights,
+            "has weights that saturate without VNNI",
+        ),
         objects_to("QLinearMatMul", where.has_vector_operand(0, 3), "has a 1-D operand"),
         objects_to(
             microsoft("MatMulIntegerToFloat"), where.has_vector(2), "has several input scales"
@@ -199,3 +226,4 @@ OPENVINO = runtime_target(
         ),
     ],
 )
+OPENVINO = replace(_LEGAL, stages=[*_LEGAL.stages, [matmuls_as_convolutions]])

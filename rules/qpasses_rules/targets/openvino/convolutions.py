@@ -1,0 +1,122 @@
+"""Weigh the convolutions that read one image. Only that image is quantized, and not their results.
+
+OpenVINO fuses the activation after a convolution, a factor for each channel and the next quantizer
+into its kernel. So codes pass from layer to layer, whichever activation lies between them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from qpasses.graph.sizes import rank, static_size
+from qpasses.quantization.problem import Choice, Link, Site, Statistics, Tap
+from qpasses_rules.quantize.conditioning import Conditioner, Conditioning, floored
+from qpasses_rules.quantize.costs import Costs
+from qpasses_rules.quantize.grids import Grid
+from qpasses_rules.quantize.layers import Unit
+from qpasses_rules.quantize.machine import Machine
+from qpasses_rules.quantize.units import Coding, UnitRecipe
+from qpasses_rules.targets.openvino.post_ops import fused_into
+
+_LEAST_POSITIONS = 16
+"""With fewer, as in squeeze-and-excite, the quantizer's own node takes all that is saved."""
+_USUAL_WINDOW = 9
+"""A depthwise kernel for codes differs from that for floats by its epilogue, whatever the window.
+The rates are for this one."""
+_QUIET = 0.2
+"""No channel of a depthwise layer's input is given a range below this share of the median."""
+
+
+def taps(nodes: Sequence[Node], machine: Machine) -> list[Tap]:
+    return list(_readers(nodes, machine))
+
+
+def sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> Iterator[Site | Link]:
+    """Quantizing an image takes a pass over it, unless an integer convolution writes it.
+
+    A `Link` is paid whichever of its ends is float. So it has half of that cost, and the other
+    half is added to the reader and taken off the writer.
+    """
+    statistics, sizes = costs.seen.statistics, costs.seen.sizes
+    readers = {
+        tap: units
+        for tap, units in _readers(nodes, machine).items()
+        if tap in statistics and statistics[tap].count >= _LEAST_POSITIONS
+        if all(unit.result in sizes for unit in units)
+    }
+    owners = {unit.node: tap for tap, units in readers.items() for unit in units}
+    writers = {
+        tap: owners[conv]
+        for tap, units in readers.items()
+        if len(tap.value.uses()) == len(units)
+        for conv in fused_into(tap.value, "Conv")[:1]
+        if conv in owners
+    }
+    halves = {
+        tap: (costs.rates.conversion * statistics[tap].count * tap.channels + costs.rates.node) / 2
+        for tap in readers
+    }
+    found = {}
+    for tap, units in readers.items():
+        saved = sum(halves[reader] for reader, writer in writers.items() if writer == tap)
+        quantizing = halves[tap] * (1 if tap in writers else 2) - saved
+        found[tap] = _site(tap, units, quantizing, machine, costs)
+    yield from found.values()
+    yield from (Link(found[writer], found[tap], halves[tap]) for tap, writer in writers.items())
+
+
+def _site(tap: Tap, units: list[Unit], quantizing: float, machine: Machine, costs: Costs) -> Site:
+    seen, rates = costs.seen.statistics[tap], costs.rates
+    in_float, in_codes = 0.0, quantizing
+    for unit in units:
+        groups, outputs, depth, window = unit.filters().shape
+        written = costs.seen.sizes[unit.result]
+        work = written / (groups * outputs), groups * outputs, depth, window
+        in_float += (own := costs.convolution(*work, in_codes=False))
+        if groups == 1:
+            in_float += seen.count * depth * rates.element  # It reads four times the bytes.
+            in_codes += costs.convolution(*work, in_codes=True)
+        else:
+            in_codes += own + written * _USUAL_WINDOW * (
+                rates.int8_depthwise - rates.float_depthwise
+            )
+    codings, runtime = (_coding(tap.value, seen, units),), costs.seen.runtime
+    recipes = {
+        unit.result.name or "": UnitRecipe(codings, None, runtime, saturates=machine.saturates)
+        for unit in units
+    }
+    choice = Choice("static int8, smoothed", in_codes, 1, recipes, is_linked=True)
+    return Site([unit.node.name or "" for unit in units], in_float, [choice], choice)
+
+
+def _readers(nodes: Sequence[Node], machine: Machine) -> dict[Tap, list[Unit]]:
+    readers, free = defaultdict(list), set(nodes)
+    for unit in filter(None, map(Unit.starting_at, nodes)):
+        if unit.node.op_type == "Conv" and unit.last in free and _has_kernel(unit, machine):
+            (x,) = unit.inputs
+            if (channels := static_size(x, 1)) and np.isfinite(unit.filters()).all():
+                readers[Tap(x, 1, channels)].append(unit)
+    return readers
+
+
+def _has_kernel(unit: Unit, machine: Machine) -> bool:
+    """Other groups than depthwise ones gain nothing, and without VNNI take twice as long."""
+    groups, outputs, depth, _ = unit.filters().shape
+    if groups > 1:
+        return bool(depth == outputs == 1)
+    # Weights are bounded in pairs along the window, which is its pairing only for an even depth.
+    return depth > 1 and not (depth % 2 and machine.saturates)
+
+
+def _coding(x: Value, seen: Statistics, units: Sequence[Unit]) -> Coding:
+    """Apply SmoothQuant. Depthwise filters lose nothing to it, so they take the whole range."""
+    factors = floored(np.maximum(seen.high, -seen.low), _QUIET)
+    if dense := [unit.filters()[0].swapaxes(0, 1) for unit in units if unit.groups == 1]:
+        weight = np.hstack([filters.reshape(len(factors), -1) for filters in dense])
+        factors = np.asarray(Conditioner.fit(Conditioning.SMOOTHED, seen, weight).factors)
+    rows = np.vstack([seen.rows, seen.peaks]) / factors
+    grid = Grid.clipping(rows, (seen.low / factors).min(), (seen.high / factors).max(), False)
+    shape = (-1, *[1] * ((rank(x) or 0) - 2))
+    return Coding(grid, factors.reshape(shape), seen.mean / factors)
