@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from math import prod
 
@@ -61,8 +61,11 @@ class Costs:
 
     def unpacked_product(self, rows: float, depth: int, columns: int) -> float:
         """Price a matmul with weights in blocks, which each run turns into floats in one pass."""
-        each = (count * self.rates.float_product + self.rates.element for count in self._runs(rows))
-        return sum(depth * columns * rate + self._node for rate in each)
+        weights, rates = depth * columns, self.rates
+        unpacking = weights * rates.element + self._node
+        return self._over_runs(
+            rows, lambda count: count * weights * rates.float_product + unpacking
+        )
 
     def conditioning(
         self, rows: float, depth: int, kind: Conditioning, folded: Conditioning
@@ -94,7 +97,7 @@ class Costs:
         """Roughly cost the nodes that no form changes. That only scales the estimated gain."""
         others = [node for node in graph if node.name not in counted]
         others = [node for node in others if not _is_epilogue(node, counted)]
-        overhead = len(others) * self._node * len(self._runs(1))
+        overhead = self.passes(rows=0, depth=0, passes=0, nodes=len(others))
         return overhead + sum(self._of_node(node) for node in others if node.op_type not in _VIEWS)
 
     def _of_node(self, node: Node) -> float:
@@ -114,20 +117,23 @@ class Costs:
         """Price each run by its arithmetic or the fetching of its weights, whichever is more."""
         size = weights * bytes_each
         fetching = size * self.rates.weight_byte + blocks * self.rates.block
-        each = (max(count * weights * rate, fetching) + self._node for count in self._runs(rows))
-        return sum(each) + size * self.byte
+        time = self._over_runs(
+            rows, lambda count: max(count * weights * rate, fetching) + self._node
+        )
+        return time + size * self.byte
 
     def passes(self, rows: float, depth: int, passes: float, nodes: int) -> float:
         """Price some nodes that between them go over a tensor this many times."""
         each = depth * passes * self.rates.element
-        return sum(count * each + nodes * self._node for count in self._runs(rows))
+        return self._over_runs(rows, lambda count: count * each + nodes * self._node)
 
     @property
     def _node(self) -> float:
         return self.rates.node * (_COLD_SLOWDOWN if self.seen.is_decoder else 1)
 
-    def _runs(self, rows: float) -> list[float]:
-        return [rows, *[1.0] * _TOKENS] if self.seen.is_decoder else [rows]
+    def _over_runs(self, rows: float, cost: Callable[[float], float]) -> float:
+        """Add up the cost of a run on these rows, and of a decoder's tokens after it."""
+        return cost(rows) + _TOKENS * cost(1) if self.seen.is_decoder else cost(rows)
 
 
 def _is_epilogue(node: Node, layers: Collection[str | None]) -> bool:
