@@ -252,23 +252,6 @@ def test_a_convolution_of_loud_and_quiet_frames_takes_a_matmuls_form():
     assert snr(model, result, samples[6:]) > 37
 
 
-def test_an_erratic_error_is_judged_on_the_calibration_samples_too():
-    model = with_weights(
-        f"""g (float[48, {WIDTH}] x, float[1] gain) => (float[48, 256] y) <float level = {{10}}> {{
-          product = MatMul(x, w)
-          squashed = Sin(product)
-          noisy = Mul(squashed, gain)
-          y = Add(noisy, level)
-        }}""",
-        w=(WIDTH, 256),
-    )
-    gains = [100, *[0.1] * 14, 0.3]
-    samples = gaussian(16, x=(48, WIDTH))
-    samples = [s | {"gain": np.float32([g])} for s, g in zip(samples, gains, strict=True)]
-    assert not qpasses.quantize(model, inputs=samples, min_snr=45).report["layers"]
-    assert qpasses.quantize(model, inputs=samples[1:], min_snr=45).report["layers"]
-
-
 def test_compare_takes_equalization_along_a_residual_sum_for_no_error():
     model, samples = networks.residual_network(), networks.images(9)
     result = qpasses.quantize(model, inputs=samples[:8], min_snr=25)

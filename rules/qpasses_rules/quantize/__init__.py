@@ -13,7 +13,11 @@ planner                         gathers the choices for one target
 
 from qpasses_rules.quantize.accuracy_levels import raise_accuracy_level
 from qpasses_rules.quantize.attention import quantize_attention
-from qpasses_rules.quantize.exposing import einsum_as_matmul, inline_layer_functions
+from qpasses_rules.quantize.exposing import (
+    einsum_as_matmul,
+    inline_layer_functions,
+    mean_as_global_pool,
+)
 from qpasses_rules.quantize.filters import quantize_filters
 from qpasses_rules.quantize.halves import widen_float16
 from qpasses_rules.quantize.matmuls import quantize_matmul, quantize_table
@@ -31,6 +35,7 @@ __all__ = [
     "cancel_equalization",
     "einsum_as_matmul",
     "inline_layer_functions",
+    "mean_as_global_pool",
     "quantize_attention",
     "quantize_filters",
     "quantize_lstm",

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from math import prod
 from string import ascii_letters
 
-from onnx_ir import Model, Node, Value
+from onnx_ir import DataType, Model, Node, Value
 
-from qpasses.graph.operators import attribute, weight_position
+from qpasses.graph.inference.symbols import at_least
+from qpasses.graph.operators import attribute, integers, weight_position
 from qpasses.graph.sizes import dims, rank
 from qpasses.graph.structure import walk
 from qpasses.rewrite import (
@@ -15,6 +16,7 @@ from qpasses.rewrite import (
     Builder,
     Editor,
     Option,
+    any_of,
     graph_pass,
     known,
     require,
@@ -80,6 +82,17 @@ def einsum_as_matmul(b: Builder, first: Value, second: Value) -> Value:
         y = b.MatMul(x, matrices)
     y = b.Reshape(y, [0] * len(outer) + [sizes[label] for label in columns]) if columns[1:] else y
     return _transposed(b, y, outer + columns, result)
+
+
+@rule(any_of("ReduceMean"), numerics=ROUNDING, when=EXPOSE)
+def mean_as_global_pool(b: Builder, x: Value) -> Value:
+    """Write the mean of each channel of an image as a GlobalAveragePool, which can read codes."""
+    axes = sorted(axis % 4 for axis in integers(b.root, "axes") or ())
+    is_image = rank(x) == 4 and x.dtype == DataType.FLOAT and axes == [2, 3]
+    require(is_image, "it is no mean over the positions of a float32 image")
+    require(all(at_least(size, 1) for size in (dims(x) or ())[1:]), "the image may be empty")
+    pooled = b.GlobalAveragePool(x)
+    return pooled if attribute(b.root, "keepdims") else b.Flatten(pooled)
 
 
 def _spelled_out(einsum: Node) -> list[str] | None:

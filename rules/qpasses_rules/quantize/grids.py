@@ -15,6 +15,8 @@ _SHRINKS = 0.9 ** np.arange(12)
 """The shares of the largest value at which a range may be cut."""
 _CLIPPING_WEIGHT = 3
 """A clipped value does more harm than its square says: the errors all point one way."""
+_KNEE, _LEAST_STEPS = 3, 4
+"""HardSwish bends at -3 and 3. With fewer steps to there, a whole number of them wastes range."""
 
 
 def peaks_of(x: Array) -> Array:
@@ -55,6 +57,18 @@ class Grid:
 
         bound = min(largest * _SHRINKS, key=error)
         return cls.covering(len(rows), max(low, -bound), min(high, bound), is_symmetric)
+
+    def from_knee(self) -> Grid:
+        """Give a grid that reaches as high, and starts at -3, below which HardSwish is zero."""
+        high = (255 - int(self.zero_point)) * float(self.scale)
+        steps = int(255 * _KNEE / (_KNEE + high))
+        return Grid(np.float32(_KNEE / steps), np.uint8(steps)) if steps >= _LEAST_STEPS else self
+
+    @property
+    def knee(self) -> int:
+        """The steps up to zero if the grid starts at -3; otherwise 0."""
+        steps = int(self.zero_point)
+        return steps if steps and self.scale == np.float32(_KNEE / steps) else 0
 
     def steps(self, real: Array) -> Array:
         """Give how many steps from zero each value is put. A NaN gets the lowest code."""

@@ -22,10 +22,15 @@ from qpasses.rewrite import Array, Builder, Const, Dequantized
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 CARRIERS = ("Add", "AveragePool", "Concat", "MaxPool")
 """They have no weight, and are quantized only to save a trip through float."""
-RARE_CARRIERS = ("GlobalAveragePool", "Mul")
-"""These lose more than they gain, and so are for targets that have no float between layers."""
+GATING = ("GlobalAveragePool", "Mul")
+"""Carriers of SiLU and squeeze-and-excite, for targets that run them quickly or have no float."""
+ACTIVATIONS = ("BatchNormalization", "HardSwish", "Sigmoid")
+"""Carriers that onnxruntime alone gains by, since other runtimes fuse them into the layer."""
+_WITH_PARAMETERS = (*CONVOLUTIONS, "BatchNormalization")
 CLAMPS = ("Clip", "Relu")
 
+_WORKERS = {"Gemm": "MatMul", "HardSwish": "Mul"}
+"""The operators that do the work of others, once those are quantized."""
 _DERIVING = ("Cast", "Identity", "Transpose", *RESHAPING)
 _FLOATS = {DataType.BFLOAT16, DataType.DOUBLE, DataType.FLOAT, DataType.FLOAT16}
 
@@ -54,7 +59,7 @@ def name_after(b: Builder, layer: Node) -> None:
 
     So the report's nodes are found in the result, and a viewer or a profile shows what is whose.
     """
-    name, kinds = layer.name, (layer.op_type, "MatMul" if layer.op_type == "Gemm" else None)
+    name, kinds = layer.name, (layer.op_type, _WORKERS.get(layer.op_type))
     worker = [node for node in b.nodes if node.op_type in kinds or node.domain == MICROSOFT][-1]
     for node in b.nodes:
         node.name = name if node is worker else b.fresh_name(f"{name}/{node.op_type}")
@@ -191,10 +196,10 @@ class Unit:
 
     @classmethod
     def starting_at(cls, node: Node) -> Unit | None:
-        if operator(node) in CONVOLUTIONS:
-            is_stored = all(float_constant(value) for value in node.inputs[1:] if value)
-        else:
-            is_stored = operator(node) in (*CARRIERS, *RARE_CARRIERS) and len(node.outputs) == 1
+        kinds = *CONVOLUTIONS, *CARRIERS, *GATING, *ACTIVATIONS
+        if operator(node) not in kinds or len(node.outputs) > 1:
+            return None
+        is_stored = all(map(float_constant, cls(node, node).parameters))
         result = node.outputs[0]
         is_image = operator(node) in CONVOLUTIONS or (rank(result) or 0) > 2
         if not is_stored or result.dtype != DataType.FLOAT or not is_image:
@@ -216,7 +221,12 @@ class Unit:
 
     @property
     def inputs(self) -> list[Value]:
-        return [value for value in self.node.inputs[: 1 if self.is_convolution else None] if value]
+        count = 1 if self.node.op_type in _WITH_PARAMETERS else None
+        return [value for value in self.node.inputs[:count] if value]
+
+    @property
+    def parameters(self) -> list[Value]:
+        return [value for value in self.node.inputs[len(self.inputs) :] if value]
 
     @property
     def result(self) -> Value:

@@ -12,12 +12,13 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from qpasses.graph.operators import weight_position
+from qpasses.graph.structure import is_read_once
 from qpasses.quantization.problem import Choice, Link, Site, Statistics, Tap, merged
 from qpasses.rewrite import Array, Const
 from qpasses_rules.quantize.conditioning import floored
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid
-from qpasses_rules.quantize.layers import RARE_CARRIERS, Unit
+from qpasses_rules.quantize.layers import ACTIVATIONS, GATING, Unit
 from qpasses_rules.quantize.machine import Machine
 from qpasses_rules.quantize.units import Coding, UnitRecipe
 from qpasses_rules.quantize.windows import quantize_windows, window_choices
@@ -31,6 +32,23 @@ _UNFOLDING = 10
 """The nodes that turn a convolution with a float result into a matmul."""
 _FLOAT_RESULT_ERROR = 0.7
 """The share of a unit's error that does not come from rounding its result."""
+
+
+_NONLINEAR = (*ACTIVATIONS, "Mul")
+"""The carriers that a channel's factor does not pass through."""
+_PASSES = {
+    "BatchNormalization": (1, 1.5),
+    "HardSwish": (0.7, 1.5),
+    "Mul": (0.7, 1.4),
+    "Sigmoid": (1, 1.5),
+}
+"""Measured on onnxruntime: in float, where it fuses some with their neighbours, and in codes."""
+_PASSES_THROUGH_FLOAT = 4.5
+"""Those of a HardSwish between DequantizeLinear and QuantizeLinear."""
+_BROADCAST_ROW = 60
+"""What QLinearMul spends on each position over which it broadcasts a gate, in elements."""
+_ALIKE_STEPS = 1.5
+"""A tensor that others read too takes a Concat's steps if those are at most this much coarser."""
 
 
 def taps(nodes: Sequence[Node], machine: Machine) -> Iterable[Tap]:
@@ -72,9 +90,11 @@ class _Network:
         if unit.is_convolution:
             is_plain = unit.node.op_type == "Conv" or unit.groups == 1
             return is_plain and bool(np.isfinite(unit.filters()).all())
-        if unit.node.op_type in RARE_CARRIERS and self._machine.has_float:
+        kind, machine = unit.node.op_type, self._machine
+        is_rare = kind in ACTIVATIONS or (kind in GATING and machine.has_float)
+        if is_rare and not machine.has_contrib:
             return False
-        is_alike = len(layouts) == 1 or unit.node.op_type == "Concat"
+        is_alike = len(layouts) == 1 or kind == "Concat"
         is_fed = any(value in self._writers for value in unit.inputs)
         return is_alike and is_fed and unit.result in self._before_a_layer
 
@@ -123,9 +143,11 @@ class _Network:
         read = sum(_elements(seen[value]) for value in unit.inputs)
         if not unit.is_convolution:
             cost = costs.rates.element * max(read, written) / len(inputs)
-            choice = Choice(_FORM, cost, 1, {name: UnitRecipe(inputs, result, runtime)}, True)
+            in_float, in_codes = _passes(unit, seen, codings)
+            recipes = {name: UnitRecipe(inputs, result, runtime)}
+            choice = Choice(_FORM, in_codes * cost, 1, recipes, is_linked=True)
             is_inner = len(self._readers[unit.result]) >= len(unit.result.uses())
-            return Site(names, cost, [choice], None if is_inner else choice)
+            return Site(names, in_float * cost, [choice], None if is_inner else choice)
         is_transposed = unit.node.op_type == "ConvTranspose"
         work = machine.transposed_work(unit.node) if is_transposed else 1
         if work is None:
@@ -148,8 +170,9 @@ class _Network:
         probe = choices[0] if choices else None
         layout = costs.rates.conversion * (read + 3 * written) + _UNFOLDING * costs.rates.node
         is_dense = groups == 1 and depth >= _NARROW
-        # With no unit before it, its input is float whatever is chosen.
-        reads_floats = unit.inputs[0] not in self._writers
+        # With no unit before it but an activation, its input may well be float.
+        before = self._writers.get(unit.inputs[0])
+        reads_floats = before is None or before.node.op_type in _NONLINEAR
         has_windows = quantize_windows in machine.rules and not is_transposed
         if has_windows and is_dense and reads_floats and not self._is_shared(unit):
             found = window_choices(unit, seen, codings, machine, costs)
@@ -193,11 +216,8 @@ class _Network:
                 for v in region
                 if v in seen
             }
-        for unit in carriers:
-            if unit.last.op_type == "MaxPool" and {unit.result, *unit.inputs} <= seen.keys():
-                source = codings[unit.inputs[0]]
-                codings[unit.result] = Coding(source.grid, source.factors)
-        return codings
+        observed = [unit for unit in carriers if unit.layouts.keys() <= seen.keys()]
+        return _tied(observed, codings)
 
     def _factors(self, region: Sequence[Value], seen: Mapping[Value, Statistics]) -> Array | None:
         """Even out the channels of a region, if weights on both sides can take the factors up."""
@@ -207,10 +227,10 @@ class _Network:
             return None
         if any(unit and unit.bounds not in ((0, inf), (-inf, inf)) for unit in writers):
             return None
-        layers = [unit.filters() for unit in readers if unit.is_convolution]
-        if not layers or any(
-            self._is_shared(unit) or unit.node.op_type == "Concat" for unit in readers
-        ):
+        blocking = (*_NONLINEAR, "Concat")
+        if any(self._is_shared(unit) or unit.node.op_type in blocking for unit in readers):
+            return None
+        if not (layers := [unit.filters() for unit in readers if unit.is_convolution]):
             return None
         reaches = [np.maximum(seen[value].high, -seen[value].low) for value in region]
         reach = floored(np.max([own / (own.max() or 1) for own in reaches], axis=0), 1)
@@ -222,6 +242,37 @@ class _Network:
             strength = np.sqrt(np.mean([own / (own.mean() or 1) for own in dense], axis=0))
             reach = (reach / floored(strength, 0.2)) ** _EQUALIZATION
         return np.asarray(reach / np.median(reach), np.float32)
+
+
+def _tied(carriers: Sequence[Unit], fitted: Mapping[Value, Coding]) -> dict[Value, Coding]:
+    """Put the tensors of each carrier on the grids with which it has the least to do."""
+    codings = dict(fitted)
+    for unit in reversed(carriers):
+        whole = codings[unit.result]
+        for x in unit.inputs if unit.node.op_type == "Concat" else ():
+            if is_read_once(x) or 1 <= whole.grid.scale / codings[x].grid.scale <= _ALIKE_STEPS:
+                codings[x] = replace(codings[x], grid=whole.grid)
+    for unit in carriers:
+        source = codings[x := unit.inputs[0]]
+        if unit.last.op_type == "MaxPool":
+            codings[unit.result] = Coding(source.grid, source.factors)
+        elif unit.last.op_type == "Sigmoid":
+            codings[unit.result] = Coding(Grid.spanning(0, 1))
+        elif unit.node.op_type == "HardSwish" and is_read_once(x):
+            codings[x] = Coding(source.grid.from_knee())
+    return codings
+
+
+def _passes(
+    unit: Unit, seen: Mapping[Value, Statistics], codings: Mapping[Value, Coding]
+) -> tuple[float, float]:
+    """Give what a carrier costs in float and in codes, in simple passes over its tensor."""
+    first, *others = (seen[x] for x in unit.inputs)
+    if unit.node.op_type == "HardSwish" and not codings[unit.inputs[0]].grid.knee:
+        return _PASSES["HardSwish"][0], _PASSES_THROUGH_FLOAT
+    in_float, in_codes = _PASSES.get(unit.node.op_type, (1, 1))
+    is_broadcast = unit.node.op_type == "Mul" and others[0].count != first.count
+    return in_float, in_codes + is_broadcast * _BROADCAST_ROW / len(first.high)
 
 
 def _joined(sites: Sequence[Site]) -> Site:

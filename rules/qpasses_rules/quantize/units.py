@@ -28,10 +28,11 @@ from qpasses.runtime.client import Runtime
 from qpasses_rules.qdq.pairs import same_params
 from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.layers import (
+    ACTIVATIONS,
     CARRIERS,
     CLAMPS,
     CONVOLUTIONS,
-    RARE_CARRIERS,
+    GATING,
     UNPLANNED,
     Unit,
     float_constant,
@@ -119,9 +120,9 @@ class UnitRecipe:
         return self._rounded
 
 
-@rule(any_of(*CONVOLUTIONS, *CARRIERS, *RARE_CARRIERS, *CLAMPS), numerics=LOSSY, when=PLAN)
+@rule(any_of(*CONVOLUTIONS, *CARRIERS, *GATING, *ACTIVATIONS, *CLAMPS), numerics=LOSSY, when=PLAN)
 def quantize_unit(b: Builder) -> Value:
-    """Put a convolution, or a sum or pool between two, between quantizers, as `quantize` planned.
+    """Put a convolution, or what lies between two, between quantizers, as `quantize` planned.
 
     The weight gets a scale for each output channel, and the bias makes up for its rounding.
     Channels are equalized: the weights on either side of a tensor take up a factor for each.
@@ -136,17 +137,23 @@ def quantize_unit(b: Builder) -> Value:
             pads[1, 1] = recipe.padding
             codes = b.Pad(codes, pads.ravel(), coding.grid.zero_point)
         operands.append(coding.grid.dequantize(b, codes))
-    if rounded:
-        operands += rounded.build(b, recipe.padding)
+    operands += rounded.build(b, recipe.padding) if rounded else unit.parameters
     in_float, bounds = as_function(unit.node, recipe.runtime), unit.bounds
+    stored = [] if rounded else [known(float_constant(x), UNPLANNED).array for x in unit.parameters]
 
     def result(*images: Array) -> Array:
-        pairs, weights = zip(recipe.inputs, images, strict=True), rounded.real() if rounded else ()
-        y = in_float(*(coding.rounded(image) for coding, image in pairs), *weights).clip(*bounds)
+        pairs = zip(recipe.inputs, images, strict=True)
+        coded = (coding.rounded(image) for coding, image in pairs)
+        y = in_float(*coded, *(rounded.real() if rounded else stored)).clip(*bounds)
         return recipe.result.restored(y) if recipe.result else y
 
     b.state(result, *unit.inputs)
-    y = b.like(unit.node, *operands)
+    if unit.node.op_type == "HardSwish" and (knee := recipe.inputs[0].grid.knee):
+        # The gate, Clip(x + 3, 0, 6) / 6, is the same codes under another scale.
+        gate = b.Clip(codes, np.uint8(0), np.uint8(min(2 * knee, 255)))
+        y = b.Mul(*operands, Grid(np.float32(0.5 / knee), np.uint8(0)).dequantize(b, gate))
+    else:
+        y = b.like(unit.node, *operands)
     if unit.last is not unit.node:
         y = b.like(unit.last, y, *unit.last.inputs[1:])
     y = recipe.result.write(b, y) if recipe.result else y
