@@ -47,7 +47,7 @@ _EVERYDAY = frozenset({
 """The options that `--help` lists first."""
 _IMPLIED = {
     ("quantize", "min_snr"): "20, unless the model gives a language model's logits",
-    ("quantize", "max_kl"): "0.05, or 0.001 for an encoder-decoder's folder",
+    ("quantize", "max_kl"): "0.05; for an encoder-decoder's folder 0.0005 to 0.005",
     ("quantize", "test_inputs"): "the last quarter of --inputs, or half for small outputs",
     ("optimize", "cpu"): "both kinds of x86",
     ("quantize", "cpu"): "both kinds of x86",

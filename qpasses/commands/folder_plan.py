@@ -28,8 +28,6 @@ from qpasses.samples.resolve import resolved, sessions_of
 
 _Models = dict[Path, StoredModel]
 _COPIED = "is copied as it is"
-_ENCODER_DECODER_KL = 0.001
-"""Its text has one right wording, and a token that flips changes all that follow it."""
 
 
 @dataclass
@@ -73,7 +71,7 @@ def plan_for(command: str, folder: Folder, options: Options, in_place: bool = Fa
             plan.left_out = layouts.other_decoders(used, unused)
             plan.skip(plan.left_out, "is left out: the program loads another form of this decoder")
     if command == "quantize":
-        _choose_to_quantize(plan, models, options)
+        _choose_to_quantize(plan, models)
     elif command == "optimize" and options.verify:
         note = "is validated on generated inputs: no sample fits it"
         plan.notes |= dict.fromkeys(plan.misfits, note)
@@ -90,7 +88,7 @@ def _by_use(models: _Models, options: Options) -> tuple[list[Path], list[Path]]:
     return list(used), [graph for graph in models if graph not in used]
 
 
-def _choose_to_quantize(plan: FolderPlan, models: _Models, options: Options) -> None:
+def _choose_to_quantize(plan: FolderPlan, models: _Models) -> None:
     """Keep the float graphs. The program may use any of them, so each needs samples."""
     misfits = plan.misfits
     narrow = [graph for graph in plan.graphs if _is_narrow(models[graph])]
@@ -103,10 +101,6 @@ def _choose_to_quantize(plan: FolderPlan, models: _Models, options: Options) -> 
                 "`qpasses record` gathers samples for each graph that your program uses"
             )
         plan.skip([graph], f"{_COPIED}: it has no samples, and no weights either")
-    if options.min_snr is None and options.max_kl is None:
-        for graph, own in plan.graphs.items():
-            if _has_logits(models[graph]) and _reads_encoder(models[graph]):
-                plan.graphs[graph] = replace(own, max_kl=_ENCODER_DECODER_KL)
 
 
 def _has_logits(stored: StoredModel) -> bool:
@@ -118,10 +112,6 @@ def _has_weights(stored: StoredModel) -> bool:
     parts = program_of(stored).nested
     tensors = (one for part in parts for one in (*part.constants.values(), *part.defaults.values()))
     return bool(stored.proto.functions) or any(len(tensor.dims) > 1 for tensor in tensors)
-
-
-def _reads_encoder(stored: StoredModel) -> bool:
-    return any("encoder" in declared.name for declared in stored.proto.graph.input)
 
 
 def _share_flags(models: _Models, options: Options) -> dict[Path, Options]:

@@ -21,6 +21,7 @@ from qpasses.model.destination import is_same_file, writing
 from qpasses.model.folders import layouts
 from qpasses.model.folders.folder import Folder
 from qpasses.model.folders.staging import FolderStaging
+from qpasses.model.repair import repaired
 from qpasses.model.stored import ModelSource, StoredModel, read
 from qpasses.report.data import Report
 from qpasses.samples.resolve import resolved
@@ -139,6 +140,7 @@ def _optimize_each(draft: _Draft, job: Job, report: Report) -> None:
 
 def _quantize_all(draft: _Draft, job: Job, report: Report) -> None:
     from qpasses.commands.application import Application
+    from qpasses.commands.seq2seq import with_default_kl
 
     def write(into: _Draft) -> dict[str, Report]:
         reports = {}
@@ -159,7 +161,10 @@ def _quantize_all(draft: _Draft, job: Job, report: Report) -> None:
 
     with Application(job, partial(naming, report=report)) as application:
         for graph, options in draft.plan.graphs.items():
-            application.add(graph, draft.folder.path / graph, options)
+            source = draft.folder.path / graph
+            with naming(graph, report):
+                own = with_default_kl(resolved(options, source), repaired(source), job.runtime)
+            application.add(graph, source, own)
         report |= application.plan(nullcontext(draft.folder.path), on_trial)
         report["graphs"] = write(draft)
 

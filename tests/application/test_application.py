@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,10 @@ from onnx import numpy_helper
 import qpasses
 from qpasses.base.options import Options
 from qpasses.commands.folder_plan import plan_for
+from qpasses.commands.seq2seq import with_default_kl
 from qpasses.model.folders.folder import Folder
+from qpasses.model.stored import read
+from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
 from tests.support.command import run_command, saved
 
@@ -124,6 +128,17 @@ def test_quantize_holds_the_budget_over_a_stream(command):
         result.save("out.onnx")
         assert snr(wanted, stream("out.onnx")) > min_snr
         assert bool(result.report["layers"]) == is_quantized
+
+
+@pytest.mark.parametrize(("chance", "kl"), [(0.9, 0.0025), (0.75, 0.001), (0.9999, 0.005)])
+def test_the_surer_an_encoder_decoder_is_of_its_tokens_the_more_kl_it_may_have(command, chance, kl):
+    shape = "float[1, 1, 1001]"
+    text = f"g ({shape} encoder_states) => ({shape} logits) {{ logits = Log(encoder_states) }}"
+    chances = np.array([[[chance, *[(1 - chance) / 1000] * 1000]]], np.float32)
+    model, options = read(parse_model(text)), Options(inputs=[chances])
+    with Runtime() as runtime:
+        assert with_default_kl(options, model, runtime).max_kl == kl
+        assert with_default_kl(replace(options, min_snr=9), model, runtime).max_kl is None
 
 
 def test_a_graph_that_may_be_used_and_has_no_samples_is_an_error(command):
