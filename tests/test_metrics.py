@@ -105,6 +105,6 @@ def test_progress_counts_and_estimates(monkeypatch):
     for _ in progress.counted("abcd", "measuring"):
         lines += [progress.status() for _ in progress.counted([0], "inner")]
         now[0] += 10
-    assert lines[0] == "measuring [................] 0/4"
-    assert lines[1] == "measuring [####............] 1/4, about 30 s left"
+    assert lines[0].startswith("measuring:") and "0/4" in lines[0]
+    assert "1/4 [00:10<00:30" in lines[1]
     assert progress.status() == "idle"

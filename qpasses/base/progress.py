@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 import time
@@ -14,7 +13,6 @@ from typing import TextIO, TypeVar
 from qpasses.base.text import printable
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
-_BAR_WIDTH = 16
 
 _Item = TypeVar("_Item")
 
@@ -25,15 +23,6 @@ class _Count:
     total: int | None
     done: int = 0
     started: float = field(default_factory=time.monotonic)
-    seconds_each: float = 0.0
-
-    def __str__(self) -> str:
-        if not self.total:
-            return f"{self.activity}: {self.done:,}"
-        filled = _BAR_WIDTH * min(self.done, self.total) // self.total
-        bar = f"[{'#' * filled:.<{_BAR_WIDTH}}] {self.done:,}/{self.total:,}"
-        left = self.seconds_each * self.total - (time.monotonic() - self.started)
-        return f"{self.activity} {bar}" + (f", about {_duration(left)} left" if left >= 1 else "")
 
 
 _activity = "starting"
@@ -57,14 +46,20 @@ def counted(items: Iterable[_Item], activity: str, total: int | None = None) -> 
         for item in items:
             yield item
             count.done += 1
-            count.seconds_each = (time.monotonic() - count.started) / count.done
     finally:
         _counts.remove(count)
 
 
-def status() -> str:
+def status(columns: int | None = None) -> str:
     """Say what the run is doing now."""
-    return str(next(iter(_counts[:1]), _activity))
+    from tqdm import tqdm  # Late, since most runs end before they show anything.
+
+    for count in _counts[:1]:
+        seconds = time.monotonic() - count.started
+        return tqdm.format_meter(
+            count.done, count.total, seconds, columns, printable(count.activity)
+        )
+    return printable(_activity)[:columns]
 
 
 @contextmanager
@@ -84,19 +79,14 @@ def shown_on(stream: TextIO) -> Iterator[None]:
 
 
 def _paint(stream: TextIO, done: threading.Event) -> None:
-    started, width = time.monotonic(), 0
     if done.wait(_QUIET_SECONDS):
         return
+    from tqdm import tqdm
+
+    show = tqdm.status_printer(stream)
     with suppress(OSError):  # The terminal may have been closed.
-        for spoke in itertools.cycle("|/-\\"):
-            line = f"{spoke} {time.monotonic() - started:.0f} s  {printable(status())}"
-            line = line[: (os.get_terminal_size(stream.fileno()).columns or 80) - 1]
-            print(line.ljust(width), end="\r", file=stream, flush=True)
-            width = len(line)
-            if done.wait(_REDRAW_SECONDS):
-                break
-        print(" " * width, end="\r", file=stream, flush=True)
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+        while not done.is_set():
+            show(status((os.get_terminal_size(stream.fileno()).columns or 80) - 1))
+            done.wait(_REDRAW_SECONDS)
+        show("")
+        print(end="\r", file=stream, flush=True)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from tabulate import tabulate
 
 from qpasses.base.text import printable
 from qpasses.report import accuracy, summary
 from qpasses.report.data import Report
 
-_WIDTH, _TABLE_WIDTH, _CELL_WIDTH, _HARM_WIDTH = 80, 72, 10, 11
+_WIDTH, _NAME_WIDTH, _HARM_WIDTH = 80, 42, 11
 _MAX_OPERATORS, _MAX_OUTPUTS, _MAX_LAYERS, _MAX_QUANTIZED_LAYERS = 6, 3, 5, 3
 _MAX_RULE_LINES = 4
 _BOLD, _GREEN, _RED, _YELLOW = "1", "1;32", "1;31", "1;33"
@@ -22,7 +24,8 @@ def render(report: Report, color: bool = False) -> str:
 
     lines = []
     if rows := _rows(report):
-        lines += [styled(_aligned(summary.heading(report)), _BOLD), *map(_aligned, rows)]
+        title, *entries = _table(summary.heading(report), rows)
+        lines += [styled(title, _BOLD), *entries]
     if "rules" in report:
         most = _MAX_RULE_LINES // 2 if "outputs" in report else _MAX_RULE_LINES
         lines += _wrapped(f"Rules: {_counted(report['rules']) or 'none applied'}", max_lines=most)
@@ -44,12 +47,7 @@ def _outputs(report: Report) -> list[str]:
     if not (outputs := accuracy.ranked_outputs(report)):
         return []
     header, *rows = accuracy.output_table(outputs[:_MAX_OUTPUTS])
-    width = _TABLE_WIDTH - _CELL_WIDTH * (len(header) - 1)
-    lines = [
-        f"{summary.shortened(name, width):<{width}}"
-        + "".join(f"{cell:>{_CELL_WIDTH}}" for cell in cells).rstrip()
-        for name, *cells in (header, *rows)
-    ]
+    lines = _table(header, rows)
     hidden = len(outputs) - len(rows)
     return [*lines, *([f"  and {hidden} more"] if hidden else []), *accuracy.oddities(report)]
 
@@ -82,8 +80,14 @@ def _rows(report: Report) -> list[summary.Row]:
     return [*totals[:1], *rows, *totals[1:]]
 
 
-def _aligned(row: summary.Row) -> str:
-    return f"{printable(row.label):<42.42}{row.before:>15}{row.after:>15}".rstrip()
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lay out names on the left, and figures to the right."""
+    cells = [[summary.shortened(name, _NAME_WIDTH), *rest] for name, *rest in (header, *rows)]
+    sides = ["left", *["right"] * len(header[1:])]
+    table = tabulate(
+        cells, tablefmt="plain", colalign=sides, disable_numparse=True, preserve_whitespace=True
+    )
+    return table.splitlines()
 
 
 def _counted(counts: Mapping[str, int]) -> str:

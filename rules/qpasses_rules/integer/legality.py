@@ -18,6 +18,7 @@ _LONGEST_FRINGE = 256
 
 
 def no_float_between_quantizers(node: Node) -> str | None:
+    """Any float tensor between the first quantizer and the last, and any float layer."""
     name = operator(node)
     if name in QUANTIZE:
         return "rescales in float" if _leads_to_body(node, Node.predecessors) else None
@@ -32,6 +33,7 @@ def no_float_between_quantizers(node: Node) -> str | None:
 
 
 def no_mixed_signedness(node: Node) -> str | None:
+    """A product of int8 and uint8, which saturates on some CPUs."""
     if operator(node) in ("MatMulInteger", "ConvInteger"):
         mixed = operand(node, 0).dtype != operand(node, 1).dtype
         return "mixes int8 and uint8, which saturates on some CPUs" if mixed else None

@@ -52,5 +52,6 @@ _CHECKS: dict[str, Callable[[Node], str | None]] = {
 
 
 def no_cpu_kernel(node: Node) -> str | None:
+    """A quantized operator in a form that the CPU provider has no kernel for."""
     check = _CHECKS.get(operator(node))
     return check(node) if check else None

@@ -32,7 +32,20 @@ _MAX_VALUES_SEARCHED = 64
 def objects_to(operators: str | Collection[str], when: Condition, reason: str) -> Objection:
     """An objection to those nodes of these operators that meet the condition."""
     names = frozenset([operators] if isinstance(operators, str) else operators)
-    return lambda node: reason if operator(node) in names and when(node) else None
+    return described(
+        lambda node: reason if operator(node) in names and when(node) else None,
+        f"{listed(names)}: it {reason}.",
+    )
+
+
+def described(objection: Objection, text: str) -> Objection:
+    """Give an objection the docstring that the manual's list of faults shows."""
+    objection.__doc__ = text
+    return objection
+
+
+def listed(operators: Collection[str]) -> str:
+    return ", ".join(sorted({name.removeprefix(f"{MICROSOFT}.") for name in operators}))
 
 
 def microsoft(names: str) -> list[str]:
@@ -52,7 +65,7 @@ def extensions(*operators: str) -> Objection:
             return None
         return "is not an operator that the runtime is known to compute correctly"
 
-    return objection
+    return described(objection, f"Any operator outside `ai.onnx`, but for {listed(operators)}.")
 
 
 def lacks_types(lacked: Collection[DataType]) -> Objection:
@@ -62,7 +75,7 @@ def lacks_types(lacked: Collection[DataType]) -> Objection:
             None if dtype is None else f"uses {dtype.name.lower()}, a type that the runtime lacks"
         )
 
-    return objection
+    return described(objection, f"Any tensor of {listed([one.name.lower() for one in lacked])}.")
 
 
 def types_at(node: Node) -> Iterator[DataType]:

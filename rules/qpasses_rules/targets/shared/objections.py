@@ -2,13 +2,15 @@
 
 from onnx_ir import Node
 
-from qpasses.graph.operators import operand, operator, signature_of
+from qpasses.graph.operators import operand, signature_of
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.graph.sizes import dims, rank
 from qpasses.rewrite import Objection
+from qpasses_rules.targets.shared.conditions import objects_to
 
 
 def standard_only(node: Node) -> str | None:
+    """Any operator or form that the model's opset of `ai.onnx` does not define."""
     if node.domain:
         return "is not an ai.onnx operator"
     return _beyond_the_schema(node) if signature_of(node) else f"is not in opset {node.version}"
@@ -26,8 +28,7 @@ def _beyond_the_schema(node: Node) -> str | None:
 
 
 def without(*operators: str, reason: str) -> Objection:
-    refused = frozenset(operators)
-    return lambda node: reason if operator(node) in refused else None
+    return objects_to(operators, lambda _: True, reason)
 
 
 no_integer_products = without(

@@ -44,7 +44,7 @@ _IN_FLOAT = {
 
 
 def _unknown_operator(node: Node) -> str | None:
-    """A plug-in says so by its domain or by the attributes that the parser looks it up with."""
+    """Any operator outside `ai.onnx` but a plug-in: a `trt` domain, or a `plugin_version`."""
     if node.domain.partition(".")[0] == "trt" or "plugin_version" in node.attributes:
         return None
     if not node.domain and node.version not in _OPSETS:
@@ -53,11 +53,13 @@ def _unknown_operator(node: Node) -> str | None:
 
 
 def _unknown_codes(node: Node) -> str | None:
+    """A quantizer whose codes are of a type that it has no kernel for."""
     codes = code_type(node) if operator(node) in QUANTIZERS else None
     return None if codes is None or codes in _CODES else f"has {codes.name.lower()} codes"
 
 
 def _computes_on_codes(node: Node) -> str | None:
+    """Any other operator that works on codes."""
     if node.domain or node.op_type in (*QUANTIZERS, "Constant", "Identity", "Shape", "Size"):
         return None
     refused = _CODES if node.op_type == "Cast" else _CODES | {DataType.UINT8}

@@ -39,6 +39,7 @@ def _quantizes_inside(quantize: Node) -> bool:
 
 
 def _works_on_codes(node: Node) -> str | None:
+    """Any operator that works on the codes of an activation."""
     reads_codes = any(map(Quantized.of, node.inputs))
     is_allowed = operator(node) in (*DEQUANTIZE, "Shape", "Size")
     return "works on the codes of an activation" if reads_codes and not is_allowed else None
