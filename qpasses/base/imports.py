@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import LazyLoader
 
 _SELDOM_USED = frozenset({
-    "sympy", "onnx_ir._symbolic_shapes", "onnxscript.nn", "onnxscript.optimizer",
+    "sympy", "onnx.reference.ops", "onnx_ir._symbolic_shapes", "onnxscript.nn",
     "onnxscript.version_converter",
 })  # fmt: skip
 """onnx-ir and onnxscript import these at once, which takes as long as all the rest together."""

@@ -57,7 +57,7 @@ def status(columns: int | None = None) -> str:
     for count in _counts[:1]:
         seconds = time.monotonic() - count.started
         return tqdm.format_meter(
-            count.done, count.total, seconds, columns, printable(count.activity)
+            count.done, count.total or 0, seconds, columns, printable(count.activity)
         )
     return printable(_activity)[:columns]
 

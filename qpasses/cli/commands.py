@@ -43,7 +43,7 @@ def write_model(words: list[str]) -> None:
         from qpasses.rewrite.library import Library
 
         config = Config.of(words)
-        library = Library.installed(config.rule_files)
+        library = Library.installed(config.rule_files, lazily=words[0] == "optimize")
         parser = build_parser(library.options.values())
         arguments = config.arguments(parser) | parser.arguments(words)
         options = Options.of(arguments["command"], **_keywords(arguments))

@@ -27,7 +27,7 @@ _NO_TARGET = Target("none", "", stages=[])
 
 
 def inspected(model: ModelSource, target: str | None, chosen: Options) -> Report:
-    library = Library.installed(chosen.rules)
+    library = Library.installed(chosen.rules, lazily=True)
     goal = _NO_TARGET if target is None else library.select(replace(chosen, target=target))
     stored = specialize(read(model), chosen)
     report: Report = {"model": stored.label, "bytes": stored.size}

@@ -28,7 +28,7 @@ class Job:
 
     @classmethod
     def of(cls, options: Options, runtime: Runtime) -> Job:
-        return cls(options, Library.installed(options.rules), runtime)
+        return cls(options, Library.installed(options.rules, lazily=True), runtime)
 
 
 @dataclass(eq=False, repr=False)

@@ -78,6 +78,7 @@ def blaming(cause: str) -> Iterator[None]:
 
 
 def planner_for(job: Job) -> Planner:
+    job.library.load_deferred()
     job.library.select(job.options)  # This checks the names of the target, rules and options.
     offered = (found for some in job.library.exported(Planners) for found in some)
     planners = {name: found for found in offered for name in found.targets}

@@ -49,7 +49,7 @@ def read_pair(
 ) -> tuple[StoredModel, StoredModel, Report]:
     """Read a trusted model and a candidate, both narrowed; and begin the report on them."""
     if options.rules:
-        Library.installed(options.rules)  # For the operators that they describe.
+        Library.installed(options.rules, lazily=True)  # For the operators that they describe.
     progress.doing("reading")
     trusted = specialize(repaired(first), options)
     report: Report = {"model": trusted.label, "before": survey(trusted)}

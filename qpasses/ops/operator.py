@@ -167,7 +167,7 @@ class Operator:
 
     def has(self, traits: Trait) -> bool:
         """Tell whether it has any of these traits."""
-        return bool(self.traits.value & traits.value)
+        return bool(self.traits._value_ & traits._value_)
 
 
 _OPERATORS: dict[tuple[str, str], Operator] = {}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_loader
@@ -27,6 +28,10 @@ ENTRY_POINT = "qpasses.rules"
 _T = TypeVar("_T")
 
 
+class Deferred(dict[str, list[str]]):
+    """Modules that are imported only if a run may need them, each with its targets' names."""
+
+
 @dataclass
 class Library:
     steps: dict[str, Step] = field(default_factory=lambda: {raise_opset.name: raise_opset})
@@ -36,10 +41,14 @@ class Library:
     _exported: list[object] = field(default_factory=list)
     _targets: dict[str, Target] = field(default_factory=dict)
     _everywhere: list[Step] = field(default_factory=list)
+    _deferred: Deferred = field(default_factory=Deferred)
 
     @classmethod
-    def installed(cls, extras: Iterable[object] = ()) -> Library:
-        """Load what the installed packages register, and these: Python files, steps or targets."""
+    def installed(cls, extras: Collection[object] = (), lazily: bool = False) -> Library:
+        """Load what the installed packages register, and these: Python files, steps or targets.
+
+        With `lazily`, a deferred module waits until its target is chosen or a name is missed.
+        """
         library = cls()
         entries = entry_points(group=ENTRY_POINT)
         for entry in sorted(entries, key=lambda entry: (entry.name != "builtin", entry.name)):
@@ -48,6 +57,8 @@ class Library:
             except Exception as error:
                 raise RuleError(f"rule package {entry.value}: {error!r}") from error
             library.add(vars(module))
+        if extras or not lazily:
+            library.load_deferred()
         for number, extra in enumerate(extras, 1):
             is_file = isinstance(extra, str | PathLike)
             library.add(vars(_load(Path(str(extra)))) if is_file else {f"rule_{number}": extra})
@@ -62,7 +73,17 @@ class Library:
                 for step in target.steps:
                     self._register(step)
         self._exported += names.values()
+        for deferred in (item for item in names.values() if isinstance(item, Deferred)):
+            self._deferred.update(deferred)
+        self._declare(names.values())
         self._everywhere += [step for step in _steps_of(names) if self._register(step)]
+
+    def load_deferred(self, target: str | None = None) -> None:
+        """Import the module that has this target; failing that, all that are deferred."""
+        holding = [module for module, names in self._deferred.items() if target in names]
+        for module in holding or list(self._deferred):
+            del self._deferred[module]
+            self.add(vars(import_module(module)))
 
     def exported(self, kind: type[_T]) -> list[_T]:
         """List what the packages and files export of one class, such as `Analysis`."""
@@ -73,6 +94,8 @@ class Library:
         return [self.target(name) for name in self._targets]
 
     def target(self, name: str) -> Target:
+        if name not in self._targets:
+            self.load_deferred(name)
         target = self._targets[spelled_right("target", name, self._targets)]
         first, *rest = target.stages or [()]
         # A change of scheme goes before all else, so that the target's steps see its result.
@@ -81,7 +104,9 @@ class Library:
         return replace(target, stages=[lossy, (*others, *first), *rest])
 
     def step(self, name: str) -> Step:
-        return self.steps[spelled_right("rule", name.replace("-", "_"), self.steps)]
+        if (name := name.replace("-", "_")) not in self.steps:
+            self.load_deferred()
+        return self.steps[spelled_right("rule", name, self.steps)]
 
     def select(self, options: Options) -> Target:
         """Give the chosen target, less the steps that the options rule out."""
@@ -102,12 +127,17 @@ class Library:
         is_new = step.name not in self.steps
         if self.steps.setdefault(step.name, step) is not step:
             raise RuleError(f"two rules are named {step.name!r}; rename one")
-        for option in (item for item in (step.when, *step.options) if isinstance(item, Option)):
-            if option.name in OPTIONS or self.options.setdefault(option.name, option) is not option:
-                raise RuleError(f"two options are named {option.name!r}; rename one")
+        self._declare((step.when, *step.options))
         return is_new
 
+    def _declare(self, items: Iterable[object]) -> None:
+        for option in (item for item in items if isinstance(item, Option)):
+            if option.name in OPTIONS or self.options.setdefault(option.name, option) is not option:
+                raise RuleError(f"two options are named {option.name!r}; rename one")
+
     def _check(self, options: Options) -> None:
+        if options.for_rules.keys() - self.options.keys():
+            self.load_deferred()
         for name, value in options.for_rules.items():
             option = self.options[spelled_right("option", name, [*self.options, *OPTIONS])]
             if option.choices and value != option.default:

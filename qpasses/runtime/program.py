@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -23,6 +23,7 @@ from qpasses.base.arrays import Array
 from qpasses.graph.operators import RANDOM
 from qpasses.runtime import tensors
 
+_T = TypeVar("_T")
 _FIRST_IR_WITH_OVERRIDES = 4
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "to")
@@ -44,18 +45,18 @@ class Node:
     """The inputs, and the outer values that its subgraphs use."""
     writes: tuple[str, ...]
     bodies: dict[str, onnx.GraphProto]
+    definition: ops.Operator
     position: int = 0
+    facts: dict[object, Any] = field(default_factory=dict)
+    """What `once_per_node` has worked out."""
 
     @classmethod
     def of(cls, proto: onnx.NodeProto) -> Node:
         inputs, bodies = tuple(proto.input), bodies_of(proto)
         captured = (name for body in bodies.values() for name in _captures(body))
         reads = tuple(filter(None, dict.fromkeys((*inputs, *captured))))
-        return cls(proto, proto.op_type, inputs, reads, tuple(filter(None, proto.output)), bodies)
-
-    @property
-    def definition(self) -> ops.Operator:
-        return ops.lookup(domain_of(self.proto), self.op)
+        op, writes = proto.op_type, tuple(filter(None, proto.output))
+        return cls(proto, op, inputs, reads, writes, bodies, ops.lookup(domain_of(proto), op))
 
     def input(self, position: int | None) -> str:
         return self.inputs[position] if position is not None and position < len(self.inputs) else ""
@@ -279,6 +280,19 @@ class Program:
         graph.sparse_initializer.extend(self.sparse[name] for name in read if name in self.sparse)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
         return model
+
+
+def once_per_node(function: Callable[[Node, Program], _T]) -> Callable[[Node, Program], _T]:
+    """Keep a function's answer with the node, which belongs to one program."""
+
+    @wraps(function)
+    def cached(node: Node, program: Program) -> _T:
+        if function not in node.facts:
+            node.facts[function] = function(node, program)
+        answer: _T = node.facts[function]
+        return answer
+
+    return cached
 
 
 def domain_of(owner: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:

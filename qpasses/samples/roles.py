@@ -14,7 +14,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from qpasses.base.arrays import Array
 from qpasses.ops import Role, Trait, operators
-from qpasses.runtime.program import Node, Program
+from qpasses.runtime.program import Node, Program, once_per_node
 from qpasses.runtime.tensors import load
 
 _MAX_USES = 200
@@ -86,6 +86,7 @@ def usage_of(name: str, program: Program, is_float: bool) -> Usage:
     return usage
 
 
+@once_per_node
 def marks_of(node: Node, program: Program) -> list[float]:
     """List the numbers that the node compares a value with. IsNaN compares it with NaN."""
     if node.op == "IsNaN" or (node.op == "Equal" and len(node.reads) == 1):

@@ -166,7 +166,9 @@ class _Trial:
     def _is_same_expression(self) -> bool:
         """Tell whether no run could show a difference, once the candidate is seen to load."""
         validator, (pair, *others) = self._validator, self._pairs
-        if others or validator.deployed or validator.stream.given or not pair.is_same_expression():
+        if others or validator.deployed or validator.stream.given:
+            return False
+        if self._written.operators != validator.written.operators or not pair.is_same_expression():
             return False
         if self._written.graph.output != validator.written.graph.output:
             return False  # Only a run shows whether the new declarations are true.

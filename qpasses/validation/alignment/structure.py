@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Pair: TypeAlias = tuple[str, str]
 """A value of the candidate, and the one in its place in the original."""
 
+_LAYER = Trait.MATMUL | Trait.CONVOLUTION
 MEASURES = ("Shape", "Size")
 _RECURRENT = ("GRU", "LSTM", "RNN")
 CLAMPS = ("Clip", "Max", "Min", "Relu")
@@ -33,7 +34,7 @@ _ELEMENTWISE = frozenset({
 
 
 def is_layer(node: Node) -> bool:
-    return node.definition.has(Trait.MATMUL | Trait.CONVOLUTION)
+    return node.definition.has(_LAYER)
 
 
 def sums_products(node: Node) -> bool:

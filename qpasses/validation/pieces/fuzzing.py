@@ -262,7 +262,9 @@ class Fuzzer:
             region = self._alignment.region(piece)
             if any(n.op == "Exp" for n in piece.nodes) and not any(n.op == "Exp" for n in region):
                 marks.append(_EXP_OVERFLOWS)
-        return np.unique([mark for mark in marks if not LARGEST < abs(mark) < np.inf])
+        return np.sort(
+            [*{np.nan if np.isnan(m) else m for m in marks if not LARGEST < abs(m) < np.inf}]
+        )
 
 
 def _deciding_sizes(program: Program) -> set[str]:

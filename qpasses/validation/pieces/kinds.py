@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from qpasses.runtime.program import Node, Program
+from onnx import TensorProto
+
+from qpasses.runtime.program import Node, Program, once_per_node
+from qpasses.runtime.tensors import load
 from qpasses.samples.roles import marks_of
 from qpasses.validation.alignment.numbering import operation
 from qpasses.validation.alignment.pairs import Alignment, Piece
 from qpasses.validation.alignment.structure import MEASURES, is_layer
 
+_COUNTS = (TensorProto.INT32, TensorProto.INT64)
 _MAX_SETTING = 8
 """A constant with more elements is a weight, or a table."""
 _MAX_ANCESTORS = 64
@@ -21,10 +25,7 @@ def first_of_each_kind(alignment: Alignment) -> list[Piece]:
     """Pick the earliest of the pieces that have the same operators, integers and thresholds."""
     kinds: dict[object, Piece] = {}
     for piece in (piece for piece in alignment.pieces if piece.inputs and not piece.statement):
-        own = [
-            (operation(node, program, bodies=False), *integers_of(node, program))
-            for node, program in both_sides(piece, alignment)
-        ]
+        own = [_kind_of(*pair) for pair in both_sides(piece, alignment)]
         marks = {repr(mark) for pair in surroundings(piece, alignment) for mark in marks_of(*pair)}
         has_bodies = any(node.bodies for node in piece.nodes)
         kinds.setdefault(piece if has_bodies else (*own, frozenset(marks)), piece)
@@ -61,10 +62,17 @@ def within(nodes: Iterable[Node], program: Program) -> Iterator[tuple[Node, Prog
             yield from within(body.nodes, body)
 
 
-def integers_of(node: Node, program: Program) -> Iterator[int]:
+@once_per_node
+def integers_of(node: Node, program: Program) -> list[int]:
     """List the sizes and counts that the node reads from small constants."""
+    found = []
     for name in node.reads:
         tensor = program.constants.get(name)
-        array = program.array(name) if tensor and math.prod(tensor.dims) <= _MAX_SETTING else None
-        if array is not None and array.dtype.kind == "i" and array.itemsize >= 4:
-            yield from array.ravel().tolist()
+        if tensor and tensor.data_type in _COUNTS and math.prod(tensor.dims) <= _MAX_SETTING:
+            found += load(tensor, program.folder).ravel().tolist()
+    return found
+
+
+@once_per_node
+def _kind_of(node: Node, program: Program) -> object:
+    return operation(node, program, bodies=False), *integers_of(node, program)

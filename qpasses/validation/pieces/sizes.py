@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from qpasses.graph.elementwise import COMPARISONS
 from qpasses.runtime.messages import Sample
-from qpasses.runtime.program import Node, Program
+from qpasses.runtime.program import Node, Program, once_per_node
 from qpasses.runtime.session import FEW_WEIGHTS
 from qpasses.samples.generator import Generator
 from qpasses.samples.roles import marks_of, static_shape
@@ -21,6 +21,8 @@ LONGEST = 4200
 """Past a window or a table of 4,096 positions."""
 _LONGEST_UNCAPPED = 2048
 """In a model whose memory is not capped, since attention takes the square of this."""
+_MAX_STEPS = 12
+"""From a size to the position or mask that is made of it."""
 _SHORTEST, _MARGIN = 4, 3
 """The plain samples are longer than the first. The second allows for a size that is off by one."""
 _MAX_REMAINDERS, _MAX_SQUARE = 8, 320
@@ -73,17 +75,24 @@ def _lengths(piece: Piece, alignment: Alignment) -> set[int]:
     return found | (ours ^ theirs)
 
 
+@once_per_node
 def _counts(node: Node, program: Program) -> bool:
     """Tell whether the node works on integers, or on floats that come from sizes alone."""
     if any(integers_of(node, program)):
         return True
-    makers = program.ancestry(node.writes, lambda name: _is_size(name, program))
-    return bool(leaves := program.leaves(makers)) and all(_is_size(n, program) for n in leaves)
+    return _from_sizes(node.writes[0], program, _MAX_STEPS)
 
 
-def _is_size(name: str, program: Program) -> bool:
+def _from_sizes(name: str, program: Program, steps: int) -> bool:
     node = program.producers.get(name)
-    return node is not None and node.op in (*MEASURES, "CumSum", "Range")
+    if node is None or not steps or is_layer(node):
+        return False
+    reads = (read for read in node.reads if read not in program.static)
+    return _is_size(node) or all(_from_sizes(read, program, steps - 1) for read in reads)
+
+
+def _is_size(node: Node) -> bool:
+    return node.op in (*MEASURES, "CumSum", "Range")
 
 
 def _counted(nodes: Iterable[tuple[Node, Program]]) -> Iterator[int]:

@@ -49,9 +49,10 @@ def merge_duplicate_constants(editor: Editor) -> None:
             if value in summed and not constant.is_all(0):
                 continue
             # Runtimes infer shapes from a small constant only within its own graph.
-            scope = main if is_large(constant.dtype, constant.tensor.nbytes) else graph
-            earlier = lookalikes[scope, _fingerprint(constant)]
-            is_copied = _is_copied_to_uint8(value, graph)
+            is_weight = is_large(constant.dtype, constant.tensor.nbytes)
+            if (is_copied := _is_copied_to_uint8(value, graph)) and not is_weight:
+                continue
+            earlier = lookalikes[main if is_weight else graph, _fingerprint(constant)]
             twins = (
                 other
                 for other in earlier

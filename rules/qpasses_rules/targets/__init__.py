@@ -3,37 +3,25 @@
 Rules that it exports beside them run under every target.
 """
 
+from qpasses.rewrite.library import Deferred
+from qpasses_rules.common.options import QLINEAR
 from qpasses_rules.float8.matmuls import float8_dynamic_matmul, float8_matmul
 from qpasses_rules.targets.generic import GENERIC
-from qpasses_rules.targets.integer import INTEGER
-from qpasses_rules.targets.migraphx import MIGRAPHX
-from qpasses_rules.targets.onnxruntime import ONNXRUNTIME
 from qpasses_rules.targets.onnxruntime.analysis.census import LAYER_CENSUS
-from qpasses_rules.targets.onnxruntime_arm import ONNXRUNTIME_ARM
-from qpasses_rules.targets.opencv import OPENCV
-from qpasses_rules.targets.openvino import OPENVINO
-from qpasses_rules.targets.planners import PLANNERS
-from qpasses_rules.targets.portable import ARITHMETIC, QDQ, STANDARD
-from qpasses_rules.targets.tensorrt import TENSORRT
-from qpasses_rules.targets.tract import TRACT
-from qpasses_rules.targets.webgpu import WEBGPU
 
-__all__ = [
-    "ARITHMETIC",
-    "GENERIC",
-    "INTEGER",
-    "LAYER_CENSUS",
-    "MIGRAPHX",
-    "ONNXRUNTIME",
-    "ONNXRUNTIME_ARM",
-    "OPENCV",
-    "OPENVINO",
-    "PLANNERS",
-    "QDQ",
-    "STANDARD",
-    "TENSORRT",
-    "TRACT",
-    "WEBGPU",
-    "float8_dynamic_matmul",
-    "float8_matmul",
-]
+__all__ = ["GENERIC", "LAYER_CENSUS", "QLINEAR", "float8_dynamic_matmul", "float8_matmul"]
+
+DEFERRED = Deferred({
+    f"{__name__}.integer": ["integer"],
+    f"{__name__}.migraphx": ["migraphx"],
+    f"{__name__}.onnxruntime.target": ["onnxruntime"],
+    f"{__name__}.onnxruntime_arm": ["onnxruntime-arm"],
+    f"{__name__}.opencv": ["opencv"],
+    f"{__name__}.openvino": ["openvino"],
+    f"{__name__}.portable": ["arithmetic", "qdq", "standard"],
+    f"{__name__}.tensorrt": ["tensorrt"],
+    f"{__name__}.tract": ["tract"],
+    f"{__name__}.webgpu": ["webgpu"],
+    "qpasses_rules.quantize": [],
+    f"{__name__}.planners": [],
+})  # fmt: skip

@@ -7,7 +7,3 @@ kernels     call the integer kernels outright, and feed them well
 decoders    the head, the rotations and the cache of a model that makes a token at a time
 floats      what is left between the integer layers
 """
-
-from qpasses_rules.targets.onnxruntime.target import ONNXRUNTIME
-
-__all__ = ["ONNXRUNTIME"]

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from qpasses_rules.targets.onnxruntime import ONNXRUNTIME
 from qpasses_rules.targets.onnxruntime.kernels.pairing import choose_weight_signedness
 from qpasses_rules.targets.onnxruntime.node_units.depthwise import keep_depthwise_conv_in_float
 from qpasses_rules.targets.onnxruntime.node_units.unsigned import activations_to_uint8
+from qpasses_rules.targets.onnxruntime.target import ONNXRUNTIME
 from qpasses_rules.targets.onnxruntime_arm.signed import (
     activations_to_int8,
     inner_activations_to_uint8,

@@ -8,18 +8,16 @@ from qpasses.rewrite import (
     ONE_STEP,
     Builder,
     Dequantized,
-    Option,
     QuantParams,
     known,
     require,
     rule,
 )
+from qpasses_rules.common.options import QLINEAR
 from qpasses_rules.targets.onnxruntime.analysis.node_units import has_kernel_bias, has_kernel_layout
 
 _INT8, _UINT8 = DataType.INT8, DataType.UINT8
 _WITH_KERNELS = {(_UINT8, _UINT8, _UINT8), (_UINT8, _INT8, _UINT8), (_INT8, _INT8, _INT8)}
-
-QLINEAR = Option("qlinear", "for standard: write QLinearConv and QLinearMatMul", default=False)
 
 
 @rule(
