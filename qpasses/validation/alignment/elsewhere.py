@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 from qpasses.ops import Trait
-from qpasses.validation.alignment.pairs import Alignment, Match, Sides
-from qpasses.validation.alignment.structure import ends_quantizer
+from qpasses.validation.alignment.numbering import operation
+from qpasses.validation.alignment.pairs import Alignment, Match, Piece, Sides
+from qpasses.validation.alignment.structure import ends_quantizer, is_layer
 from qpasses.validation.numerics import Numerics
 
 _HIDDEN_STEPS = Trait.QUANTIZES_INPUT | Trait.DISCONTINUOUS
 
 
-def cut_at_steps(sides: Sides) -> Alignment:
+def one_of_each_layer(sides: Sides) -> Alignment:
+    """Cut after every layer, and keep the first of the pieces with like operators and shapes."""
+    program, alignment = sides.candidate, cut_at_steps(sides, at_layers=True)
+
+    def kind(piece: Piece) -> object:
+        reads = (name for node in piece.nodes for name in node.reads)
+        weights = (program.constants[name].dims for name in reads if name in program.constants)
+        return *(operation(node, program) for node in piece.nodes), *map(tuple, weights)
+
+    alignment.pieces[:] = {kind(piece): piece for piece in reversed(alignment.pieces)}.values()
+    return alignment
+
+
+def cut_at_steps(sides: Sides, at_layers: bool = False) -> Alignment:
     """Make pieces that are as long as rounding allows, so that the runtime's fusions show."""
     program, alignment = sides.candidate, Alignment(sides, lambda _: (Numerics.ONE_STEP, ()))
     for node in (node for node in program.nodes if node.writes[0] not in program.static):
@@ -20,7 +34,7 @@ def cut_at_steps(sides: Sides) -> Alignment:
             amplifies = any(n.bodies or n.definition.has(_HIDDEN_STEPS) for n in (node, *readers))
             # Exp turns the absolute error of a long sum into a relative one.
             amplifies |= any(reader.op == "Exp" for reader in readers)
-            if amplifies or ends_quantizer(node, program):
+            if amplifies or (at_layers and is_layer(node)) or ends_quantizer(node, program):
                 alignment.pieces.append(alignment.piece(name, Match(name)))
                 alignment.assume(name, Match(name))
             elif node.definition.has(Trait.RANDOM):

@@ -21,14 +21,18 @@ from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Cause, Mode, RunFailure, Sample
 from qpasses.runtime.program import Program
 from qpasses.samples.stream import SampleStream
-from qpasses.validation.alignment.elsewhere import cut_at_steps
+from qpasses.samples.work import Work, counting
+from qpasses.validation.alignment.elsewhere import cut_at_steps, one_of_each_layer
 from qpasses.validation.alignment.numbering import Numbering
+from qpasses.validation.alignment.pairs import Aligner
 from qpasses.validation.deployment.placement import misplaced
 from qpasses.validation.pieces.findings import Finding, Mismatch, Uncheckable
 from qpasses.validation.pieces.pair import Pair
 from qpasses.validation.whole import Noise, errors
 from qpasses.validation.wording import uncheckable
 
+_MAX_GPU_WORK = 2**31
+"""Multiplications. Where a GPU is emulated they take ten seconds, so more are not run whole."""
 _STILL_RANDOM = ("Bernoulli", "Multinomial")
 """What `with_fixed_draws` cannot hold still."""
 _SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '[^']*' failed at )?\S+\.[ch]pp:\d+: ")
@@ -97,6 +101,8 @@ class Probe:
         """Give the first fault. Pieces are run only on samples whose outputs are off."""
         if fault := self.placement_fault(model, samples[0]):
             return fault
+        if self.runtime.backend.is_gpu and self._work(model, samples[0]) > _MAX_GPU_WORK:
+            return self._in_pieces(model, samples[0], align=one_of_each_layer)
         expected = self.onnxruntime.run(_reference(model), samples)
         with self.runtime.load(_as_written(model)) as session:
             actual = []
@@ -148,12 +154,18 @@ class Probe:
                 return max(errors(self.onnxruntime.run(_reference(model), [sample]), got).values())
         raise failure
 
-    def _in_pieces(self, model: StoredModel, sample: Sample, *outputs: Sample) -> Fault | None:
+    def _work(self, model: StoredModel, sample: Sample) -> float:
+        (counts,) = self.onnxruntime.run(counting(program := _reference(model)), [sample])
+        return Work.of(program, sample, counts).on(sample)
+
+    def _in_pieces(
+        self, model: StoredModel, sample: Sample, *outputs: Sample, align: Aligner = cut_at_steps
+    ) -> Fault | None:
         """Check each piece; and then the whole, if the `outputs` of both sides are given."""
         reference, findings = _reference(model), list[Finding]()
         if not reference.operators.isdisjoint(_STILL_RANDOM):
             raise UnverifiedError("it runs there, but draws other random numbers than onnxruntime")
-        sides = reference, copies.program_of(model), cut_at_steps, self.onnxruntime, self.runtime
+        sides = reference, copies.program_of(model), align, self.onnxruntime, self.runtime
         try:
             Pair(*sides, Numbering()).check_on([sample], findings)
         except Uncheckable as problem:

@@ -72,6 +72,7 @@ WEBGPU = Target(
         (
             *CLEAN_UP,
             *(float_bias, weights.quantize_weight_ahead, weights.gather_unsigned),
+            weights.dequantize_before_transposing,
             *(*_TO_QDQ, move_dequantized, cancel_dequantize_quantize),
         ),
         (activations.drop_activation_quantizer, activations.drop_dynamic_quantizer),

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx_ir import DataType, Node, Value
 
-from qpasses.graph.operators import attribute, input_at, operand
+from qpasses.graph.operators import attribute, input_at, operand, producer
 from qpasses.graph.quantization import QUANTIZE, flipped
 from qpasses.graph.sizes import rank
 from qpasses.ops import MICROSOFT
@@ -49,15 +49,8 @@ def matmul_as_n_bits(b: Builder, x: Value, w: Dequantized) -> Value:
     def by_column(parameter: Array) -> Array:
         return np.broadcast_to(parameter, (depth // block, columns)).T
 
-    weight = _packed(codes.array.T.astype(np.int16) - lowest, bits)
-    offsets = by_column(zero_point - lowest)
-    is_default = (offsets == 2 ** (bits - 1)).all()
-    return b.op(
-        f"{MICROSOFT}.MatMulNBits",
-        *(x, weight.reshape(columns, depth // block, -1), by_column(scale)),
-        None if is_default else _packed(offsets, bits),
-        K=depth, N=columns, bits=bits, block_size=block,
-    )  # fmt: skip
+    unsigned, offsets = codes.array.T.astype(np.int16) - lowest, by_column(zero_point - lowest)
+    return (_in_nibbles if bits == 4 else _in_bytes)(b, x, unsigned, by_column(scale), offsets)
 
 
 @lowering(
@@ -67,30 +60,32 @@ def matmul_as_n_bits(b: Builder, x: Value, w: Dequantized) -> Value:
     numerics=ROUNDING,
 )
 def split_bytes_into_nibbles(b: Builder, x: Value, weight: Const, scales: Const) -> Value:
-    """Write an 8-bit MatMulNBits as the sum of two with 4 bits, since a code is 16 high + low.
-
-    The default import of onnxruntime-web has no kernel for 8 bits.
-    """
+    """Write an 8-bit MatMulNBits as the sum of two with 4 bits, which onnxruntime-web has."""
     root = b.root
     require(attribute(root, "bits") == 8, "the codes have not 8 bits")
-    sizes = {name: attribute(root, name) for name in ("K", "N", "block_size")}
-    codes = weight.array.reshape(sizes["N"], -1)
-    offsets = np.full((sizes["N"], codes.shape[1] // sizes["block_size"]), 128, np.uint8)
+    codes = weight.array.reshape(attribute(root, "N"), -1)
+    require(codes.shape[1] == attribute(root, "K"), "the last block is short")
+    scale = scales.array.reshape(len(codes), -1)
+    offsets = np.full(scale.shape, 128, np.uint8)
     if stated := input_at(root, 3):
         constant = Const.of(stated) if stated.dtype == DataType.UINT8 else None
-        offsets = known(constant, "the zero points are not codes").array.reshape(offsets.shape)
-    b.ignore("accuracy_level")
+        offsets = known(constant, "the zero points are not codes").array.reshape(scale.shape)
+    b.ignore("accuracy_level", "block_size")
+    product, bias = _in_bytes(b, x, codes, scale, offsets), input_at(root, 5)
+    return b.Add(product, bias) if bias else product
 
-    def product(shift: int, bias: Value | None) -> Value:
-        nibbles, zero_points = (_packed(part >> shift & 15, 4) for part in (codes, offsets))
-        return b.op(
-            f"{MICROSOFT}.MatMulNBits",
-            *(x, nibbles.reshape(*offsets.shape, -1), scales.array * 2**shift),
-            *(zero_points, None, bias),
-            bits=4, **sizes,
-        )  # fmt: skip
 
-    return b.Add(product(4, None), product(0, input_at(root, 5)))
+@rule(
+    lambda op, rows: op.DequantizeLinear(
+        op.Transpose(rows, _outputs=["transpose"]), _allow_other_inputs=True
+    ),
+    numerics=EXACT,
+)
+def dequantize_before_transposing(b: Builder, rows: Value, transpose: Node) -> Value:
+    """Transpose the rows of a table as floats, since the provider transposes no bytes."""
+    params = QuantParams.of(b.root)
+    require(producer(rows, "Gather") and params.per_tensor, "they are no rows with one scale")
+    return b.like(transpose, b.like_root(rows, *b.root.inputs[1:]))
 
 
 @rule(
@@ -124,6 +119,23 @@ def quantize_weight_ahead(b: Builder, x: Const) -> Value:
     return codes
 
 
+def _in_nibbles(b: Builder, x: Value, codes: Array, scales: Array, offsets: Array) -> Value:
+    """Multiply by unsigned 4-bit codes, which like their parameters have a row for each column."""
+    (columns, depth), blocks = codes.shape, scales.shape[1]
+    return b.op(
+        f"{MICROSOFT}.MatMulNBits",
+        *(x, _packed(codes).reshape(columns, blocks, -1), scales),
+        None if (offsets == 8).all() else _packed(offsets),
+        K=depth, N=columns, bits=4, block_size=depth // blocks,
+    )  # fmt: skip
+
+
+def _in_bytes(b: Builder, x: Value, codes: Array, scales: Array, offsets: Array) -> Value:
+    """A code is 16 high + low. The default import of onnxruntime-web has no kernel for 8 bits."""
+    high = _in_nibbles(b, x, codes >> 4, scales * 16, offsets >> 4)
+    return b.Add(high, _in_nibbles(b, x, codes & 15, scales, offsets & 15))
+
+
 def _dequantized_rows(
     b: Builder, table: Const, rows: Value, gather: Node, dequantize: Node
 ) -> Value:
@@ -146,10 +158,7 @@ def _block_size(params: QuantParams, depth: int) -> int | None:
     return next((size for size in fitting if depth and depth % size == 0), None)
 
 
-def _packed(codes: Array, bits: int) -> Array:
-    """Pack each row of unsigned codes into bytes, low bits first."""
-    codes = codes.astype(np.uint8)
-    if bits == 8:
-        return codes
-    even = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
+def _packed(codes: Array) -> Array:
+    """Pack each row of unsigned 4-bit codes into bytes, low bits first."""
+    even = np.pad(codes.astype(np.uint8), [(0, 0), (0, codes.shape[1] % 2)])
     return np.asarray(even[:, ::2] | even[:, 1::2] << 4)
