@@ -100,6 +100,7 @@ class _Repairer:
         )
         held = "" if with_fixed_draws(model) is model else " with its random numbers held still"
         remark = f"The result was run on {proof.runtime}{held}, and is right there."
+        remark += self.probe.extent(comparable(model))
         if self.probe.runtime.backend.has_lossy_defaults:
             try:
                 distance = self.probe.distance_as_deployed(comparable(model))

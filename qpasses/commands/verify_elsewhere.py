@@ -29,6 +29,7 @@ def judged_elsewhere(
         try:
             if fault := probe.model_fault(model := comparable(candidate)):
                 return _failed(fault, model, probe), []
+            remarks = [extent.strip()] if (extent := probe.extent(model)) else []
         except RunFailure as failure:
             raise UnverifiedError(f"onnxruntime cannot run the candidate: {failure}") from None
     options, outcome = replace(job.options, target=name, min_snr=None), Outcome.of(original, name)
@@ -42,7 +43,7 @@ def judged_elsewhere(
     if not verdict.error():
         summary = f"{verdict.summary}; {name} runs it, and agrees to rounding"
         verdict = replace(verdict, status="close", summary=summary)
-    return verdict, outcome.remarks
+    return verdict, [*outcome.remarks, *remarks]
 
 
 def _failed(fault: Fault, model: StoredModel, probe: Probe) -> Verdict:

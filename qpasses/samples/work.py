@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import onnx
@@ -26,8 +27,12 @@ class Work:
     """What one sample took."""
 
     sample: Sample
-    so_far: list[int]
-    """By the position of a node, the multiplications as far as that one."""
+    each: list[int]
+    """By the position of a node, its multiplications."""
+
+    @cached_property
+    def so_far(self) -> list[int]:
+        return list(itertools.accumulate(self.each))
 
     @classmethod
     def of(cls, program: Program, sample: Sample, counts: Mapping[str, Any]) -> Work:
@@ -35,7 +40,7 @@ class Work:
         each = [0] * (max((node.position for node in program.nodes), default=0) + 1)
         for name, node in _layers(program).items():
             each[node.position] = int(counts.get(name, 0)) * _cost(node, program)
-        return cls(sample, list(itertools.accumulate(each)))
+        return cls(sample, each)
 
     def on(self, sample: Sample, position: int = -1) -> float:
         """Estimate what another sample takes as far as a node, by the input that grows most."""

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect
+from itertools import accumulate
+
 from qpasses.ops import Trait
+from qpasses.samples.work import Work
 from qpasses.validation.alignment.numbering import operation
 from qpasses.validation.alignment.pairs import Alignment, Match, Piece, Sides
 from qpasses.validation.alignment.structure import ends_quantizer, is_layer
@@ -11,8 +15,11 @@ from qpasses.validation.numerics import Numerics
 _HIDDEN_STEPS = Trait.QUANTIZES_INPUT | Trait.DISCONTINUOUS
 
 
-def one_of_each_layer(sides: Sides) -> Alignment:
-    """Cut after every layer, and keep the first of the pieces with like operators and shapes."""
+def one_of_each_layer(work: Work, most: int, sides: Sides) -> Alignment:
+    """Cut after every layer, and keep the first of the pieces with like operators and shapes.
+
+    Of those the lightest are kept, as far as `most` multiplications go.
+    """
     program, alignment = sides.candidate, cut_at_steps(sides, at_layers=True)
 
     def kind(piece: Piece) -> object:
@@ -20,7 +27,11 @@ def one_of_each_layer(sides: Sides) -> Alignment:
         weights = (program.constants[name].dims for name in reads if name in program.constants)
         return *(operation(node, program) for node in piece.nodes), *map(tuple, weights)
 
-    alignment.pieces[:] = {kind(piece): piece for piece in reversed(alignment.pieces)}.values()
+    def cost(piece: Piece) -> int:
+        return sum(work.each[node.position] for node in piece.nodes)
+
+    kinds = sorted({kind(piece): piece for piece in reversed(alignment.pieces)}.values(), key=cost)
+    alignment.pieces[:] = kinds[: bisect(list(accumulate(map(cost, kinds))), most)]
     return alignment
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 
 from onnx.parser import parse_model
 
@@ -31,8 +32,8 @@ from qpasses.validation.pieces.pair import Pair
 from qpasses.validation.whole import Noise, errors
 from qpasses.validation.wording import uncheckable
 
-_MAX_GPU_WORK = 2**31
-"""Multiplications. Where a GPU is emulated they take ten seconds, so more are not run whole."""
+_MAX_GPU_WORK = 2**30
+"""Multiplications. Where a GPU is emulated they take some ten seconds, so more are not run whole."""
 _STILL_RANDOM = ("Bernoulli", "Multinomial")
 """What `with_fixed_draws` cannot hold still."""
 _SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '[^']*' failed at )?\S+\.[ch]pp:\d+: ")
@@ -101,8 +102,9 @@ class Probe:
         """Give the first fault. Pieces are run only on samples whose outputs are off."""
         if fault := self.placement_fault(model, samples[0]):
             return fault
-        if self.runtime.backend.is_gpu and self._work(model, samples[0]) > _MAX_GPU_WORK:
-            return self._in_pieces(model, samples[0], align=one_of_each_layer)
+        if work := self.too_much_work(model, samples[0]):
+            align = partial(one_of_each_layer, work, _MAX_GPU_WORK)
+            return self._in_pieces(model, samples[0], align=align)
         expected = self.onnxruntime.run(_reference(model), samples)
         with self.runtime.load(_as_written(model)) as session:
             actual = []
@@ -154,9 +156,21 @@ class Probe:
                 return max(errors(self.onnxruntime.run(_reference(model), [sample]), got).values())
         raise failure
 
-    def _work(self, model: StoredModel, sample: Sample) -> float:
+    def too_much_work(self, model: StoredModel, sample: Sample) -> Work | None:
+        """Give the work of a sample, if the runtime is not to run the model whole."""
+        if not self.runtime.backend.is_gpu:
+            return None
         (counts,) = self.onnxruntime.run(counting(program := _reference(model)), [sample])
-        return Work.of(program, sample, counts).on(sample)
+        work = Work.of(program, sample, counts)
+        return work if work.on(sample) > _MAX_GPU_WORK else None
+
+    def extent(self, model: StoredModel) -> str:
+        """Say what was left out of the model's run, if anything."""
+        if self.runtime.backend.is_gpu and self.too_much_work(
+            model, next(self.sample_lists(model))[0]
+        ):
+            return " Of a model this heavy, only one of each of the lighter layers is run."
+        return ""
 
     def _in_pieces(
         self, model: StoredModel, sample: Sample, *outputs: Sample, align: Aligner = cut_at_steps
