@@ -122,12 +122,17 @@ def scaling_into_conv(
     """
     borderless = attribute(b.root, "auto_pad") in ("NOTSET", "VALID")
     require(borderless and not any(attribute(b.root, "pads", ())), "the Conv pads its input")
-    require(not factor.shape and not term.shape, "the factor or the term is not a scalar")
+    are_scalars = all(c.size == 1 and len(c.shape) < len(weight.shape) for c in (factor, term))
+    require(are_scalars, "the factor or the term is not a scalar")
     require(not Dequantized.of(x), "the layer reads a quantized tensor")
     require(is_cheap_to_replace(weight), "the weight is shared")
     kernels = weight.array.astype(np.float64)
-    shift = kernels.reshape(len(kernels), -1).sum(1) * term.array + (bias.array if bias else 0)
-    parameters = (stored(b, array, weight.dtype) for array in (kernels * factor.array, shift))
+    shift = kernels.reshape(len(kernels), -1).sum(1) * term.array.item() + (
+        bias.array if bias else 0
+    )
+    parameters = (
+        stored(b, array, weight.dtype) for array in (kernels * factor.array.item(), shift)
+    )
     return b.like_root(x, *parameters)
 
 
