@@ -14,6 +14,7 @@ from qpasses.model.repair import repaired
 from qpasses.model.specialize import specialize
 from qpasses.model.stored import ModelSource, StoredModel
 from qpasses.report.data import Report
+from qpasses.rewrite.narrowing import narrowed_by_rules
 from qpasses.runtime.client import Runtime
 
 
@@ -47,7 +48,7 @@ def opened(source: ModelSource, job: Job) -> StoredModel:
         from qpasses.commands.decoding import check_last_token  # Most runs never need these.
 
         check_last_token(stored, original, job.options, job.runtime)
-    return original
+    return narrowed_by_rules(original, job.options, job.library)
 
 
 def lowered(source: Outcome, options: Options, pipeline: Pipeline) -> Outcome:

@@ -13,6 +13,7 @@ from qpasses.model.specialize import specialize
 from qpasses.model.stored import ModelSource, StoredModel, read
 from qpasses.report.data import Report, census
 from qpasses.rewrite.library import Library
+from qpasses.rewrite.narrowing import narrowed_by_rules
 from qpasses.runtime.backends import backend_named
 from qpasses.runtime.client import Runtime
 from qpasses.validation.validator import Validator
@@ -55,7 +56,10 @@ def read_pair(
     report: Report = {"model": trusted.label, "before": survey(trusted)}
     candidate = read(second)
     report |= {"candidate": candidate.label, "after": survey(candidate)}
-    return trusted, narrowed(candidate, options), report
+    pair = trusted, narrowed(candidate, options)
+    library = Library.installed(options.rules, lazily=True)
+    trusted, candidate = (narrowed_by_rules(stored, options, library) for stored in pair)
+    return trusted, candidate, report
 
 
 def survey(stored: StoredModel) -> Report:

@@ -28,6 +28,8 @@ class Narrowing:
 
 def narrowed_by_rules(stored: StoredModel, options: Options, library: Library) -> StoredModel:
     """Apply each narrowing that the options ask for."""
+    if options.skip_padding:
+        library.load_deferred()
     for narrowing in library.exported(Narrowing):
         step = narrowing.step
         if step.when and step.when(options):

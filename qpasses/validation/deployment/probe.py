@@ -33,7 +33,7 @@ from qpasses.validation.whole import Noise, errors
 from qpasses.validation.wording import uncheckable
 
 _MAX_GPU_WORK = 2**30
-"""Multiplications. Where a GPU is emulated they take some ten seconds, so more are not run whole."""
+"""Multiplications. On an emulated GPU they take some ten seconds, so more are not run whole."""
 _STILL_RANDOM = ("Bernoulli", "Multinomial")
 """What `with_fixed_draws` cannot hold still."""
 _SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '[^']*' failed at )?\S+\.[ch]pp:\d+: ")

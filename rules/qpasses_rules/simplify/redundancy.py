@@ -36,7 +36,7 @@ def merge_duplicate_constants(editor: Editor) -> None:
 
     A weight that several subgraphs hold moves to the main graph. The zero point of codes that a
     ReduceSum adds up stays apart: OpenVINO gets such a sum wrong if another quantizer shares it.
-    So do the int8 weights and zero points of two layers: under `session.x64quantprecision`
+    So do the zero points of two int8 weights: under `session.x64quantprecision`
     onnxruntime makes a uint8 copy for each layer, and fails when two get one name.
     """
     summed, main = _summed_zero_points(editor.nodes()), editor.model.graph
@@ -50,15 +50,10 @@ def merge_duplicate_constants(editor: Editor) -> None:
                 continue
             # Runtimes infer shapes from a small constant only within its own graph.
             is_weight = is_large(constant.dtype, constant.tensor.nbytes)
-            if (is_copied := _is_copied_to_uint8(value, graph)) and not is_weight:
+            if not is_weight and _is_copied_to_uint8(value, graph):
                 continue
             earlier = lookalikes[main if is_weight else graph, _fingerprint(constant)]
-            twins = (
-                other
-                for other in earlier
-                if not (is_copied and _is_copied_to_uint8(other.value, graph))
-                if _same_bytes(other, constant)
-            )
+            twins = (other for other in earlier if _same_bytes(other, constant))
             if twin := next(twins, None):
                 if (home := twin.value.graph) is not None and home not in (graph, main):
                     main.register_initializer(home.initializers.pop(twin.value.name or ""))

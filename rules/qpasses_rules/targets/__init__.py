@@ -23,5 +23,6 @@ DEFERRED = Deferred({
     f"{__name__}.tract": ["tract"],
     f"{__name__}.webgpu": ["webgpu"],
     "qpasses_rules.quantize": [],
+    f"{__name__}.narrowings": [],
     f"{__name__}.planners": [],
 })  # fmt: skip
