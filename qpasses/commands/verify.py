@@ -49,15 +49,13 @@ def read_pair(
     first: ModelSource, second: ModelSource, options: Options
 ) -> tuple[StoredModel, StoredModel, Report]:
     """Read a trusted model and a candidate, both narrowed; and begin the report on them."""
-    if options.rules:
-        Library.installed(options.rules, lazily=True)  # For the operators that they describe.
+    library = Library.installed(options.rules, lazily=True)  # Rules files describe operators.
     progress.doing("reading")
     trusted = specialize(repaired(first), options)
     report: Report = {"model": trusted.label, "before": survey(trusted)}
     candidate = read(second)
     report |= {"candidate": candidate.label, "after": survey(candidate)}
     pair = trusted, narrowed(candidate, options)
-    library = Library.installed(options.rules, lazily=True)
     trusted, candidate = (narrowed_by_rules(stored, options, library) for stored in pair)
     return trusted, candidate, report
 

@@ -21,7 +21,7 @@ from qpasses.base.text import spelled_right
 from qpasses.rewrite.onnxscript_rules import from_onnxscript
 from qpasses.rewrite.opsets.upgrade import raise_opset
 from qpasses.rewrite.steps import Step
-from qpasses.rewrite.target import Target
+from qpasses.rewrite.target import Narrowing, Target
 from qpasses.validation.numerics import Numerics
 
 ENTRY_POINT = "qpasses.rules"
@@ -72,6 +72,8 @@ class Library:
                     raise RuleError(f"two targets are named {target.name!r}; rename one")
                 for step in target.steps:
                     self._register(step)
+            elif isinstance(target, Narrowing):
+                self._register(target.step)
         self._exported += names.values()
         for deferred in (item for item in names.values() if isinstance(item, Deferred)):
             self._deferred.update(deferred)

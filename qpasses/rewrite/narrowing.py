@@ -5,25 +5,15 @@ As after `specialize`, the result is the model that a run then optimizes, and va
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from qpasses.base.options import Options
 from qpasses.model.normalize import to_ir
 from qpasses.model.stored import StoredModel, read
 from qpasses.rewrite.library import Library
 from qpasses.rewrite.manager import rewrite
-from qpasses.rewrite.steps import Step
-from qpasses.rewrite.target import Target
+from qpasses.rewrite.target import Narrowing, Target
 from qpasses.runtime.client import Runtime
-
-
-@dataclass(frozen=True, eq=False)
-class Narrowing:
-    step: Step
-    """It runs under the options for which its `when` holds."""
-    preparation: Sequence[Step] = ()
-    """Respellings that it needs. They are undone if it finds nothing to do."""
 
 
 def narrowed_by_rules(stored: StoredModel, options: Options, library: Library) -> StoredModel:

@@ -30,6 +30,16 @@ class Analysis:
 
 
 @dataclass(frozen=True, eq=False)
+class Narrowing:
+    """A step that narrows what a model computes, before it is optimized or validated."""
+
+    step: Step
+    """It runs under the options for which its `when` holds."""
+    preparation: Sequence[Step] = ()
+    """Respellings that it needs. They are undone if it finds nothing to do."""
+
+
+@dataclass(frozen=True, eq=False)
 class Target:
     name: str
     summary: str

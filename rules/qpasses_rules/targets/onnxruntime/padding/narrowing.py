@@ -9,8 +9,8 @@ from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import operand
 from qpasses.rewrite import LOSSY, Array, Builder, Editor, graph_pass
-from qpasses.rewrite.narrowing import Narrowing
 from qpasses.rewrite.refusal import Refusal
+from qpasses.rewrite.target import Narrowing
 from qpasses_rules.targets.onnxruntime.floats import softmax
 from qpasses_rules.targets.onnxruntime.floats.activations import nan_guard_as_threshold
 from qpasses_rules.targets.onnxruntime.padding.attention import HIDDEN, masked_attentions
