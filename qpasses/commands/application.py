@@ -42,8 +42,8 @@ _AIM = 0.7
 """Of the budget. Errors add up only roughly, and one more round costs more than this does."""
 _LEAST_CUT = 0.01
 """Of a share in one round: beyond the budget, error can grow much faster than its cause."""
-_SCALES = (16, 4, 1, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
-"""Of the shares, for a score to choose from: steps of 6 dB, which three trials bisect."""
+_LOOSER, _TIGHTER = (16, 4), (1 / 4, 1 / 16, 1 / 100)
+"""Scales of the shares for a score to choose from. Two trials bisect either list."""
 
 _Staged = AbstractContextManager[Path]
 
@@ -174,7 +174,7 @@ class Application:
         while (replayed := self._replayed(*linked)).spent > 1:
             if all(self.graphs[key].share == _LOSSLESS for key in linked):
                 key, miss = next(iter(replayed.misses.items()))
-                raise MismatchError(f"{key}: even with no layer quantized, {miss}")
+                raise MismatchError(f"{key}: even with the safest plan, {miss}")
             rounds += 1
             alone = {key: self._replayed(key).spent if linked[1:] else 1 for key in linked}
             cuts = _cuts(alone, replayed.spent)
@@ -195,10 +195,10 @@ class Application:
             plans = repr([graph.account["layers"] for graph in self.graphs.values()])
             return evaluation.passes(plans, on_trial)
 
-        scales = [scale for scale in _SCALES if scale <= 1 or not self._has_budget]
-        if not passes([*scales, 0][bisect_left(scales, True, key=passes)]):
+        scales, fallback = (() if self._has_budget else _LOOSER, 1) if passes(1) else (_TIGHTER, 0)
+        if not passes([*scales, fallback][bisect_left(scales, True, key=passes)]):
             raise MismatchError(
-                f"even with no layer quantized, {evaluation}; raise --max-drop, or make the "
+                f"even with the safest plan, {evaluation}; raise --max-drop, or make the "
                 "score the same in every run"
             )
         for graph in () if self._has_budget else self.graphs.values():
