@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import qpasses
+from qpasses_rules.targets.onnxruntime.padding.demand import Demand
 from qpasses_rules.targets.onnxruntime.padding.tokens import Tokens
 from tests.support.encoders import (
     awkward_batch,
@@ -38,7 +39,7 @@ def test_the_function_is_the_same_for_any_mask(spelling):
     assert computed_tokens(result, feeds) < feeds["mask"].size - 9
     batches = [feeds]
     if not spelling.get("fixed"):
-        batches.append({name: array[:1, :1] for name, array in feeds.items()})
+        batches += ({name: x[row : row + 1] for name, x in feeds.items()} for row in (0, 5))
     if spelling.get("mask_type") == "float":
         batches.append({name: array[:0] for name, array in feeds.items()})
         batches.append(feeds | {"mask": feeds["mask"] - np.float32([[0], [1], [0.3]] * 2)})
@@ -70,23 +71,35 @@ def test_an_old_opset_is_kept():
     assert result.opset_import[0].version == 11
 
 
-def _forget_the_pick(tokens, node):
-    return tokens._b.Less(tokens._places, 0)
+def _forget_the_pick(demand, node):
+    return demand._b.Less(demand.places, 0)
 
 
-def _forget_empty_rows(tokens, marks, any_of=Tokens._any):
-    b = tokens._b
-    return b.And(any_of(tokens, marks), b.constant(np.bool_(marks.producer().op_type != "And")))
+def _forget_empty_rows(demand, marks, any_of=Demand._any):
+    b = demand._b
+    return b.And(any_of(demand, marks), b.constant(np.bool_(marks.producer().op_type != "And")))
+
+
+def _spoil_one_text(tokens, by_row, at_once, choose=Tokens.unless_whole):
+    def spoiled():
+        result = at_once()
+        return result if result.shape is None else tokens._b.Mul(result, 1.02)
+
+    return choose(tokens, by_row, spoiled)
 
 
 @pytest.mark.parametrize(
-    ("method", "wrong"),
-    [("_read_by", _forget_the_pick), ("_any", _forget_empty_rows)],
+    ("owner", "method", "wrong"),
+    [
+        (Demand, "_read_by", _forget_the_pick),
+        (Demand, "_any", _forget_empty_rows),
+        (Tokens, "unless_whole", _spoil_one_text),
+    ],
 )
-def test_a_wrong_packing_fails(method, wrong, monkeypatch, tmp_path):
+def test_a_wrong_packing_fails(owner, method, wrong, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(Tokens, method, wrong)
-    model = encoder("quantized", dense="static")
+    monkeypatch.setattr(owner, method, wrong)
+    model = encoder()
     with pytest.raises(qpasses.MismatchError, match="pack_tokens"):
         optimized(model)
     with pytest.raises(qpasses.MismatchError):

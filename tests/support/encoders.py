@@ -141,4 +141,4 @@ def computed_tokens(model, feeds):
 
 def is_packed(model):
     operators = {node.op_type for node in model.graph.node}
-    return "Loop" in operators and operators.isdisjoint({"Softmax", "Attention"})
+    return "NonZero" in operators and operators.isdisjoint({"Softmax", "Attention"})

@@ -89,12 +89,15 @@ class Guesser:
         names = [name for name in node.writes if name not in alignment.matches]
         if not names or node.writes[0] in self._candidate.static or node in self._choosing:
             return
-        if (node.bodies or is_opaque(node)) and (other := self._counterpart(node)):
+        by_row = bool(node.bodies) and node.writes[0] in self._indices  # The original has no such.
+        if (node.bodies or is_opaque(node)) and not by_row and (other := self._counterpart(node)):
             for name, origin in zip(node.writes, other.writes, strict=True):
                 self._accept(name, Match(origin))
             return
-        is_cut = ends_quantizer(node, self._candidate) or (
-            not only_codes and self._is_landmark(node)
+        is_cut = (
+            by_row
+            or ends_quantizer(node, self._candidate)
+            or (not only_codes and self._is_landmark(node))
         )
         searches = is_cut or (misses > 0 and node.definition.has(Trait.MOVES_DATA))
         hints = [] if only_codes else self._hints(node)
@@ -228,7 +231,8 @@ class Guesser:
         original = self._original
         computed = [one for one in nodes if one.writes[0] not in self._candidate.static]
         is_fused = any(
-            one.proto.domain or "Norm" in one.op or "Attention" in one.op for one in computed
+            one.proto.domain or one.bodies or "Norm" in one.op or "Attention" in one.op
+            for one in computed
         )
         reach = (_FUSED_REACH if is_fused else _REACH) + 2 * min(len(computed), _FUSED_REACH)
         queue = [

@@ -14,9 +14,9 @@ from qpasses.rewrite.target import Narrowing
 from qpasses_rules.targets.onnxruntime.floats import softmax
 from qpasses_rules.targets.onnxruntime.floats.activations import nan_guard_as_threshold
 from qpasses_rules.targets.onnxruntime.padding.attention import HIDDEN, masked_attentions
+from qpasses_rules.targets.onnxruntime.padding.demand import Demand
 from qpasses_rules.targets.onnxruntime.padding.layouts import Axis, Layout
 from qpasses_rules.targets.onnxruntime.padding.region import Region, measures_range
-from qpasses_rules.targets.onnxruntime.padding.tokens import Tokens
 
 
 @graph_pass(numerics=LOSSY, when=lambda options: options.skip_padding)
@@ -39,12 +39,11 @@ def _zero(region: Region, b: Builder) -> list[Value]:
     leaks = [attention.softmax for attention in region.attentions if attention.leaks]
     if not region.attentions or not (outputs or ranges or leaks):
         raise Refusal("no padded position reaches an output")
-    tokens = Tokens(b, region)
+    demand = Demand(b, region)
+    kept = demand.kept()
 
     def keep(layout: Layout) -> Value:
-        return b.Reshape(
-            tokens.keep, tokens.shape(tuple(x if x.extents else Axis() for x in layout))
-        )
+        return b.Reshape(kept, demand.shape(layout, is_mask=True))
 
     def copy(node: Node, first: Value) -> None:
         b.like(node, first, *node.inputs[1:])

@@ -73,7 +73,7 @@ class _Packing:
             if node not in cores:
                 self._keep(node, self._copy(node, self._read_packed))
             elif node is cores[node][-1]:
-                self._keep(node, [self._loop(cores[node])])
+                self._keep(node, [self._attend(cores[node])])
         for node in region.exits():
             b.also_replace(node.outputs[0], self._exit(node))
 
@@ -92,7 +92,7 @@ class _Packing:
         layout = region.layouts[value]
         if operator(node) == "Shape":
             bounds = (node.attributes.get_int(name) for name in ("start", "end"))
-            return tokens.shape(layout[slice(*bounds)])
+            return tokens.demand.shape(layout[slice(*bounds)])
         if region.gate(node) is None:
             return tokens.padded(self._packed[value, layout], layout, pick=node)
         padded = tokens.padded(self._packed[value, layout], layout)
@@ -103,7 +103,8 @@ class _Packing:
             if dequantizer := _dequantizer(value):
                 codes = self._read_packed(operand(dequantizer), layout)
                 return self._b.like(dequantizer, codes, *dequantizer.inputs[1:])
-            require(is_rows(layout) or extents(layout) == [TOKENS], _NOT_ROWS)
+            can_gather = is_rows(layout) or extents(layout) == [TOKENS]
+            require(can_gather, "the tokens of a value do not lie together")
             self._packed[value, layout] = packed = self._tokens.packed(value, layout)
             if value in self._region.layouts:
                 self._b.state_packed(packed, value, self._tokens.index, packed_shape(layout))
@@ -128,47 +129,68 @@ class _Packing:
         b.nodes[-1].name = node.name
         return b.nodes[-1].outputs
 
-    def _loop(self, core: list[Node]) -> Value:
+    def _attend(self, core: list[Node]) -> Value:
         """Run the nodes on one row at a time, and join the results."""
         b, region, tokens = self._b, self._region, self._tokens
         result = core[-1].outputs[0]
         layout = region.flows[core[-1]].outputs[result]
-        operands = {
-            (_codes(operand(node, at)), own): None
+        stacks = b.opset < CARRIES_SEQUENCES and TOKENS in extents(layout)
+        require(is_rows(layout) or not stacks, "the tokens of a value do not lie together")
+        operands = dict.fromkeys(
+            (_codes(operand(node, at)), own)
             for node in core
             for at, own in region.flows[node].inputs.items()
             if operand(node, at).producer() not in core
-        }
-        outer = {key: self._outside_loop(*key) for key in operands if key not in self._shared}
+        )
+        packed = {key: self._read_packed(*key) for key in operands if key[0] in region.layouts}
 
-        def attend(row: Value) -> Value:
+        shapes = {key: tokens.demand.shape(key[1]) for key in packed}
+
+        def whole(value: Value, own: Layout) -> Value:
+            # The Reshape changes nothing, but shape inference also sees a branch that is not taken.
+            key = value, own
+            return b.Reshape(packed[key], shapes[key]) if key in packed else value
+
+        def at_once() -> Value:
+            first = len(b.nodes)
+            result = self._copy_all(core, cache(whole), tokens.demand.sizes[TOKENS])
+            for node in b.nodes[first:]:  # The other branch has the original names.
+                node.name = b.fresh_name(node.op_type)
+            return result
+
+        def by_row() -> Value:
+            spread = {key: tokens.spread(*key) for key in operands if key not in self._shared}
+            return tokens.joined(partial(one_row, spread), layout, result.dtype or DataType.FLOAT)
+
+        def one_row(spread: dict[tuple[Value, Layout], Value], row: Value) -> Value:
             start, end = tokens.bounds(row)
-            length, copies = b.Sub(end, start), dict[Value, Value]()
 
-            @cache
             def read(value: Value, own: Layout) -> Value:
-                if value in copies:
-                    return copies[value]
-                if dequantizer := _dequantizer(value):  # It must be beside its reader to be fused.
-                    codes = read(operand(dequantizer), own)
-                    return b.like(dequantizer, codes, *dequantizer.inputs[1:])
                 if (value, own) in self._shared:
                     return b.SequenceAt(self._shared[value, own], row)
-                if value in region.layouts:
-                    return b.Slice(outer[value, own], start, end, axes_of(own, TOKENS))
-                return tokens.row(outer[value, own], own, row) if extents(own) else value
+                if (value, own) in packed:
+                    return b.Slice(packed[value, own], start, end, axes_of(own, TOKENS))
+                return tokens.row(spread[value, own], own, row) if extents(own) else value
 
-            for node in core:
-                copies |= zip(node.outputs, self._copy(node, read, length), strict=False)
-            return copies[result]
+            return self._copy_all(core, cache(read), b.Sub(end, start))
 
-        stacks = b.opset < CARRIES_SEQUENCES and TOKENS in extents(layout)
-        require(is_rows(layout) or not stacks, _NOT_ROWS)
-        return tokens.joined(attend, layout, result.dtype or DataType.FLOAT)
+        return tokens.unless_whole(by_row, at_once)
 
-    def _outside_loop(self, value: Value, layout: Layout) -> Value:
-        is_packed = value in self._region.layouts
-        return (self._read_packed if is_packed else self._tokens.spread)(value, layout)
+    def _copy_all(self, nodes: list[Node], outer: _Read, length: Value) -> Value:
+        """Copy nodes into a subgraph, and give the result of the last."""
+        copies: dict[Value, Value] = {}
+
+        def read(value: Value, layout: Layout) -> Value:
+            if value in copies:
+                return copies[value]
+            if dequantizer := _dequantizer(value):  # It must be beside its reader to be fused.
+                codes = outer(operand(dequantizer), layout)
+                return self._b.like(dequantizer, codes, *dequantizer.inputs[1:])
+            return outer(value, layout)
+
+        for node in nodes:
+            copies |= zip(node.outputs, self._copy(node, read, length), strict=False)
+        return copies[nodes[-1].outputs[0]]
 
     def _masks(self, attention: Attention) -> list[tuple[Value, Layout]]:
         layouts = ((n, at, self._region.flows[n].inputs.get(at)) for n, at in attention.masks)
@@ -176,11 +198,12 @@ class _Packing:
 
     def _rows_of(self, value: Value, layout: Layout) -> Value:
         """Cut a mask into its rows once, for all the layers."""
-        spread, empty = self._tokens.spread(value, layout), self._b.SequenceEmpty(dtype=value.dtype)
-        return self._tokens.listed(partial(self._tokens.row, spread, layout), empty)
+        tokens, empty = self._tokens, partial(self._b.SequenceEmpty, dtype=value.dtype)
 
+        def by_row() -> Value:
+            return tokens.listed(partial(tokens.row, tokens.spread(value, layout), layout), empty())
 
-_NOT_ROWS = "the tokens of a value do not lie together"
+        return tokens.unless_whole(by_row, empty)
 
 
 def _dequantizer(value: Value) -> Node | None:
