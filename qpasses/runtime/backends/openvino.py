@@ -17,8 +17,17 @@ def _load(load: Load) -> Runner:
     with as_file(load) as model:
         compiled = openvino.Core().compile_model(model.path, "CPU", settings)
 
+    idle = [compiled.create_infer_request()]
+
     def run(sample: Sample) -> dict[str, Any]:
-        results = compiled.create_infer_request().infer([sample[name] for name in model.inputs])
+        """Requests are used again, as in deployment. Two samples may be under way at once."""
+        try:
+            request = idle.pop()
+        except IndexError:
+            request = compiled.create_infer_request()
+        # With shared inputs, a later run may write over the arrays of an earlier one.
+        results = request.infer([sample[name] for name in model.inputs], share_inputs=False)
+        idle.append(request)
         return dict(zip(model.outputs, results.to_tuple(), strict=True))
 
     return run
