@@ -1,0 +1,99 @@
+"""Pairs that agree on everyday inputs, and part at one size or value."""
+
+import pytest
+
+import qpasses
+from qpasses.testing import parse_model
+
+ROWS = "(float[n, 6] x) => (float[n, 6] y)"
+SERIES = "(float[1, 2, t] x) => (float[1, 2, u] y)"
+TOKENS = "(int64[n, t] ids) => (float[n, t, 4] y) <float[50, 4] table = {...}, int64 c = {49}>"
+PAIRS = {
+    "a remainder of three": (
+        SERIES,
+        "y = MaxPool<kernel_shape=[3], strides=[3], ceil_mode=1>(x)",
+        "y = MaxPool<kernel_shape=[3], strides=[3], pads=[0, 1]>(x)",
+    ),
+    "a window far beyond the samples": (
+        f"{SERIES} <int64[1] from = {{-700}}, int64[1] to = {{9999999}}, int64[1] at = {{2}}>",
+        "y = Slice(x, from, to, at)",
+        "y = Identity(x)",
+    ),
+    "an empty batch": (
+        "(float[n, 2, 3] x) => (float[n, 6] y) <int64[2] fixed = {0, 6}, int64[2] left = {0, -1}>",
+        "y = Reshape(x, fixed)",
+        "y = Reshape(x, left)",
+    ),
+    "a clamp that everyday values never reach": (
+        f"{ROWS} <float top = {{3000}}>",
+        "y = Min(x, top)",
+        "y = Identity(x)",
+    ),
+    "a threshold that is met exactly": (
+        f"{ROWS} <float c = {{0.37}}>",
+        "m = Greater(x, c)  y = Where(m, x, x_minus)",
+        "m = GreaterOrEqual(x, c)  y = Where(m, x, x_minus)",
+    ),
+    "a row of zeros": (
+        f"{ROWS} <float tiny = {{1e-12}}, int64[1] last = {{1}}>",
+        "length = ReduceL2(x, last)  safe = Max(length, tiny)  y = Div(x, safe)",
+        "length = ReduceL2(x, last)  y = Div(x, length)",
+    ),
+    "an exponential that overflows": (
+        f"{ROWS} <float one = {{1}}>",
+        "y = Softplus(x)",
+        "e = Exp(x)  more = Add(e, one)  y = Log(more)",
+    ),
+    "ties": (
+        "(float[n, 6] x) => (int64[n, 1] y)",
+        "y = ArgMax<axis=1>(x)",
+        "y = ArgMax<axis=1, select_last_index=1>(x)",
+    ),
+    "a guard against infinity": (
+        f"{ROWS} <float zero = {{0}}>",
+        "bad = IsInf(x)  y = Where(bad, zero, x)",
+        "y = Identity(x)",
+    ),
+    "indices from the end": (
+        TOKENS,
+        "y = Gather(table, ids)",
+        "at = Abs(ids)  y = Gather(table, at)",
+    ),
+    "a variance that cancels": (
+        f"{ROWS} <int64[1] last = {{1}}>",
+        "m = ReduceMean(x, last)  d = Sub(x, m)  s = Mul(d, d)  v = ReduceMean(s, last)"
+        "  y = Mul(x, v)",
+        "m = ReduceMean(x, last)  s = Mul(x, x)  e = ReduceMean(s, last)  q = Mul(m, m)"
+        "  v = Sub(e, q)  y = Mul(x, v)",
+    ),
+    "a result that is not a number": (
+        ROWS,
+        "y = Abs(x)",
+        "size = Abs(x)  minus = Neg(size)  y = Sqrt(minus)",
+    ),
+}
+
+
+def model(signature, body):
+    return parse_model(f"g {signature} {{ {'x_minus = Neg(x)' * ('x_minus' in body)}  {body} }}")
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_the_difference_is_found(name):
+    signature, original, candidate = PAIRS[name]
+    with pytest.raises(qpasses.MismatchError):
+        qpasses.verify(model(signature, original), model(signature, candidate))
+
+
+@pytest.mark.parametrize(
+    ("original", "candidate"),
+    [
+        ("y = Relu(x)", "y = Max(x, zero)"),
+        ("y = Add(x, x)", "y = Mul(x, two)"),
+        ("e = Neg(x)  y = Softmax(e)", "e = Mul(x, two)  d = Sub(x, e)  y = Softmax(d)"),
+    ],
+)
+def test_another_spelling_is_no_alarm(original, candidate):
+    signature = f"{ROWS} <float zero = {{0}}, float two = {{2}}>"
+    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
+    assert report["validation"]["status"] in ("exact", "close")
