@@ -98,7 +98,7 @@ def test_logits_are_recognized(name, shape, expected):
 
 
 def test_progress_counts_and_estimates(monkeypatch):
-    now = [progress.time.monotonic()]
+    now = [progress.time.monotonic() + 0.1]
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
     progress.doing("idle")
     lines = []
