@@ -87,7 +87,7 @@ def _find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[
         lookup = Lookup.of(node) if quantize_table in machine.rules else None
         if layer and layer.stored.size >= _LEAST_WEIGHTS * machine.has_float:
             layers[layer.tap].append(layer)
-        elif lookup and lookup.table.size >= _LEAST_TABLE:
+        elif lookup:
             tables[lookup.table.value].append(lookup)
     groups = []
     for readers in layers.values():
@@ -98,7 +98,8 @@ def _find(nodes: Iterable[Node], machine: Machine) -> tuple[list[Readers], list[
             for lookup in tables.pop(table)
         ]
         groups.append(Readers(readers, tied))
-    return groups, list(tables.values())
+    # A small table is worth its codes only if they are a head's, whose float copy then goes too.
+    return groups, [some for some in tables.values() if some[0].table.size >= _LEAST_TABLE]
 
 
 def _weight_of(layer: Linear) -> Hashable:
