@@ -138,6 +138,7 @@ class Planning:
         """Give the fastest model that spends this share of the budget, and its plan's account."""
         prepared, program, rewriter, selector, probed, exempt = self._weighed
         problem = selector.problem
+        share = max(share, 1) if problem.is_compulsory else share  # There is no safer plan.
 
         def scaled_score(plan: Plan) -> Score:
             whole = self._score(rewriter.following(recipes_of(plan)), share)

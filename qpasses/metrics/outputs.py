@@ -11,7 +11,6 @@ import numpy as np
 
 from qpasses.base.arrays import Array, is_code, is_float, real
 from qpasses.base.options import MAX_DB
-from qpasses.metrics.classes import MAX_KL as MAX_KL
 from qpasses.metrics.classes import Divergence, Top1
 from qpasses.metrics.metric import Metric, Reading
 from qpasses.runtime.program import Program
@@ -21,6 +20,8 @@ from qpasses.samples.roles import usage_of
 DEFAULT_MIN_SNR, DEFAULT_MAX_KL = 20.0, 0.05
 
 _LEAST_VOCABULARY = 1000
+_NOTICEABLE = 1.01
+"""A part whose noise is no further above that of the whole output is not worth naming."""
 _CHUNK = 1 << 17
 """Elements taken at once, so that the float64 copies of a large output stay in the cache."""
 
@@ -128,8 +129,8 @@ class Distance:
         """The reading that an SNR budget is held against. It is never better than `noise`."""
         whole = Reading(self.noise, "", np.divide(self.errors, np.maximum(self.sizes, 1)))
         parts = (one for metric in self.metrics for one in metric.readings(self.records(metric)))
-        # The whole is named unless a part differs from it by more than rounding.
-        return max(whole, *parts, whole, key=lambda one: one.noise * (1 + 1e-6 * (one is whole)))
+        part = max(parts, key=lambda one: one.noise, default=whole)
+        return part if part.noise > whole.noise * _NOTICEABLE else whole
 
     @property
     def figures(self) -> dict[str, float]:

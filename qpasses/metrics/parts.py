@@ -106,20 +106,23 @@ class Parts(Metric):
         return np.stack([signal.sum(0), error.sum(0), *peaks, noise, counts.sum(0)])
 
     def readings(self, records: Array) -> Iterator[Reading]:
-        signal, error, peak_signal, peak_error, *_ = records.sum(0)
-        sizes = records[:, 5]
-        each = np.where(self.is_absolute | (self.levels == 0), 0, np.sort(records[:, 4], axis=0))
-        # The worst of samples that have a few numbers each is the worst by chance.
-        tail = np.where(sizes.mean(0) >= WIDE, _worst(each) / _WORST_SLACK, 0)
-        peaks = ratio(peak_error, peak_signal + _PRIOR_PEAKS * _PEAK**2 * self.levels)
-        for words, noise, errors in (
-            ("{}", ratio(error, signal) * self.weights, records[:, 1] / np.maximum(sizes, 1)),
-            ("{} of the typical sample", each.mean(0) * self.weights, records[:, 4]),
-            ("{} of the worst samples", tail * self.weights, records[:, 4]),
-            ("the peaks of {}", peaks * np.maximum(self.weights, 1) / _PEAK_SLACK, records[:, 3]),
+        signals, errors, peak_signals, peak_errors, noises, sizes = records.swapaxes(0, 1)
+        # A few numbers may all lie near the mean by chance, and the worst of them far from it.
+        least = np.where(sizes.sum(0) < WIDE, self.levels * sizes.sum(0), 0)
+        pooled = ratio(errors.sum(0), np.maximum(signals.sum(0), least))
+        each = np.where(self.is_absolute | (self.levels == 0), 0, np.sort(noises, axis=0))
+        tail = each[-ceil(_WORST_SHARE * len(each)) :].mean(0) / _WORST_SLACK
+        tail[sizes.mean(0) < WIDE] = 0
+        prior = _PRIOR_PEAKS * _PEAK**2 * self.levels
+        peaks = ratio(peak_errors.sum(0), peak_signals.sum(0) + prior) / _PEAK_SLACK
+        for words, noise, by_sample in (
+            ("{}", pooled * self.weights, errors / np.maximum(sizes, 1)),
+            ("{}, sample by sample", each.mean(0) * self.weights, noises),
+            ("{}, on the worst samples", tail * self.weights, noises),
+            ("the peaks of {}", peaks * np.maximum(self.weights, 1), peak_errors),
         ):
             worst = int(noise.argmax())
-            yield Reading(float(noise[worst]), words.format(self._name(worst)), errors[:, worst])
+            yield Reading(float(noise[worst]), words.format(self._name(worst)), by_sample[:, worst])
 
     def _name(self, part: int) -> str:
         channels = np.flatnonzero(self.members[:, part])
@@ -132,14 +135,10 @@ class Parts(Metric):
             return f"channel {first}"
         if count == last - first + 1:
             return f"channels {first} to {last}"
-        return f"channel {first} and {count - 1} like it"
+        return f"{count} of the channels from {first} to {last}"
 
 
 def _usual(samples: Sequence[Array]) -> float:
     """Give the usual size of an element, from a masked array for each sample."""
     levels = [level for sample in samples if (level := np.ma.filled(sample.mean(), 0)) > 0]
     return float(min(np.mean(levels), _SKEW * np.median(levels))) if levels else 0.0
-
-
-def _worst(ascending: Array) -> Array:
-    return np.asarray(ascending[-ceil(_WORST_SHARE * len(ascending)) :].mean(0))

@@ -19,6 +19,8 @@ _NEAR_ENOUGH = 1.015
 """A plan that promises no more than this over the best one is not tried."""
 _AIM, _RETREAT = 0.93, 0.8
 """The share of the budget that a plan is chosen for, and its factor when the search is stuck."""
+_LONG_SHOT = 3
+"""Before it gives up untried, the search runs a plan that seems to spend this much."""
 _TRIALS, _SWEEPS = 5, 30
 _LEAST_SPENT, _MOST_SPENT = 0.01, 8
 """Beyond these a trial says little: far over the budget, harm grows faster than its sum."""
@@ -110,6 +112,8 @@ class Search:
             if best and len(self.tried) >= _TRIALS:
                 return best
             plan = self.selector.within(limit)
+            if not self.tried and gain(plan) < LEAST_GAIN:  # The probes may have been unlucky.
+                plan = self.selector.within(_LONG_SHOT)
             if gain(plan) < max(LEAST_GAIN, gain(best) * _NEAR_ENOUGH):
                 return best
             if all(plan != other for other, _ in self.tried):

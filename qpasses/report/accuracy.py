@@ -49,7 +49,7 @@ def _binding(report: Report) -> str:
     worst = min(outputs, key=lambda output: output["judged_db"], default=None)
     if worst is None or worst["judged_db"] >= MAX_DB or not ("part" in worst or outputs[1:]):
         return ""
-    part = f", in {worst['part']}" if "part" in worst else ""
+    part = f" in {worst['part']}" if "part" in worst else ""
     return f", and '{printable(worst['name'])}' has {decibels(worst['judged_db'])}{part}"
 
 

@@ -17,6 +17,7 @@ from qpasses.quantization.blame.walk import Layer
 from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
 from tests.support.command import run_command
+from tests.support.float_networks import with_weights
 
 WIDTH, DEPTH = 32, 4
 SAMPLES = [
@@ -451,3 +452,20 @@ def test_a_full_temporary_folder_costs_only_the_layers(compare, monkeypatch):
     assert report["outputs"]
     assert not report["layers"]
     assert any("No space left" in remark for remark in report["remarks"])
+
+
+def test_the_budget_holds_for_scores_beside_boxes(compare):
+    def detector(gain):
+        return with_weights(
+            f"""g (float[n, {WIDTH}] x) => (float[n, 8] y) {{
+              boxes = MatMul(x, pixels) logits = MatMul(x, w) scores = Sigmoid(logits)
+              kept = Mul(scores, gain) y = Concat<axis = 1>(boxes, kept)
+            }}""",
+            pixels=np.full((WIDTH, 4), 100),
+            w=(WIDTH, 4),
+            gain=gain,
+        )
+
+    with pytest.raises(MismatchError, match="dB in channels 4 to 7") as missed:
+        compare(detector(1), detector(0), min_snr=20)
+    assert missed.value.report["outputs"][0]["snr_db"] > 50

@@ -118,3 +118,10 @@ def test_the_search_finds_the_site_whose_probe_was_lucky_and_spends_the_budget_o
     others = {site: c for site in problem.sites for c in site.choices if c.cost < site.cost}
     others = {site: choice for site, choice in others.items() if choice is not culprit}
     assert problem.gain(next(Search(prior, score).plans())) > 0.8 * problem.gain(others)
+
+
+def test_the_search_does_not_give_up_on_the_word_of_its_probes():
+    choice = Choice("int8", 1, 1, {})
+    site = Site(["layer"], 2, [choice], choice)
+    search = Search(Selector(Problem([site]), {choice: 2.0}), lambda _: Score(Distances(), 0.5))
+    assert next(search.plans()) == {site: choice}
