@@ -96,6 +96,8 @@ def _fixed_inputs(samples: Sequence[Sample]) -> dict[str, Array]:
     fixed = {name: x for name, x in samples[0].items() if isinstance(x, np.ndarray) and x.size}
     for sample in samples:
         fixed = {name: x for name, x in fixed.items() if np.array_equal(x, sample.get(name, ()))}
+        if not fixed:
+            break
     return fixed
 
 
@@ -226,7 +228,8 @@ class _Tapped:
 
 
 def _summary(b: Builder, x: ir.Value, channels: int, places: ir.Value) -> ir.Value:
-    rows = _finite(b, b.Reshape(b.Cast(x, to=_FLOAT), [-1, channels]))
+    rows = b.Reshape(b.Cast(x, to=_FLOAT), [-1, channels])
+    rows = _finite(b, rows) if channels > 1 else rows  # Single numbers are too slow to sift.
     count = b.Gather(b.Shape(rows), [0])
     picks = b.Cast(b.Mul(places, b.Cast(count, to=ir.DataType.DOUBLE)), to=ir.DataType.INT64)
     peak: Operand = [0]
