@@ -66,6 +66,10 @@ def name_after(b: Builder, layer: Node) -> None:
     b.root.name = b.nodes[-1].name  # The editor hands the root's name to the last node.
 
 
+def swap_last_axes(b: Builder, x: Value, axes: int) -> Value:
+    return b.Transpose(x, perm=[*range(axes - 2), axes - 1, axes - 2])
+
+
 def float_constant(value: Value | None) -> Const | None:
     """Give a float32 weight, also where it is cast or rearranged on its way to the layer.
 

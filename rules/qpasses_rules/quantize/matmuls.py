@@ -9,7 +9,14 @@ from qpasses.graph.operators import attribute
 from qpasses.graph.sizes import rank
 from qpasses.quantization.problem import PLAN
 from qpasses.rewrite import LOSSY, Array, Builder, Option, any_of, known, rule
-from qpasses_rules.quantize.layers import UNPLANNED, Linear, Lookup, name_after, planned
+from qpasses_rules.quantize.layers import (
+    UNPLANNED,
+    Linear,
+    Lookup,
+    name_after,
+    planned,
+    swap_last_axes,
+)
 from qpasses_rules.quantize.recipes import LookupRecipe, MatMulRecipe
 from qpasses_rules.quantize.statements import state, stated_bias
 from qpasses_rules.quantize.weights import Codes
@@ -53,12 +60,11 @@ def quantize_matmul(b: Builder) -> Value:
             arranged(product + bias()) + beta * sum(terms[len(offsets) :]), np.float32
         )
 
-    *leading, last_but_one, last = range(max(rank(layer.x) or 0, 2))
-    swap = [*leading, last, last_but_one]
-    x = b.Transpose(layer.x, perm=swap) if reads_columns else layer.x
+    axes_of_x = rank(layer.x) or 2
+    x = swap_last_axes(b, layer.x, axes_of_x) if reads_columns else layer.x
     conditioned = mixer.build(b, b.Add(x, *offsets) if offsets else x)
     y = quantizer.scheme.emit(b, conditioned, *rounded.fetch())
-    y = b.Transpose(y, perm=swap) if writes_columns else y
+    y = swap_last_axes(b, y, axes_of_x) if writes_columns else y
     y = b.Unsqueeze(y, axes=[*range(axes)]) if axes else y
     if layer.addend is not None:
         y = b.Add(y, layer.addend if beta == 1 else b.Mul(layer.addend, beta))
