@@ -49,8 +49,10 @@ class Builder:
         self.constants: list[ir.Value] = []
         self.other_replacements: dict[ir.Value, ir.Value] = {}
         self.notes: list[tuple[str, dict[str, Any]]] = []
-        self.statements: dict[int, Statement] = {}
+        self.statements: dict[ir.Value, Statement] = {}
         self.packed: dict[str, Packed] = {}
+        self.succeeds_root = True
+        """The last node takes the root's name. Not so where a pass rewrites a whole region."""
         self._names, self._inference = names, inference
 
     @property
@@ -174,9 +176,12 @@ class Builder:
         """Add an entry to a section of the report."""
         self.notes.append((section, entry))
 
-    def state(self, compute: Callable[..., Array], *operands: ir.Value, output: int = 0) -> None:
-        """Give validation the numpy definition of a lossy rewrite's result."""
-        self.statements[output] = Statement(tuple(value.name or "" for value in operands), compute)
+    def state(
+        self, compute: Callable[..., Array], *operands: ir.Value, output: int | ir.Value = 0
+    ) -> None:
+        """Give validation the numpy definition of a lossy rewrite's result, or of another value."""
+        old = self.root.outputs[output] if isinstance(output, int) else output
+        self.statements[old] = Statement(tuple(value.name or "" for value in operands), compute)
 
     def state_packed(
         self, new: ir.Value, old: ir.Value, index: ir.Value, shape: Sequence[int]

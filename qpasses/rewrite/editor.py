@@ -205,7 +205,7 @@ class Editor:
         for node in b.nodes:
             self.model.opset_imports.setdefault(node.domain, 1)
         self.disturbed += walk(b.nodes)
-        if b.nodes and not b.packed:
+        if b.nodes and b.succeeds_root:
             b.nodes[-1].name, root.name = root.name, b.nodes[-1].name
             b.nodes[-1].doc_string = root.doc_string
             b.nodes[-1].metadata_props.update(root.metadata_props)
@@ -227,8 +227,8 @@ class Editor:
     def _keep_notes(self, b: Builder) -> None:
         for section, entry in b.notes:
             self.history.notes.setdefault(section, []).append(entry)
-        for output, statement in b.statements.items():
-            self.recording.phase.statements[b.root.outputs[output].name or ""] = statement
+        for old, statement in b.statements.items():
+            self.recording.phase.statements[old.name or ""] = statement
 
     def _credit(self, touched: list[ir.Node], replaced: list[ir.Node], generation: int = 0) -> None:
         rules = dict.fromkeys([*provenance.rules_behind(replaced), self.step.name])

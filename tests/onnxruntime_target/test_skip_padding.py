@@ -25,6 +25,8 @@ def test_padding_that_matters_is_skipped_only_on_request(spelling, tolerance):
     real = feeds["mask"] != 0 if actual.ndim == 3 else ...
     np.testing.assert_allclose(actual[real], expected[real], atol=tolerance)
     assert optimized(result, skip_padding=True, verify=False) == result
+    unpacked = optimized(model, skip_padding=True, verify=False, disable=["pack_tokens"])
+    np.testing.assert_allclose(actual, result_of(unpacked, feeds), atol=1e-5)
 
 
 def test_verify_overlooks_padded_positions_only_on_request(monkeypatch, tmp_path):

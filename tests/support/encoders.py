@@ -99,6 +99,8 @@ def encoder(attention="eager", mask="additive", head="first token", dense="float
     body = "\n".join(["x0 = Gather(table, input_ids)", MASKS[mask], *layers, HEADS[head]])
     inputs = f"int64[{sizes}] input_ids, {interface.get('mask_type', 'int64')}[{sizes}] mask"
     model = parse_model(f"g ({inputs}) => (float[{result}] y) {{ {body} }}", opset=18)
+    for node in model.graph.node:
+        node.name = f"{node.op_type} {node.output[0]}"
     rng, read = np.random.default_rng(0), {name for node in model.graph.node for name in node.input}
     arrays = {**_CONSTANTS, "table": rng.normal(size=(50, WIDTH))}
     for n in range(2):

@@ -8,8 +8,7 @@ import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.operators import operand
-from qpasses.rewrite import LOSSY, Array, Builder, Editor, graph_pass
-from qpasses.rewrite.refusal import Refusal
+from qpasses.rewrite import LOSSY, Array, Builder, Editor, graph_pass, require
 from qpasses.rewrite.target import Narrowing
 from qpasses_rules.targets.onnxruntime.floats import softmax
 from qpasses_rules.targets.onnxruntime.floats.activations import nan_guard_as_threshold
@@ -32,13 +31,13 @@ def zero_padding(editor: Editor) -> None:
 
 
 def _zero(region: Region, b: Builder) -> list[Value]:
+    b.succeeds_root = False
     region.shrink()
     nodes = [node for node in region.nodes if not region.is_zeroed(node.outputs[0])]
     outputs = [x for node in nodes for x in region.results(node) if x.is_graph_output()]
     ranges = [n for n in nodes if measures_range(n) and not region.is_zeroed(operand(n))]
     leaks = [attention.softmax for attention in region.attentions if attention.leaks]
-    if not region.attentions or not (outputs or ranges or leaks):
-        raise Refusal("no padded position reaches an output")
+    require(region.attentions and (outputs or ranges or leaks), "no padding can be cut off")
     demand = Demand(b, region)
     kept = demand.kept()
 
@@ -62,10 +61,9 @@ def _zero(region: Region, b: Builder) -> list[Value]:
     for value in outputs:
         if (source := value.producer()) and value not in b.other_replacements:
             copy(source, operand(source))
-        zero = _zero_of(value)
-        b.also_replace(
-            value, b.Where(keep(region.layouts[value]), b.other_replacements[value], zero)
-        )
+        operands = keep(region.layouts[value]), b.other_replacements[value]
+        b.also_replace(value, b.Where(*operands, _zero_of(value)))
+        b.state(lambda real, y: np.where(real, y, y.dtype.type()), *operands, output=value)
     return []
 
 

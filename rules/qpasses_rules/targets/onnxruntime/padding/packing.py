@@ -49,6 +49,7 @@ def pack_tokens(editor: Editor) -> None:
 
 def _pack(found: Region | None, b: Builder) -> list[Value]:
     region = known(found, "the tokens cannot be followed through attention")
+    b.succeeds_root = False
     region.shrink()
     require(region.attentions, "an output or a dynamic range needs the padding; see --skip-padding")
     _Packing(b, region).build()
