@@ -36,6 +36,41 @@ def test_weights_in_an_einsum_in_a_stack_on_the_left_and_in_a_function():
     assert len(forms(quantized_well(model, gaussian(10, x=ROWS)))) == 5
 
 
+def test_a_weight_that_loud_and_quiet_layers_share_is_stored_once():
+    model = with_weights(
+        """g (float[32, 256] x) => (float[32, 256] y) <float less = {0.01}> {
+          a = MatMul(x, w)
+          b = Relu(a)
+          quiet = Mul(b, less)
+          c = MatMul(quiet, w)
+          d = Tanh(c)
+          y = MatMul(d, w)
+        }""",
+        w=SQUARE,
+    )
+    quantized_well(model, gaussian(10, x=ROWS), most_bytes=0.3)
+
+
+def test_filters_that_layers_share_in_a_loop_are_stored_once():
+    image = "float[1, 64, 12, 12]"
+    model = with_weights(
+        f"""g ({image} x) => ({image} y) <int64 trips = {{2}}, bool go = {{1}}> {{
+          y = Loop(trips, go, x) <
+          body = body (int64 k, bool on, {image} h) => (bool still, {image} next) {{
+            still = Identity(on)
+            a = Conv<pads = [1, 1, 1, 1]>(h, w)
+            b = Relu(a)
+            c = Conv<pads = [1, 1, 1, 1]>(b, w)
+            d = Relu(c)
+            next = Conv(d, last)
+          }}>
+        }}""",
+        w=(64, 64, 3, 3),
+        last=(64, 64, 1, 1),
+    )
+    quantized_well(model, gaussian(10, x=(1, 64, 12, 12)), most_bytes=0.45)
+
+
 def test_a_scan_whose_state_starts_at_zero():
     rows = "float[32, 256]"
     model = with_weights(
