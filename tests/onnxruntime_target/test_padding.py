@@ -28,6 +28,7 @@ from tests.support.encoders import (
         {"attention": "tokens first", "head": "mean"},
         {"attention": "fused", "head": "mean"},
         {"attention": "multi-head"},
+        {"attention": "rotary", "head": "mean"},
         {"attention": "quantized", "dense": "static", "head": "mean"},
     ],
     ids=lambda spelling: ", ".join(map(str, spelling.values())),

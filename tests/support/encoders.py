@@ -12,8 +12,10 @@ from tests.support.running import outputs_of
 WIDTH, ROWS, LENGTH = 8, 6, 8
 """The length is also the width, so that sizes alone do not tell the axes apart."""
 
+_ANGLES = np.outer(np.arange(80), [1, 0.1])
 _CONSTANTS = {
     "axis1": [1], "axis2": [2], "axes12": [1, 2], "axes13": [1, 3], "last": [-1], "first": 0,
+    "second": 1, "cosines": np.cos(_ANGLES), "sines": np.sin(_ANGLES),
     "split": [0, 0, 2, 4], "merged": [0, 0, 8], "flat": [-1, 8], "heads": [2, 4], "width": [8],
     "zero": 0.0, "one": 1.0, "low": -1e4, "lowest": np.finfo(np.float32).min, "never": -np.inf,
     "step": 0.04, "middle": np.uint8(128), "fine": 1 / 255, "bottom": np.uint8(0), "coarse": 0.2,
@@ -55,6 +57,10 @@ ATTENTIONS = {
     "tokens first": "t_ = Transpose<perm = [1, 0, 2]>(x_) " + _PROJECTED.replace("x_", "t_")
         + _SPLIT + _PRODUCTS.replace("0, 2, 1, 3", "1, 2, 0, 3")
         .replace("0, 2, 3, 1", "1, 2, 3, 0")
+        + _MASKED + _WEIGHTS + _CONTEXT,
+    "rotary": _HEADS.replace("MatMul(q_,", "MatMul(turned_,").replace("products_ =", """
+        places_ = CumSum(mask, second)
+        turned_ = com.microsoft.RotaryEmbedding(q_, places_, cosines, sines) products_ =""")
         + _MASKED + _WEIGHTS + _CONTEXT,
     "fused": """counted_ = Cast<to = 6>(mask)
         context_ = com.microsoft.Attention<num_heads = 2>(x_, wqkv_, bqkv_, counted_) """,

@@ -53,6 +53,8 @@ def subscripts(node: Node) -> Subscripts | None:
         return _product(node, inputs, output)
     if name in ("QuantizeLinear", "DequantizeLinear"):
         return Subscripts({0: data}, output) if QuantParams.of(node).per_tensor else None
+    if name == "RotaryEmbedding" and node.domain and (count, ranks[1]) == (4, 2):
+        return Subscripts({0: data, 1: [data[0], data[2]]}, output, [-1])
     if name == "Expand":
         return Subscripts({0: data}, output)
     if name == "Transpose" and (order := permutation(node)):
