@@ -82,7 +82,7 @@ def _read(folder: Path, pages: Sequence[Any]) -> list[Any]:
     for page, boxes in zip(pages, _detect(folder, pages), strict=True):
         text: list[int] = []
         for box in boxes:
-            line = Image.fromarray(page).crop(box)
+            line = Image.fromarray(page).crop(tuple(box))
             line = line.rotate(180 * _apply(orient, line.resize((192, _LINE_HEIGHT))).argmax())
             width = max(line.width * _LINE_HEIGHT // line.height, _LINE_HEIGHT)
             best = _apply(read, line.resize((width, _LINE_HEIGHT))).argmax(1)
