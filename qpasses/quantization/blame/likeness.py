@@ -39,13 +39,6 @@ def noise(wanted: Array, error: Array) -> float:
     return power / signal if signal and math.isfinite(power) else math.inf
 
 
-def by_channel(array: Array, axis: int) -> Array:
-    """Give some rows of the array, with a column for each place along the axis."""
-    rows = np.atleast_2d(np.moveaxis(array, axis, -1))
-    count = math.prod(rows.shape[:-1])
-    return rows[np.unravel_index(_spread(count, _MAX_ROWS), rows.shape[:-1])].astype(np.float64)
-
-
 def sketch(array: Array) -> Array:
     """Pick the same few places of any array of this size. All masks count as one number."""
     picked = array.flat[_spread(array.size, _SKETCH_SIZE)].astype(np.float64)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
 
 from qpasses.quantization.blame.layers import (
     CONVERSIONS,
@@ -12,8 +11,8 @@ from qpasses.quantization.blame.layers import (
     layer_results,
     operands_of,
 )
-from qpasses.runtime import tensors
 from qpasses.runtime.program import Node, Program
+from qpasses.validation.alignment.numbering import Numbering, operation
 
 _CLAMPS = frozenset({"Clip", "Relu"})
 
@@ -21,7 +20,7 @@ _CLAMPS = frozenset({"Clip", "Relu"})
 class Structure:
     def __init__(self, reference: Program, candidate: Program) -> None:
         self._reference, self._candidate = reference, candidate
-        self._contents = cache(self._contents_of)
+        self._theirs, self._ours = map(Numbering().constants, (reference, candidate))
 
     def equal_node(self, node: Node, same: Mapping[str, str]) -> Node | None:
         """Find the reference's node that does the same to the same values.
@@ -32,11 +31,13 @@ class Structure:
 
         def is_equal(name: str, other: str) -> bool:
             if name in candidate.static and other in reference.static:
-                return self._contents(name, candidate) == self._contents(other, reference)
+                return self._ours[name] == self._theirs[other]
             return same.get(name) == other or name == other == ""
 
         for other in reference.readers.get(next(iter(same.values()), ""), ()):
-            if _form(other) == _form(node) and all(map(is_equal, node.inputs, other.inputs)):
+            if _form(other, reference) == _form(node, candidate) and all(
+                map(is_equal, node.inputs, other.inputs)
+            ):
                 captured = zip(node.reads, other.reads, strict=False) if node.bodies else ()
                 if all(is_equal(*names) for names in captured):
                     return other
@@ -73,13 +74,6 @@ class Structure:
             found = [*found, *(other.writes[0] for other in after if other.op in _CLAMPS)]
         return found
 
-    def _contents_of(self, name: str, program: Program) -> Hashable:
-        if (node := program.producers.get(name)) is None:
-            return name and tensors.fingerprint(program.constants[name], program.folder)
-        operands = tuple(self._contents(operand, program) for operand in node.inputs)
-        return _form(node), node.writes.index(name), operands
 
-
-def _form(node: Node) -> Hashable:
-    attributes = frozenset(attribute.SerializeToString() for attribute in node.proto.attribute)
-    return node.op, len(node.inputs), tuple(map(bool, node.proto.output)), attributes
+def _form(node: Node, program: Program) -> Hashable:
+    return operation(node, program), len(node.inputs), tuple(map(bool, node.proto.output))

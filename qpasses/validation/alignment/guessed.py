@@ -16,6 +16,7 @@ import numpy as np
 
 from qpasses.base.arrays import Array, is_all_nan, is_code, is_float, total_size
 from qpasses.metrics import tolerances
+from qpasses.metrics.elements import compare
 from qpasses.metrics.outputs import relative_error
 from qpasses.ops import Trait
 from qpasses.runtime.executor import Values
@@ -43,9 +44,10 @@ _PATIENCE = 6
 """After this many layers or quantizers in a row without a match, the models have parted."""
 _REACH, _FUSED_REACH = 12, 96
 """How many nodes of the original one node may stand for: a standard one, and any other."""
-_GROUP_BYTES = 16 << 20
+_GROUP_BYTES, _LARGE_BYTES = 16 << 20, 1 << 19
+_MAX_VAIN_LOOKS = 2
 _MAX_PERMUTED_RANK = 5
-_FEW = 4
+_FEW, _STRIDE = 4, 101
 
 
 def guessed_alignment(sides: Sides) -> Alignment:
@@ -75,6 +77,8 @@ class Guesser:
         self._executor = replace(self._trace.executor, program=sides.candidate)
         self._judge = Judge(alignment, self._trace, self._executor)
         self._misses: dict[str, int] = {}
+        self._vain_looks = 0
+        """Large values that have disagreed in a row."""
         self._unmatched: Values = {}
         """What the latest values without a match hold, so that no node is run twice."""
         self._indices = row_indices(sides.candidate) if can_graft(alignment) else {}
@@ -116,12 +120,16 @@ class Guesser:
         except RunFailure:
             return names
         size = max(total_size(actual), 1)
+        widely &= size <= _LARGE_BYTES or self._vain_looks < _MAX_VAIN_LOOKS or not hints
         nearby = self._nearby(node, nodes, origins) if widely else []
         others = iter([name for name in nearby if name not in hints])
         groups = iter(lambda: list(itertools.islice(others, max(1, _GROUP_BYTES // size))), [])
         for group in filter(None, itertools.chain([hints], groups)):
             theirs = trace.get(group, keep)
-            for name, origin in itertools.product(list(actual), group):
+            pairs = list(itertools.product(actual, group))
+            if size > _LARGE_BYTES:  # The nearest first, since a second look is dear.
+                pairs.sort(key=lambda pair: _apart(theirs[pair[1]][0], actual[pair[0]][0]))
+            for name, origin in pairs:
                 if name in actual and self._try(
                     name, origin, theirs[origin], actual[name], origin in hints
                 ):
@@ -157,7 +165,7 @@ class Guesser:
         for match in self._matches(name, origin, theirs[0], actual[0]):
             expected = match.transformed(theirs)
             if relative_error(expected, actual) <= tolerances.NEAR:
-                if self._judge.difference(alignment.piece(name, match), expected, actual).within:
+                if self._agrees(name, match, expected, actual):
                     self._accept(name, match)
                     return True
                 if looks_alike:
@@ -165,6 +173,18 @@ class Guesser:
             elif hinted:
                 alignment.suspects.setdefault(name, match)
         return False
+
+    def _agrees(self, name: str, match: Match, expected: list[Any], actual: list[Any]) -> bool:
+        """Judge a guess. Once the models seem to have parted, large values get no second look."""
+        piece = self._alignment.piece(name, match)
+        is_large = total_size({name: actual}) > _LARGE_BYTES
+        if is_large and self._vain_looks >= _MAX_VAIN_LOOKS:
+            difference = compare(expected, actual, self._judge.rounding(piece, expected[0]))
+        else:
+            difference = self._judge.difference(piece, expected, actual)
+        if is_large:
+            self._vain_looks = 0 if difference.within else self._vain_looks + 1
+        return difference.within
 
     def _matches(self, name: str, origin: str, theirs: Any, ours: Any) -> Iterator[Match]:
         """A value that comes from gathered rows is tried as those rows of the original's."""
@@ -316,6 +336,13 @@ def _possible_matches(origin: str, theirs: Any, ours: Any) -> Iterator[Match]:
     for order in itertools.islice(orders, 1, None):
         if theirs.transpose(order).shape == ours.shape:
             yield Match(origin, order, dtype, offset)
+
+
+def _apart(theirs: Any, ours: Any) -> float:
+    """Estimate how far two values are from each other, as they stand."""
+    if not is_float(theirs) or not is_float(ours) or theirs.shape != ours.shape:
+        return 0.0
+    return relative_error([theirs.flat[::_STRIDE]], [ours.flat[::_STRIDE]])
 
 
 def _is_distinctive(value: Any) -> bool:
