@@ -20,7 +20,8 @@ _CLAMPS = frozenset({"Clip", "Relu"})
 class Structure:
     def __init__(self, reference: Program, candidate: Program) -> None:
         self._reference, self._candidate = reference, candidate
-        self._theirs, self._ours = map(Numbering().constants, (reference, candidate))
+        numbering = Numbering()
+        self._theirs, self._ours = (numbering.everything(p, {}) for p in (reference, candidate))
 
     def equal_node(self, node: Node, same: Mapping[str, str]) -> Node | None:
         """Find the reference's node that does the same to the same values.
