@@ -45,7 +45,9 @@ class Work:
     def on(self, sample: Sample, position: int = -1) -> float:
         """Estimate what another sample takes as far as a node, by the input that grows most."""
         growth = (_growth(old, sample[name]) for name, old in self.sample.items())
-        return self.so_far[position] * max((ratio for ratio in growth if ratio != 1), default=1)
+        # A later phase of a rewrite may have more nodes than the model that was measured.
+        done = self.so_far[min(position, len(self.each) - 1)]
+        return done * max((ratio for ratio in growth if ratio != 1), default=1)
 
     def affords(self, sample: Sample, position: int) -> bool:
         """Tell whether a look at an unusual sample is worth running the model as far as a node."""

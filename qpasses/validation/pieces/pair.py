@@ -65,9 +65,10 @@ class Pair:
         for sample in baseline.untried if kinds else ():
             self._check_untried(alignment, kinds, sample)
         edges = [(sample, kinds) for sample in baseline.untried_edges]
-        position = alignment.sides.trace.position
+        places = {name: node.position for name, node in self.original.producers.items()}
+        places |= {name: places.get(source, -1) for name, source in alignment.sources.items()}
         for sample, pieces in chain(edges, sizes.samples_for(kinds, alignment, generator, work)):
-            if near := [p for p in pieces if work.affords(sample, position(p.match.name))]:
+            if near := [p for p in pieces if work.affords(sample, places.get(p.match.name, -1))]:
                 self._check_untried(alignment, near, sample)
         for piece, trace in every_row(alignment):
             with contextlib.suppress(Uncheckable):  # The original may take only its own shape.
