@@ -55,6 +55,7 @@ from qpasses.runtime.messages import Sample
 from qpasses.runtime.program import Program
 from qpasses.samples.completion import has_cache
 from qpasses.samples.given import GivenSamples
+from qpasses.validation.deployment.probe import is_unfit_host
 
 _PLAIN_TARGET = "generic"
 """It objects to no node, so the lossy rules can run under it alone."""
@@ -153,7 +154,8 @@ class Planning:
         outcome = replace(outcome, distances=score.distances).saying(*account.remarks())
         if self._target.name != (backend := self._planner.backend):
             outcome = outcome.saying(
-                f"The error was measured on {self._target.name}, since {backend} is not installed."
+                f"The error was measured on {self._target.name}, since {backend} is not installed"
+                " or this CPU is not of the kind that --cpu names."
             )
         figures = account.to_report(score.distances)
         figures |= {"budget": self.budget.to_report(), "samples": self._counts}
@@ -235,7 +237,7 @@ class Planning:
         if own.name == self._runtime.name or find_spec(own.backend.module) is None:
             return self._runtime
         weakref.finalize(self, own.close)
-        return own
+        return self._runtime if is_unfit_host(own, self._options) else own
 
     def _prepared(self) -> Outcome:
         least, opset = self._planner.opset, self._options.opset

@@ -84,3 +84,13 @@ def test_a_layer_that_cannot_saturate_is_left(form, error):
     result = optimized(model).to_proto()
     assert result == optimized(model, cpu="vnni").to_proto()
     assert error(result, form) < 2e-3
+
+
+@pytest.mark.parametrize("cpu", [None, "vnni"])
+def test_a_host_without_vnni_writes_the_same_file(cpu, monkeypatch):
+    model = SATURATING[0].model(full_range=True)
+    here = qpasses.optimize(model, target="openvino", cpu=cpu)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    there = qpasses.optimize(model, target="openvino", cpu=cpu)
+    assert there.to_proto() == here.to_proto()
+    assert there.report["deployment"]["status"] == ("not run" if cpu else "passed")

@@ -63,7 +63,8 @@ def as_file(load: Load) -> Iterator[ModelFile]:
     defaults = {tensor.name for tensor in proto.graph.initializer}
     inputs = [value.name for value in proto.graph.input if value.name not in defaults]
     for node in proto.graph.node:
-        node.name = next(filter(None, node.output), "")
+        # tract tells the kind of a random node by this ending, so the file's must be kept.
+        node.name = next(filter(None, node.output), "") + "Like" * node.name.endswith("Like")
     try:
         staging.write(StoredModel(proto, Path(load.folder), len(load.model), "the model"))
         yield ModelFile(staging.path, inputs, [value.name for value in proto.graph.output])

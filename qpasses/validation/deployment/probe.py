@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
+import numpy as np
 from onnx.parser import parse_model
 
 from qpasses.base.arrays import total_size
@@ -39,6 +40,12 @@ _STILL_RANDOM = ("Bernoulli", "Multinomial")
 _SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '[^']*' failed at )?\S+\.[ch]pp:\d+: ")
 _TRIVIAL = '<ir_version: 8, opset_import: ["": 13]> g (float[4] x) => (float[4] y) { y = Relu(x) }'
 
+_OVERFLOWING = """<ir_version: 8, opset_import: ["": 13]> g (float[1,2] x) => (float[1,1] y)
+  <float s = {1}, uint8 z = {0}, int8[2,1] w = {127, 127}> {
+  q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  e = DequantizeLinear(w, s)
+  y = MatMul(d, e)
+}"""
+
 
 class Kind(Enum):
     REFUSED = auto()
@@ -59,6 +66,15 @@ class Fault:
     mismatch: Mismatch | None = None
 
 
+def is_unfit_host(runtime: Runtime, options: Options) -> bool:
+    """Tell whether OpenVINO's kernels saturate here, but not on the CPU of the result."""
+    if runtime.name != "openvino" or options.cpu in (None, "avx2"):
+        return False
+    sample = {"x": np.full((1, 2), 255, np.float32)}
+    (outputs,) = runtime.run(Program.of(parse_model(_OVERFLOWING)), [sample])
+    return bool(outputs["y"].item() != 2 * 255 * 127)
+
+
 @contextmanager
 def probing(name: str, onnxruntime: Runtime, options: Options) -> Iterator[Probe]:
     """Start a runtime. Raises UnverifiedError unless it loads a trivial model."""
@@ -68,6 +84,8 @@ def probing(name: str, onnxruntime: Runtime, options: Options) -> Iterator[Probe
         except RunFailure as failure:
             why = f"{name} does not start: {_reason(failure)}{runtime.backend.advice}"
             raise UnverifiedError(why) from None
+        if is_unfit_host(runtime, options):
+            raise UnverifiedError(f"it is for --cpu {options.cpu}, and this CPU lacks VNNI")
         yield Probe(runtime, onnxruntime, options)
 
 
