@@ -48,7 +48,8 @@ def compared(
     samples = given or SampleStream(pair.reference, (), runtime).typical()
     budget = Budget(options.min_snr, options.max_kl)
     try:
-        distances, worst = _measure(pair, samples, budget, runtime)
+        measure = _fitted(pair, samples, budget, runtime)
+        distances, worst = _measured(pair, samples, measure, runtime)
     except UnverifiedError as error:
         if given:
             raise
@@ -58,7 +59,7 @@ def compared(
     report["remarks"] = [*pair.remarks(), *([] if given else [_GENERATED])]
     if distances.snr_db < MAX_DB:
         try:
-            report["layers"] = blame(pair, samples[worst.position], distances.logits, runtime)
+            report["layers"] = blame(pair, samples[worst.position], measure, runtime)
         except (RunFailure, OSError, OutputError) as failure:
             report["remarks"].append(f"The layers could not be compared: {failure}")
         else:
@@ -73,11 +74,10 @@ def compared(
     return Verification(report)
 
 
-def _measure(
-    pair: Pair, samples: Sequence[Sample], budget: Budget, runtime: Runtime
+def _measured(
+    pair: Pair, samples: Sequence[Sample], measure: Measure, runtime: Runtime
 ) -> tuple[Distances, _Worst]:
     """Run both models as they would be deployed. Also give the sample with the most error."""
-    measure = _fitted(pair, samples, budget, runtime)
     total, worst = measure.distances(), _Worst(0, -1, Distances())
     with (
         runtime.load(with_fixed_draws(pair.reference), Mode.DEPLOYED) as reference,

@@ -111,7 +111,8 @@ def harm(layer: Report) -> str:
     about = "~" if layer.get("estimated") else ""
     if layer.get("kl") is not None:
         return f"KL {about}{layer['kl']:.2g}"
-    return about + decibels(layer["snr_db"]) if layer["snr_db"] < MAX_DB else "0"
+    snr: float = layer["judged_db" if "judged_db" in layer else "snr_db"]
+    return about + decibels(snr) if snr < MAX_DB else "0"
 
 
 def weighed_on(report: Report) -> str:

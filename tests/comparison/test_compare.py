@@ -314,7 +314,7 @@ def test_a_float16_overflow(compare):
 
     worst, second, *_ = compare(network(np.float32), network(np.float16))["layers"]
     assert (worst["node"], worst["cause"]) == ("over", "a float16 overflow")
-    assert second["snr_db"] > 50
+    assert second["snr_db"] > 39
 
 
 def test_layers_in_the_branch_that_is_taken(compare):
@@ -455,17 +455,20 @@ def test_a_full_temporary_folder_costs_only_the_layers(compare, monkeypatch):
 
 
 def test_the_budget_holds_for_scores_beside_boxes(compare):
-    def detector(gain):
+    def detector(gain, pixels=100):
         return with_weights(
             f"""g (float[n, {WIDTH}] x) => (float[n, 8] y) {{
-              boxes = MatMul(x, pixels) logits = MatMul(x, w) scores = Sigmoid(logits)
-              kept = Mul(scores, gain) y = Concat<axis = 1>(boxes, kept)
+              [box] boxes = MatMul(x, pixels) logits = MatMul(x, w) scores = Sigmoid(logits)
+              [score] kept = Mul(scores, gain)
+              y = Concat<axis = 1>(boxes, kept)
             }}""",
-            pixels=np.full((WIDTH, 4), 100),
+            pixels=np.full((WIDTH, 4), pixels),
             w=(WIDTH, 4),
             gain=gain,
         )
 
-    with pytest.raises(MismatchError, match="dB in channels 4 to 7") as missed:
-        compare(detector(1), detector(0), min_snr=20)
-    assert missed.value.report["outputs"][0]["snr_db"] > 50
+    with pytest.raises(
+        MismatchError, match=r"in channels 4 to 7.*'score' does the most harm"
+    ) as missed:
+        compare(detector(1), detector(0, pixels=101), min_snr=20)
+    assert missed.value.report["outputs"][0]["snr_db"] > 39

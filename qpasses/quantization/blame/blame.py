@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from qpasses.metrics.measure import Measure
 from qpasses.metrics.outputs import decibels
 from qpasses.quantization.blame.branches import along_taken_branches
 from qpasses.quantization.blame.harm import Harm, harms, measuring
@@ -25,9 +25,7 @@ _ELEMENTS_IN_ALL_RUNS = 3e9
 """Sets the number of runs from the size of the model's values. A clock would not repeat."""
 
 
-def blame(
-    pair: Pair, sample: Sample, logits: Collection[str], runtime: Runtime
-) -> list[dict[str, Any]]:
+def blame(pair: Pair, sample: Sample, judge: Measure, runtime: Runtime) -> list[dict[str, Any]]:
     with closing(Shelf()) as shelf, np.errstate(all="ignore"):
         reference = along_taken_branches(pair.reference, sample, runtime, shelf)
         candidate = along_taken_branches(pair.candidate, pair.for_candidate(sample), runtime, shelf)
@@ -35,7 +33,7 @@ def blame(
         if not (layers := Walk(matcher, shelf).layers()):
             return []
         runs = max(_MIN_RUNS, int(_ELEMENTS_IN_ALL_RUNS / max(matcher.elements, 1)))
-        with measuring(layers, reference, logits or pair.outputs, logits, runtime) as measure:
+        with measuring(layers, reference, judge.logits or pair.outputs, judge, runtime) as measure:
             weighed = harms(layers, measure, runs)
     ranked = sorted(layers, key=lambda layer: (weighed[layer].size, layer.noise), reverse=True)
     return [_entry(layer, weighed[layer], reference.program) for layer in ranked]
@@ -56,6 +54,7 @@ def _entry(layer: Layer, harm: Harm, reference: Program) -> dict[str, Any]:
     optional = {
         "evidence": layer.cause and layer.cause.evidence,
         "kl": harm.kl,
+        "judged_db": decibels(1, harm.noise * harm.hidden) if harm.hidden > 1 else None,
         "span": layer.span if layer.span > 1 else None,
         "estimated": harm.is_estimated or None,
     }

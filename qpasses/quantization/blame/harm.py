@@ -15,7 +15,7 @@ from onnx import helper
 from qpasses.base import progress
 from qpasses.graph.operators import RANDOM
 from qpasses.metrics.classes import MAX_KL
-from qpasses.metrics.outputs import Distances
+from qpasses.metrics.measure import Measure
 from qpasses.quantization.blame.values import Values
 from qpasses.quantization.blame.walk import Layer
 from qpasses.runtime import tensors
@@ -35,20 +35,22 @@ class Harm(NamedTuple):
     noise: float
     kl: float | None = None
     is_estimated: bool = False
+    hidden: float = 1.0
+    """How many times more noise the worst part of an output has."""
 
     @property
     def size(self) -> float:
-        return self.noise if self.kl is None else self.kl
+        return self.noise * self.hidden if self.kl is None else self.kl
 
     def scaled(self, share: float) -> Harm:
-        return Harm(self.noise * share, self.kl and self.kl * share, is_estimated=True)
+        return Harm(self.noise * share, self.kl and self.kl * share, True, self.hidden)
 
 
 _Group = tuple[Layer, ...]
-Measure = Callable[[Sequence[Layer]], Harm]
+Weigh = Callable[[Sequence[Layer]], Harm]
 
 
-def harms(layers: Sequence[Layer], measure: Measure, runs: int) -> dict[Layer, Harm]:
+def harms(layers: Sequence[Layer], measure: Weigh, runs: int) -> dict[Layer, Harm]:
     """Weigh each layer, in at most `runs` runs.
 
     With more layers than that, a third of the runs go to groups, a third to halving the worst
@@ -79,7 +81,7 @@ def _groups(layers: Sequence[Layer], count: int) -> list[_Group]:
     return [tuple(layers[start:end]) for start, end in itertools.pairwise(ends)]
 
 
-def _single_out(groups: dict[_Group, Harm], measure: Measure) -> None:
+def _single_out(groups: dict[_Group, Harm], measure: Weigh) -> None:
     """Measure the layer whose estimate is the worst, and take its harm off its group's."""
     estimated = (group for group in groups if group[1:] or groups[group].is_estimated)
     group = max(estimated, key=lambda group: _share(group[0], group, groups[group]).size)
@@ -101,9 +103,9 @@ def measuring(
     layers: Sequence[Layer],
     reference: Values,
     outputs: Collection[str],
-    logits: Collection[str],
+    judge: Measure,
     runtime: Runtime,
-) -> Iterator[Measure]:
+) -> Iterator[Weigh]:
     """Load the reference once, with an input for the error of each value."""
     names = list(dict.fromkeys(name for layer in layers for name in layer.errors))
     program, fed = _with_error_inputs(reference, names, outputs)
@@ -114,15 +116,20 @@ def measuring(
         for name, fetch in (entry for layer in group for entry in layer.errors.items()):
             errors[_ERROR.format(name)] = np.asarray(errors.get(_ERROR.format(name), 0) + fetch())
         results = loaded.run(fed | errors)
-        return {name: _thinned(one) if name in logits else one for name, one in results.items()}
+        return {
+            name: _thinned(one) if name in judge.logits else one for name, one in results.items()
+        }
 
     def measure(group: Sequence[Layer]) -> Harm:
-        distances = Distances(logits)
+        distances = judge.distances()
         try:
             distances.add(unharmed, run(group))
         except RunFailure:  # The error changed a length, so that the outputs are lost in full.
-            return Harm(1.0, MAX_KL if logits else None)
-        return Harm(max(output.noise for output in distances.judged), distances.kl)
+            return Harm(1.0, MAX_KL if judge.logits else None)
+        plain = max(output.noise for output in distances.judged)
+        return Harm(
+            plain, distances.kl, hidden=distances.noise / plain if 0 < plain < math.inf else 1
+        )
 
     with runtime.load(program, Mode.DEPLOYED) as loaded:
         unharmed = run([])
