@@ -60,19 +60,19 @@ def test_with_vnni_a_matmul_stays_one():
 
 def test_codes_pass_through_any_activation_and_one_position_is_right(tmp_path):
     model = with_weights(
-        """g (float[n, 64, length] x) => (float[n, 64, length] y) {
+        """g (float[n, 63, length] x) => (float[n, 64, length] y) {
           a = Conv<pads = [1, 1]>(x, first)
           b = HardSwish(a)
           y = Conv<pads = [1, 1]>(b, second)
         }""",
-        first=np.random.default_rng(0).normal(0, 0.1, (128, 64, 3))
+        first=np.random.default_rng(0).normal(0, 0.1, (128, 63, 3))
         * np.geomspace(0.1, 3, 128)[:, None, None],
         second=(64, 128, 3),
     )
-    result = qpasses.quantize(model, inputs=gaussian(12, x=(1, 64, 200)), target="openvino")
+    result = qpasses.quantize(model, inputs=gaussian(12, x=(1, 63, 200)), target="openvino")
     assert kernels(result, tmp_path, "AVX2") == {"Convolution u8": 2}
     assert "halve_filters" not in result.report["rules"]
-    assert snr(model, result, gaussian(1, 1, x=(1, 64, 1))[0]) > 20
+    assert snr(model, result, gaussian(1, 1, x=(1, 63, 1))[0]) > 20
 
 
 @pytest.mark.parametrize("target", ["opencv", "tract"])

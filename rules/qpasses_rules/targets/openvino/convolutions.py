@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from onnx_ir import Node, Value
 
-from qpasses.graph.sizes import rank, static_size
+from qpasses.graph.operators import attribute, operand
+from qpasses.graph.sizes import rank, static_dims, static_size
 from qpasses.quantization.problem import Choice, Link, Site, Statistics, Tap
 from qpasses_rules.quantize.conditioning import Conditioner, Conditioning, floored
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.layers import Unit
 from qpasses_rules.quantize.machine import Machine
-from qpasses_rules.quantize.units import Coding, UnitRecipe
+from qpasses_rules.quantize.units import Coding, RoundedFilters, UnitRecipe
 from qpasses_rules.targets.openvino.post_ops import fused_into
 
 _LEAST_POSITIONS = 16
@@ -25,12 +26,16 @@ _LEAST_POSITIONS = 16
 _USUAL_WINDOW = 9
 """A depthwise kernel for codes differs from that for floats by its epilogue, whatever the window.
 The rates are for this one."""
+_LONGEST_SPAN = 64
+"""At a free size, a longer window gets the reference kernel, which takes ten times as long."""
+_CHANNEL_GROUP = 4
+"""Its integer kernels take this many input channels at once."""
 _QUIET = 0.2
 """No channel of a depthwise layer's input is given a range below this share of the median."""
 
 
-def taps(nodes: Sequence[Node], machine: Machine) -> list[Tap]:
-    return list(_readers(nodes, machine))
+def taps(nodes: Sequence[Node], _: Machine) -> list[Tap]:
+    return list(_readers(nodes))
 
 
 def sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> Iterator[Site | Link]:
@@ -42,7 +47,7 @@ def sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> Iterator[Sit
     statistics, sizes = costs.seen.statistics, costs.seen.sizes
     readers = {
         tap: units
-        for tap, units in _readers(nodes, machine).items()
+        for tap, units in _readers(nodes).items()
         if tap in statistics and statistics[tap].count >= _LEAST_POSITIONS
         if all(unit.result in sizes for unit in units)
     }
@@ -73,41 +78,52 @@ def _site(tap: Tap, units: list[Unit], quantizing: float, machine: Machine, cost
     for unit in units:
         groups, outputs, depth, window = unit.filters().shape
         written = costs.seen.sizes[unit.result]
-        work = written / (groups * outputs), groups * outputs, depth, window
-        in_float += (own := costs.convolution(*work, in_codes=False))
+        result = written / (groups * outputs), groups * outputs
+        in_float += (own := costs.convolution(*result, depth, window, in_codes=False))
         if groups == 1:
             in_float += seen.count * depth * rates.element  # It reads four times the bytes.
-            in_codes += costs.convolution(*work, in_codes=True)
+            in_codes += costs.convolution(
+                *result, depth + -depth % _CHANNEL_GROUP, window, in_codes=True
+            )
         else:
             in_codes += own + written * _USUAL_WINDOW * (
                 rates.int8_depthwise - rates.float_depthwise
             )
     codings, runtime = (_coding(tap.value, seen, units),), costs.seen.runtime
     recipes = {
-        unit.result.name or "": UnitRecipe(codings, None, runtime, saturates=machine.saturates)
+        unit.result.name or "": _Recipe(codings, None, runtime, saturates=machine.saturates)
         for unit in units
     }
     choice = Choice("static int8, smoothed", in_codes, 1, recipes, is_linked=True)
     return Site([unit.node.name or "" for unit in units], in_float, [choice], choice)
 
 
-def _readers(nodes: Sequence[Node], machine: Machine) -> dict[Tap, list[Unit]]:
+def _readers(nodes: Sequence[Node]) -> dict[Tap, list[Unit]]:
     readers, free = defaultdict(list), set(nodes)
     for unit in filter(None, map(Unit.starting_at, nodes)):
-        if unit.node.op_type == "Conv" and unit.last in free and _has_kernel(unit, machine):
+        if unit.node.op_type == "Conv" and unit.last in free and _has_kernel(unit):
             (x,) = unit.inputs
             if (channels := static_size(x, 1)) and np.isfinite(unit.filters()).all():
                 readers[Tap(x, 1, channels)].append(unit)
     return readers
 
 
-def _has_kernel(unit: Unit, machine: Machine) -> bool:
+def _has_kernel(unit: Unit) -> bool:
     """Other groups than depthwise ones gain nothing, and without VNNI take twice as long."""
     groups, outputs, depth, _ = unit.filters().shape
-    if groups > 1:
-        return bool(depth == outputs == 1)
-    # Weights are bounded in pairs along the window, which is its pairing only for an even depth.
-    return depth > 1 and not (depth % 2 and machine.saturates)
+    kernel = np.array(static_dims(operand(unit.node, 1)))[2:]
+    span = np.max((kernel - 1) * attribute(unit.node, "dilations", 1))
+    return bool(span < _LONGEST_SPAN and (depth > 1 if groups == 1 else depth == outputs == 1))
+
+
+class _Recipe(UnitRecipe):
+    def rounded(self, unit: Unit) -> RoundedFilters:
+        """Bound the pairs as the kernel has them, which pads the channels for itself."""
+        if self._rounded is None:
+            padding = unit.filters().shape[2] % 2 if unit.groups == 1 else 0
+            padded = UnitRecipe(self.inputs, None, self.runtime, padding, self.saturates)
+            self._rounded = padded.rounded(unit)
+        return self._rounded
 
 
 def _coding(x: Value, seen: Statistics, units: Sequence[Unit]) -> Coding:

@@ -109,8 +109,11 @@ def _may_overflow(layer: Node, codes: Value, is_turned: bool | None) -> bool:
     if not is_convolution:
         return _has_large_pair(weight if is_turned else weight.swapaxes(-1, -2))
     weight = np.moveaxis(weight, int(layer.op_type != "ConvTranspose"), -1)
-    # Its direct kernels pair the channels of each tap, and the others those of a whole window.
-    return _has_large_pair(weight) or _has_large_pair(weight.reshape(len(weight), -1))
+    # Its kernels pair the channels of each tap; that for groups may pair those of a whole window.
+    is_grouped = attribute(layer, "group") > 1
+    return _has_large_pair(weight) or (
+        is_grouped and _has_large_pair(weight.reshape(len(weight), -1))
+    )
 
 
 def _has_large_pair(rows: Array) -> bool:
