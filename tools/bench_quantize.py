@@ -133,8 +133,9 @@ def compare(job: Path, arguments: argparse.Namespace) -> list[tuple[list[object]
         near = [point for point in points.values() if point.snr_db >= budget - TOLERANCE_DB]
         rival = min(point for point in near if point.path.parent == job)
         own = [points[ours[budget, on], on] for on in runtimes]
-        # A result of ours that misses on the test samples counts no more than a rival's.
-        quickest = min(p for p in near if p in own or p.path == job / "float.onnx")
+        # If ours miss on the test samples, as a rival must not, the float model stands for them.
+        fallback = min(point for point in near if point.path == job / "float.onnx")
+        quickest = min((point for point in own if point in near), default=fallback)
         lead = rival.milliseconds / quickest.milliseconds
         floats = [points.get((job / "float.onnx", on), "-") for on in runtimes]
         named = f"{rival.path.stem} on {rival.runtime}"

@@ -23,9 +23,6 @@ from qpasses_rules.targets.openvino.post_ops import fused_into
 
 _LEAST_POSITIONS = 16
 """With fewer, as in squeeze-and-excite, the quantizer's own node takes all that is saved."""
-_USUAL_WINDOW = 9
-"""A depthwise kernel for codes differs from that for floats by its epilogue, whatever the window.
-The rates are for this one."""
 _LONGEST_SPAN = 64
 """At a free size, a longer window gets the reference kernel, which takes ten times as long."""
 _CHANNEL_GROUP = 4
@@ -79,16 +76,12 @@ def _site(tap: Tap, units: list[Unit], quantizing: float, machine: Machine, cost
         groups, outputs, depth, window = unit.filters().shape
         written = costs.seen.sizes[unit.result]
         result = written / (groups * outputs), groups * outputs
-        in_float += (own := costs.convolution(*result, depth, window, in_codes=False))
+        in_float += costs.convolution(*result, depth, window, in_codes=False)
         if groups == 1:
             in_float += seen.count * depth * rates.element  # It reads four times the bytes.
-            in_codes += costs.convolution(
-                *result, depth + -depth % _CHANNEL_GROUP, window, in_codes=True
-            )
-        else:
-            in_codes += own + written * _USUAL_WINDOW * (
-                rates.int8_depthwise - rates.float_depthwise
-            )
+            depth += -depth % _CHANNEL_GROUP
+        # Scales and zero points take about as long to set up as another node.
+        in_codes += costs.convolution(*result, depth, window, in_codes=True) + rates.node
     codings, runtime = (_coding(tap.value, seen, units),), costs.seen.runtime
     recipes = {
         unit.result.name or "": _Recipe(codings, None, runtime, saturates=machine.saturates)

@@ -26,7 +26,7 @@ _VNNI = Rates(
     int8_product=0.0035,
     block_product=0.0125,
     float_depthwise=0.035,
-    int8_depthwise=0.04,
+    int8_depthwise=0.048,
     weight_byte=0.04,
     block=0,
     element=0.15,
@@ -39,7 +39,7 @@ _AVX2 = replace(
     int8_product=0.012,
     block_product=0.024,
     float_depthwise=0.055,
-    int8_depthwise=0.1,
+    int8_depthwise=0.088,
     conversion=0.6,
 )
 RATES = RatesByCpu(avx2=_AVX2, vnni=_VNNI, arm=_AVX2)
