@@ -19,6 +19,8 @@ _NEAR_ENOUGH = 1.015
 """A plan that promises no more than this over the best one is not tried."""
 _AIM, _RETREAT = 0.93, 0.8
 """The share of the budget that a plan is chosen for, and its factor when the search is stuck."""
+_BOLDER = 1.06
+"""With a plan in hand a miss costs only its trial, so the aim moves up to the budget's edge."""
 _LONG_SHOT = 3
 """Before it gives up untried, the search runs a plan that seems to spend this much."""
 _TRIALS, _SWEEPS = 5, 30
@@ -111,7 +113,7 @@ class Search:
             best: Plan = max(passed, key=gain, default={})
             if best and len(self.tried) >= _TRIALS:
                 return best
-            plan = self.selector.within(limit)
+            plan = self.selector.within(limit * _BOLDER if best else limit)
             if not self.tried and gain(plan) < LEAST_GAIN:  # The probes may have been unlucky.
                 plan = self.selector.within(_LONG_SHOT)
             if gain(plan) < max(LEAST_GAIN, gain(best) * _NEAR_ENOUGH):
