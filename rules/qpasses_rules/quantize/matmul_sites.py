@@ -28,9 +28,8 @@ from qpasses_rules.quantize.schemes import Scheme, StaticInt8, WeightOnly
 
 _LEAST_WEIGHTS, _LEAST_TABLE = 1024, 1 << 16
 _FOLDED = {"LayerNormalization": Conditioning.CENTERED, "RMSNormalization": Conditioning.SMOOTHED}
-_WIDENING = 2
-"""For speed, only layers that widen their rows this much may take 4 bits. That quickens a token
-but slows a prompt, which the int8 kernels of the other layers then keep ahead of float."""
+_FEED_FORWARD = 2, 32
+"""The least and the most that the first layers of a feed-forward block widen a row, together."""
 _GPTQ_PENALTY = 1e-3
 """GPTQ is free at run time. This cost keeps `quantize` from it where it gains nothing."""
 
@@ -155,7 +154,8 @@ def _matmul_site(sharers: Sequence[Readers], machine: Machine, costs: Costs) -> 
         return Choice(str(scheme), total, fit.unseen_error, _recipes(sharers, fit.quantizer, own))
 
     schemes = [s for s in machine.schemes if all(_fits(s, own, bool(seen)) for own in sharers)]
-    if costs.is_timed and sum(layer.shape[1] for layer in layers) < _WIDENING * len(weight):
+    widening = sum(layer.shape[1] for layer in layers) / len(weight)
+    if costs.is_timed and not _may_take_4_bits(widening, rows=runs[0][1]):
         schemes = [scheme for scheme in schemes if scheme.bits == 8]
     schemes = [scheme for scheme in schemes if cost(scheme) < in_float or not machine.has_float]
     if not schemes:
@@ -169,6 +169,16 @@ def _matmul_site(sharers: Sequence[Readers], machine: Machine, costs: Costs) -> 
     probe = replace(same, error=likeliest.error)  # It is run on samples that shaped it.
     names = [node.name or "" for readers in sharers for node in readers.nodes]
     return Site(names, in_float, choices, probe, is_observed=bool(seen))
+
+
+def _may_take_4_bits(widening: float, rows: float) -> bool:
+    """Keep over half of a prompt's products in int8, since 4 bits quicken a token but slow those.
+
+    Layers that widen their rows save the most bytes for one activation. A head, which is wider
+    still, is one of them only if it gives the logits of the last position alone.
+    """
+    least, most = _FEED_FORWARD
+    return widening >= least and (widening <= most or rows <= 1)
 
 
 def _cost(scheme: Scheme, readers: Readers, count: float, costs: Costs) -> float:
