@@ -13,9 +13,7 @@ from qpasses.graph.sizes import static_size
 from qpasses.quantization.problem import Observations
 from qpasses.rewrite import Const
 from qpasses_rules.quantize.conditioning import Conditioning, rotation_for
-from qpasses_rules.quantize.rates import Rates, RatesByCpu, speedup
-
-__all__ = ["PASSES", "Costs", "Rates", "RatesByCpu"]
+from qpasses_rules.quantize.rates import Rates, speedup
 
 _TOKENS = 256
 """A decoder is taken to read its prompt, and then to write a reply of this many tokens."""
