@@ -106,7 +106,7 @@ def timed(task: Task, folder: Path, items: Sequence[Any]) -> tuple[list[Any], fl
         return task.run(folder, items), sum(seconds)
 
 
-def rows(name: str, recipes: Sequence[str], home: Path) -> Iterator[list[str]]:
+def rows(name: str, recipes: Sequence[str], home: Path, rounds: int) -> Iterator[list[str]]:
     task = TASKS[name]
     source = built(home / "float", task.fetch)
     data = built(home / "data", lambda folder: np.savez(folder / "items.npz", *task.data()))
@@ -118,18 +118,21 @@ def rows(name: str, recipes: Sequence[str], home: Path) -> Iterator[list[str]]:
             task.run(source, seen)
 
     samples = built(home / "samples", record)
-    wanted, float_seconds = timed(task, source, unseen)
+    folders, label = {"float": source}, f"{name} ({task.measure})"
     for recipe in recipes:
-        label = [f"{name} ({task.measure})", recipe]
         try:
             folder = built(home / recipe, partial(RECIPES[recipe], source, samples))
-            got, seconds = timed(task, folder, unseen)
+            task.run(folder, unseen[:1])
+            folders[recipe] = folder
         except Exception as error:
             logging.error("%s on %s: %s", recipe, name, error)
-            yield [*label, "fails", "", ""]
-        else:
-            share, speed = _bytes(folder) / _bytes(source), float_seconds / seconds
-            yield [*label, f"{task.agreement(wanted, got):.1%}", f"{speed:.2f}x", f"{share:.0%}"]
+            yield [label, recipe, "fails", "", ""]
+    runs = [{k: timed(task, path, unseen) for k, path in folders.items()} for _ in range(rounds)]
+    seconds = {recipe: min(run[recipe][1] for run in runs) for recipe in folders}
+    for recipe, folder in list(folders.items())[1:]:
+        agreement = task.agreement(runs[0]["float"][0], runs[0][recipe][0])
+        share, speed = _bytes(folder) / _bytes(source), seconds["float"] / seconds[recipe]
+        yield [label, recipe, f"{agreement:.1%}", f"{speed:.2f}x", f"{share:.0%}"]
 
 
 def _bytes(folder: Path) -> int:
@@ -141,16 +144,14 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="TASK", help=", ".join(TASKS))
     parser.add_argument("--recipe", action="append", choices=RECIPES, help="repeatable")
     parser.add_argument("--corpus", type=Path, default=DEFAULT_FOLDER, metavar="DIR")
+    parser.add_argument("--rounds", type=int, default=3, help="of timing; the best counts")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(TASKS):
         parser.error(f"there is no task {min(unknown)}")
-    results = [
-        row
-        for name in arguments.names or TASKS
-        for row in rows(
-            name, arguments.recipe or [*RECIPES], arguments.corpus / "applications" / name
-        )
-    ]
+    results: list[list[str]] = []
+    for name in arguments.names or TASKS:
+        home = arguments.corpus / "applications" / name
+        results += rows(name, arguments.recipe or [*RECIPES], home, arguments.rounds)
     print(table(["task", "recipe", "agrees with float", "speed", "bytes"], results))
 
 
