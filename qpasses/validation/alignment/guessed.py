@@ -121,7 +121,7 @@ class Guesser:
             return names
         size = max(total_size(actual), 1)
         widely &= size <= _LARGE_BYTES or self._vain_looks < _MAX_VAIN_LOOKS or not hints
-        nearby = self._nearby(node, nodes, origins) if widely else []
+        nearby = self._nearby(node, nodes, self._leading(node, origins)) if widely else []
         others = iter([name for name in nearby if name not in hints])
         groups = iter(lambda: list(itertools.islice(others, max(1, _GROUP_BYTES // size))), [])
         for group in filter(None, itertools.chain([hints], groups)):
@@ -138,6 +138,20 @@ class Guesser:
                 break
         self._unmatched |= actual
         return list(actual)
+
+    def _leading(self, node: Node, origins: list[str]) -> list[str]:
+        """Of a packed value's origins, give those that its numbers come from, and not its rows."""
+        if node.writes[0] not in self._indices:
+            return origins
+        matches, producers = self._alignment.matches, self._candidate.producers
+
+        def is_aside(name: str) -> bool:
+            source = producers.get(name)
+            return source is not None and (source in self._choosing or source.op in MEASURES)
+
+        nodes = self._candidate.ancestry(node.writes, lambda x: x in matches or is_aside(x))
+        read = dict.fromkeys(name for one in nodes for name in one.reads)
+        return [matches[name].name for name in read if name in matches and not is_aside(name)]
 
     def _compute(self, node: Node, names: list[str], keep: _Needed) -> Values:
         alignment, candidate = self._alignment, self._candidate
