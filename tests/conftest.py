@@ -3,6 +3,7 @@
 import os
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would slow other workers.
 
 
 def pytest_addoption(parser):

@@ -1,7 +1,7 @@
 """How much faster `--target onnxruntime` makes a decoder's prompt and its tokens.
 
 Each model and its result are loaded with onnxruntime's default options and take turns. A figure is
-the least time of a step. docs/decoders.md says how to export the models.
+the least time of a step. `tools.build_corpus` exports the models.
 """
 
 from __future__ import annotations
