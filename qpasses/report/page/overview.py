@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from qpasses.base.options import MAX_DB
-from qpasses.report import accuracy, summary
+from qpasses.report import accuracy, application, summary
 from qpasses.report.data import Report
 from qpasses.report.page.markup import tag
 
@@ -20,6 +20,7 @@ def overview(report: Report) -> Iterator[Element]:
         yield tag("p", *words, class_=f"verdict {status}")
     if "error" in report and not any(one.status in _FAILURES for one in verdicts):
         yield tag("p", report["error"], class_="verdict failed")
+    yield from (tag("p", sentence) for sentence in application.sentences(report))
     if "bytes" in report.get("after", {}):
         yield tag("div", _distance(report), _speed(report), _size(report), class_="tiles")
     for sentence in (*accuracy.oddities(report), *summary.remarks(report), *summary.speed(report)):
