@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from qpasses.commands.job import Result
     from qpasses.commands.verify import Verification
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "IllegalNodesError",
     "InvalidModelError",
