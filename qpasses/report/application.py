@@ -26,7 +26,8 @@ def sentences(report: Report) -> Iterator[str]:
             f"in {len(score['trials']) + 1} evaluations."
         )
     graphs = report.get("graphs", {})
-    if "budget" not in report and (score or any("budget" in own for own in graphs.values())):
+    is_joint = len(graphs) > 1 and any("budget" in own for own in graphs.values())
+    if "budget" not in report and (score or is_joint or (replay and graphs)):
         grounds = (
             f"it asks for a score that drops by at most {score['max_drop']:g}"
             if score

@@ -72,13 +72,13 @@ WEBGPU = Target(
         (
             *CLEAN_UP,
             *(float_bias, weights.quantize_weight_ahead, weights.gather_unsigned),
-            weights.dequantize_before_transposing,
+            *(weights.dequantize_before_transposing, weights.split_bytes_into_nibbles),
             *(*_TO_QDQ, move_dequantized, cancel_dequantize_quantize),
         ),
         (activations.drop_activation_quantizer, activations.drop_dynamic_quantizer),
         (*CLEAN_UP, activations.drop_repeated_clip),
         (weights.matmul_as_n_bits, weights.gather_table_as_bytes, center_before_normalizing),
-        (weights.split_bytes_into_nibbles, convolutions.pad_channels_to_fours),
+        [convolutions.pad_channels_to_fours],
         (quantizers.lower_dequantize, *steps_in(sums), *CLEAN_UP, drop_unused_imports),
     ],
     objections=[
