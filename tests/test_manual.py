@@ -58,12 +58,14 @@ def test_examples_run(page, example_files, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text("utf-8"))
-    links = re.findall(r"\]\((?!https:|#)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        text = (page.parent / (file or page.name)).read_text("utf-8")
+        headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings)]
 
 
 @pytest.mark.parametrize(
-    "command", ["optimize", "quantize", "verify", "compare", "inspect", "rules"]
+    "command", ["record", "optimize", "quantize", "verify", "compare", "inspect", "rules"]
 )
 def test_the_reference_has_every_flag(command, capsys):
     with pytest.raises(SystemExit):
