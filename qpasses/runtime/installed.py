@@ -33,3 +33,12 @@ def onnxruntime_version() -> tuple[int, int]:
             "environment of its own with `uv tool` or `pipx`".format(*version, needed)
         )
     return version
+
+
+def has_sturdy_kernels() -> bool:
+    """Tell whether it is known to take empty batches, and rows with a large mean.
+
+    In 1.24 attention aborts on the first, and layer normalization loses the variance of the second.
+    Every rewrite to or from those kernels would then fail, for no fault of its own.
+    """
+    return onnxruntime_version() >= (1, 32)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from qpasses.ops import Role
+from qpasses.runtime.installed import has_sturdy_kernels
 from qpasses.samples.completion import CACHE
 from qpasses.samples.declared import Declared, Shape
 from qpasses.samples.roles import Usage
@@ -165,8 +166,9 @@ class _Layout:
         yield self._with_batch(plain | one_token, 1)
         if self._largest_input(plain) < _HEAVY_ELEMENTS:
             yield self._with_batch(self._all(_EVEN), 4)
-            yield self._with_batch(plain, 0)
-            yield plain | dict.fromkeys(self._new, 0)
+            if has_sturdy_kernels():
+                yield self._with_batch(plain, 0)
+                yield plain | dict.fromkeys(self._new, 0)
 
     def square(self, size: int) -> _Sizes:
         return (

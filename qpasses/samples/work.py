@@ -42,6 +42,10 @@ class Work:
             each[node.position] = int(counts.get(name, 0)) * _cost(node, program)
         return cls(sample, each)
 
+    @property
+    def is_heavy(self) -> bool:
+        return self.so_far[-1] > _AFFORDABLE
+
     def on(self, sample: Sample, position: int = -1) -> float:
         """Estimate what another sample takes as far as a node, by the input that grows most."""
         growth = (_growth(old, sample[name]) for name, old in self.sample.items())

@@ -40,6 +40,9 @@ from qpasses.validation.verdict import (
 )
 from qpasses.validation.whole import Noise, Outputs, attempt, errors, least_bound
 
+_MANY_NODES = 2000
+"""onnxruntime's optimizer takes about a second for these."""
+
 
 class Validator:
     """Making one starts the original's runs, which go on while the caller rewrites."""
@@ -92,6 +95,11 @@ class Validator:
         baseline = self.stream.baseline()
         if self.deployed is None or isinstance(baseline.outputs, RunFailure):
             return baseline, None
+        is_heavy = len(self.original.nodes) > _MANY_NODES or (
+            baseline.work and baseline.work.is_heavy
+        )
+        if is_heavy and not self.deployed and not self.stream.given:
+            return baseline, None  # Two more runs on generated inputs would decide nothing.
         at = slice(baseline.typical, baseline.typical + 1)
         noise = Noise(self.written, baseline.samples[at], baseline.outputs[at], self.runtime)
         if self.stored.is_large:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from qpasses.base import progress
@@ -25,6 +25,7 @@ from qpasses.validation.pieces.bodies import Bodies
 from qpasses.validation.pieces.findings import Finding, Mismatch, Uncheckable
 from qpasses.validation.pieces.fuzzing import Fuzzer
 from qpasses.validation.pieces.judge import Judge
+from qpasses.validation.pieces.kinds import first_of_each_kind
 from qpasses.validation.pieces.region import save_region
 
 _BATCH_BYTES = 48 << 20
@@ -61,6 +62,10 @@ class Checker:
     fuzzes: bool = False
     _opened: set[Node] = field(default_factory=set)
 
+    @cached_property
+    def kinds(self) -> list[Piece]:
+        return first_of_each_kind(self.alignment)
+
     def run(self, pieces: Sequence[Piece] | None = None, trace: Trace | None = None) -> None:
         """Raise Mismatch or Uncheckable at the first piece that is not shown to agree."""
         sides, pieces = self.alignment.sides, self.alignment.pieces if pieces is None else pieces
@@ -76,7 +81,11 @@ class Checker:
             None,
         )
         computed = [piece for piece, static in zip(pieces, is_static, strict=True) if not static]
-        self._run(computed, trace, Fuzzer(self.alignment) if self.fuzzes and computed else None)
+        self._run(
+            computed,
+            trace,
+            Fuzzer(self.alignment, self.kinds) if self.fuzzes and computed else None,
+        )
 
     def _run(self, pieces: Sequence[Piece], trace: Trace, fuzzer: Fuzzer | None) -> None:
         if not pieces:

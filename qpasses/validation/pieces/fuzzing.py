@@ -9,7 +9,7 @@ rest: that a Relu's result is not negative, that a mask is a mask, that two tens
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from qpasses.metrics import tolerances
 from qpasses.metrics.elements import compare, gap, local_scale
 from qpasses.ops import Role, Trait
 from qpasses.runtime.executor import Values
+from qpasses.runtime.installed import has_sturdy_kernels
 from qpasses.runtime.messages import RunFailure
 from qpasses.runtime.program import Node, Program
 from qpasses.samples.noise import LARGEST, Family, has_dead_channel, spread_of
@@ -29,7 +30,7 @@ from qpasses.samples.roles import marks_of, usage_of
 from qpasses.validation.alignment.pairs import Alignment, Piece
 from qpasses.validation.alignment.structure import CLAMPS, MEASURES, is_layer, is_step
 from qpasses.validation.alignment.trace import Trace
-from qpasses.validation.pieces.kinds import both_sides, first_of_each_kind, surroundings
+from qpasses.validation.pieces.kinds import both_sides, surroundings
 
 _AFFINE = frozenset({"Add", "Cast", "Div", "Mul", "Reshape", "Sub", "Sum", "Transpose"})
 _TESTS = frozenset({"IsInf", "IsNaN", *COMPARISONS})
@@ -61,10 +62,10 @@ class Trial(NamedTuple):
 
 
 class Fuzzer:
-    def __init__(self, alignment: Alignment) -> None:
+    def __init__(self, alignment: Alignment, first_of_kind: Collection[Piece]) -> None:
         self._alignment, self._program = alignment, alignment.sides.original
         self._noisy = self._free_values()
-        self._first_of_kind = set(first_of_each_kind(alignment))
+        self._first_of_kind = set(first_of_kind)
         self._sources: dict[str, frozenset[str]] = {}
         """For each value, the nearest noisy ones that it is computed from."""
         for node in self._program.nodes:
@@ -149,6 +150,8 @@ class Fuzzer:
             families = [family for family in families if family not in _LARGE_VALUED]
         elif self._program.outermost.halves:  # Their squares overflow from 256.
             families = [family for family in families if family not in _LARGE_VALUED[2:]]
+        if "LayerNorm" in names and not has_sturdy_kernels():
+            families = [family for family in families if family != Family.OFFSET]
         return tuple(families[: max(_MAX_DRAWN // max(size, 1), _LEAST_FAMILIES)])
 
     def _adds_mask(self, piece: Piece) -> bool:

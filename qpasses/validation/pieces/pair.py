@@ -21,7 +21,6 @@ from qpasses.validation.alignment.trace import Trace
 from qpasses.validation.pieces import sizes
 from qpasses.validation.pieces.checker import Checker
 from qpasses.validation.pieces.findings import Finding, Mismatch, Uncheckable
-from qpasses.validation.pieces.kinds import first_of_each_kind
 from qpasses.validation.pieces.tables import every_row
 
 _SAMPLES_AT_ONCE = 24
@@ -56,12 +55,12 @@ class Pair:
         heavy = [[sample] for sample in samples if total_size(sample) >= HEAVY_BYTES]
         starts = range(0, len(light), _SAMPLES_AT_ONCE)
         first, *rest = [light[start : start + _SAMPLES_AT_ONCE] for start in starts] + heavy
-        alignment = self.check_on(first, findings, fuzzes=self.seeks_boundaries)
+        checker = self.check_on(first, findings, fuzzes=self.seeks_boundaries)
         for some in rest:
             self.check_on(some, findings)
         if not self.seeks_boundaries or not (work := baseline.work):
             return
-        kinds = first_of_each_kind(alignment)
+        alignment, kinds = checker.alignment, checker.kinds
         for sample in baseline.untried if kinds else ():
             self._check_untried(alignment, kinds, sample)
         edges = [(sample, kinds) for sample in baseline.untried_edges]
@@ -76,7 +75,7 @@ class Pair:
 
     def check_on(
         self, samples: Sequence[Sample], findings: list[Finding], fuzzes: bool = False
-    ) -> Alignment:
+    ) -> Checker:
         """Align the graphs on these samples, and run every piece on them."""
         fed = {name for sample in samples for name in sample}
         original, candidate = (
@@ -90,8 +89,9 @@ class Pair:
             {name: name for name in candidate.outputs},
             self.numbering,
         )
-        Checker(alignment := self.align(sides), self.align, findings, fuzzes).run()
-        return alignment
+        checker = Checker(self.align(sides), self.align, findings, fuzzes)
+        checker.run()
+        return checker
 
     def _check_untried(self, alignment: Alignment, pieces: Sequence[Piece], sample: Sample) -> None:
         """Run some pieces on a sample. A difference counts only if the original runs to its end."""
