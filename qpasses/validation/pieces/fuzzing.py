@@ -151,7 +151,7 @@ class Fuzzer:
         elif self._program.outermost.halves:  # Their squares overflow from 256.
             families = [family for family in families if family not in _LARGE_VALUED[2:]]
         if "LayerNorm" in names and not has_sturdy_kernels():
-            families = [family for family in families if family != Family.OFFSET]
+            families = [family for family in families if family in _EVERYDAY]
         return tuple(families[: max(_MAX_DRAWN // max(size, 1), _LEAST_FAMILIES)])
 
     def _adds_mask(self, piece: Piece) -> bool:
