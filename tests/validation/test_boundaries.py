@@ -97,3 +97,17 @@ def test_another_spelling_is_no_alarm(original, candidate):
     signature = f"{ROWS} <float zero = {{0}}, float two = {{2}}>"
     report = qpasses.verify(model(signature, original), model(signature, candidate)).report
     assert report["validation"]["status"] in ("exact", "close")
+
+
+def test_values_that_match_only_in_a_batch_of_one_are_no_alarm():
+    signature = (
+        "(float[n, 400, 300] x) => (float[n, 400, 300] y)"
+        " <float s = {0.1}, int64[3] joined = {1, -1, 300}, int64[3] apart = {-1, 400, 300}>"
+    )
+    original = "q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s)"
+    candidate = (
+        "rows = Reshape(x, joined)  codes = QuantizeLinear(rows, s)"
+        "  real = DequantizeLinear(codes, s)  y = Reshape(real, apart)"
+    )
+    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
+    assert report["validation"]["status"] == "exact"

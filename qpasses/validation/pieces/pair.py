@@ -101,10 +101,14 @@ class Pair:
             Checker(alignment, self.align, []).run(pieces, trace)
         except (Uncheckable, RunFailure):
             return
-        except Mismatch:
+        except Mismatch as mismatch:
             with contextlib.suppress(RunFailure):
-                if is_telling(Run(sample, *self.runtime.run(self.original, [sample]))):
+                if not is_telling(Run(sample, *self.runtime.run(self.original, [sample]))):
+                    return
+                if not mismatch.finding.difference.fault:
                     raise
+                # A match that was guessed for a batch of one may have another shape in any other.
+                self.check_on([sample], [])
 
     def _trace(
         self,
