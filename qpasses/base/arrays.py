@@ -67,6 +67,14 @@ def real(array: Array) -> Array:
     return array.astype(np.float64 if is_wide else np.float32, copy=False)
 
 
+def saturating_cast(array: Array, dtype: np.dtype[np.generic]) -> Array:
+    """Convert floats, so that one too large for the type, as in a mask, stays finite."""
+    if array.dtype.itemsize > dtype.itemsize:
+        most = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        array = np.where(np.isfinite(array), array.clip(-most, most), array)
+    return array.astype(dtype, copy=False)
+
+
 def energy(array: Array) -> float:
     """Give the sum of the squares."""
     flat = real(array).ravel()

@@ -15,7 +15,6 @@ from qpasses.runtime.program import Node, Program, domain_of
 
 _DEEPEST = 48
 """Nodes between an output and its last layer. A detector's decoding has about twenty."""
-_WEIGHTED = frozenset({"Einsum", "GRU", "LSTM", "RNN"})
 _JOINS = frozenset({"Concat", "SequenceConstruct"})
 _RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 _KEEPS_KIND = frozenset({
@@ -55,10 +54,6 @@ class Segment(NamedTuple):
     """How many channels that layer has, if known."""
 
 
-def is_layer(node: Node) -> bool:
-    return node.definition.has(Trait.MATMUL | Trait.CONVOLUTION) or node.op in _WEIGHTED
-
-
 class Heads:
     """The nodes between a program's last layers and its outputs."""
 
@@ -84,7 +79,7 @@ class Heads:
         """Cut an axis by origin. `seen` has the `values` for one sample, as arrays."""
         shape, node = seen[name].shape, self._program.producers.get(name)
         size, sources = 0 if axis is None else shape[axis], self._followed(name)
-        if node is not None and is_layer(node) and shape:
+        if node is not None and node.is_layer and shape:
             own = 1 if node.definition.has(Trait.CONVOLUTION) else len(shape) - 1
             return [Segment(size, Kind.LINEAR, axis == own, shape[own])]
         if node is None or not sources or not all(source in seen for source in sources):
@@ -144,7 +139,7 @@ class Heads:
         """Tell whether the node is a layer, or may hide one."""
         is_foreign = bool(domain_of(node.proto)) and node.op not in _KEEPS_KIND
         is_lookup = node.op == "ArrayFeatureExtractor"
-        return is_layer(node) or bool(node.bodies) or (is_foreign and not is_lookup)
+        return node.is_layer or bool(node.bodies) or (is_foreign and not is_lookup)
 
     def _sources(self, name: str) -> list[str]:
         node = self._program.producers.get(name)

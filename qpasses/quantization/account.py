@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from math import log10
 from typing import Any
 
-from qpasses.metrics.heads import is_layer
 from qpasses.metrics.outputs import Budget, Distances
 from qpasses.ops import Trait
 from qpasses.quantization.problem import Plan, Site
@@ -128,7 +127,7 @@ def _unconsidered(prepared: Program, considered: Collection[str]) -> Iterator[tu
         if (varying := set(node.reads) - prepared.static) and varying <= overridable:
             overridable.update(node.writes)
     for program in prepared.nested:
-        for node in filter(is_layer, program.nodes):
+        for node in (node for node in program.nodes if node.is_layer):
             if node.proto.name in considered or node.definition.has(
                 Trait.INTEGER | Trait.QUANTIZES_INPUT
             ):

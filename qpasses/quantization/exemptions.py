@@ -7,7 +7,6 @@ from math import prod
 
 from onnx import TensorProto
 
-from qpasses.metrics.heads import is_layer
 from qpasses.quantization.sampling import is_mask
 from qpasses.runtime.program import Node, Program
 
@@ -36,7 +35,7 @@ def _reading_constants(program: Program, inputs: Collection[str]) -> list[Node]:
         varying = {name for name in node.reads if name not in program.static}
         if node.op in _SIZES or varying.isdisjoint(fixed):
             continue
-        if varying & floats or (is_layer(node) and not fixed.isdisjoint(node.inputs[:2])):
+        if varying & floats or (node.is_layer and not fixed.isdisjoint(node.inputs[:2])):
             found.append(node)
         if varying <= fixed:
             fixed.update(node.writes)
@@ -58,7 +57,7 @@ def _deciding_lengths(program: Program) -> list[Node]:
 
 
 def _weights(nodes: Collection[Node], program: Program) -> int:
-    read = (program.constants.get(name) for node in nodes if is_layer(node) for name in node.reads)
+    read = (program.constants.get(name) for node in nodes if node.is_layer for name in node.reads)
     return sum(prod(tensor.dims) for tensor in read if tensor is not None)
 
 

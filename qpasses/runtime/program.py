@@ -26,6 +26,7 @@ from qpasses.runtime import tensors
 _T = TypeVar("_T")
 _FIRST_IR_WITH_OVERRIDES = 4
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_LAYERS = frozenset({"DynamicQuantizeLSTM", "Einsum", "GRU", "LSTM", "RNN"})
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "to")
 _LISTED_CONSTANTS = {
     "value_float": np.float32,
@@ -68,6 +69,11 @@ class Node:
                 return onnx.helper.get_attribute_value(stated)
         implied = self.definition.defaults.get(name)
         return default if implied is None else implied
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether it is a matmul, a convolution or a recurrent layer, in any form."""
+        return self.definition.has(ops.Trait.MATMUL | ops.Trait.CONVOLUTION) or self.op in _LAYERS
 
     def all_writes(self) -> list[str]:
         """Its outputs, and those of the nodes in its subgraphs."""

@@ -12,10 +12,11 @@ import qpasses
 from qpasses.base.errors import MismatchError, UsageError
 from qpasses.base.options import Options
 from qpasses.commands.compare import compared
-from qpasses.quantization.blame import harm, values
+from qpasses.quantization.blame import harm
 from qpasses.quantization.blame.walk import Layer
 from qpasses.runtime.client import Runtime
 from qpasses.testing import parse_model
+from qpasses.validation.alignment import values
 from tests.support.command import run_command
 from tests.support.float_networks import with_weights
 
@@ -445,8 +446,8 @@ def test_a_full_temporary_folder_costs_only_the_layers(compare, monkeypatch):
     def full():
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("qpasses.quantization.blame.values._MEMORY_BYTES", 0)
-    monkeypatch.setattr("qpasses.quantization.blame.values._SMALL_BYTES", 0)
+    monkeypatch.setattr("qpasses.validation.alignment.values._MEMORY_BYTES", 0)
+    monkeypatch.setattr("qpasses.validation.alignment.values._SMALL_BYTES", 0)
     monkeypatch.setattr("qpasses.model.shelved.Scratch", full)
     report = compare(Network(), with_int8_weights(Network()))
     assert report["outputs"]

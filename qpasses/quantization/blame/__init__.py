@@ -1,1 +1,1 @@
-"""What `compare` is made of: pair two models, find what each layer adds, and weigh its harm."""
+"""What `compare` is made of: find the error that each layer adds, its cause and its harm."""

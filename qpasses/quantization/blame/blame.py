@@ -11,14 +11,14 @@ from qpasses.metrics.measure import Measure
 from qpasses.metrics.outputs import decibels
 from qpasses.quantization.blame.branches import along_taken_branches
 from qpasses.quantization.blame.harm import Harm, harms, measuring
-from qpasses.quantization.blame.layers import layer_behind
-from qpasses.quantization.blame.matcher import Matcher
 from qpasses.quantization.blame.pair import Pair
-from qpasses.quantization.blame.values import Shelf
 from qpasses.quantization.blame.walk import Layer, Walk
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
 from qpasses.runtime.program import Node, Program
+from qpasses.validation.alignment.layers import layer_behind
+from qpasses.validation.alignment.nearest import Matcher
+from qpasses.validation.alignment.values import Shelf
 
 _MIN_RUNS = 42
 _ELEMENTS_IN_ALL_RUNS = 3e9
@@ -29,7 +29,7 @@ def blame(pair: Pair, sample: Sample, judge: Measure, runtime: Runtime) -> list[
     with closing(Shelf()) as shelf, np.errstate(all="ignore"):
         reference = along_taken_branches(pair.reference, sample, runtime, shelf)
         candidate = along_taken_branches(pair.candidate, pair.for_candidate(sample), runtime, shelf)
-        matcher = Matcher(pair, reference, candidate)
+        matcher = Matcher(reference, candidate, pair.inputs, pair.outputs)
         if not (layers := Walk(matcher, shelf).layers()):
             return []
         runs = max(_MIN_RUNS, int(_ELEMENTS_IN_ALL_RUNS / max(matcher.elements, 1)))

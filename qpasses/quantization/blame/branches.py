@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from onnx import GraphProto, helper
 
-from qpasses.quantization.blame.values import Shelf, Values
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Sample
 from qpasses.runtime.program import Node, Program, bodies_of
+from qpasses.validation.alignment.values import Shelf, Values
 
 
 def along_taken_branches(

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from qpasses.base.arrays import Array, is_code
+from qpasses.metrics.likeness import MASKED, noise
 from qpasses.ops import Trait
-from qpasses.quantization.blame import layers
-from qpasses.quantization.blame.encoding import Grid
-from qpasses.quantization.blame.likeness import MASKED, noise
-from qpasses.quantization.blame.values import Values
 from qpasses.runtime.program import Node, Program
 from qpasses.runtime.tensors import element_type
+from qpasses.validation.alignment import layers
+from qpasses.validation.alignment.grid import Grid
+from qpasses.validation.alignment.values import Values
 
 _MASK = "a quantized mask"
 _FLOAT16_MAX = 65504
@@ -77,7 +77,7 @@ def _only_converts(nodes: Sequence[Node]) -> bool:
 
 def _channel_axis(node: Node, program: Program) -> int:
     after = layers.next_weighted_layer(node.writes[0], program)
-    layer = node if layers.is_layer(node) else after
+    layer = node if node.is_layer else after
     return 1 if layer and layer.definition.has(Trait.CONVOLUTION) else -1
 
 

@@ -16,11 +16,11 @@ from qpasses.base import progress
 from qpasses.graph.operators import RANDOM
 from qpasses.metrics.classes import MAX_KL
 from qpasses.metrics.measure import Measure
-from qpasses.quantization.blame.values import Values
 from qpasses.quantization.blame.walk import Layer
 from qpasses.runtime import tensors
 from qpasses.runtime.client import Mode, RunFailure, Runtime
 from qpasses.runtime.program import Program
+from qpasses.validation.alignment.values import Values
 
 _MAX_POSITIONS = 32
 """Of a language model's logits, since each has a score for every token."""

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
-import numpy as np
-
-from qpasses.base.arrays import Array, is_float
+from qpasses.base.arrays import is_float, saturating_cast
 from qpasses.base.errors import UsageError
 from qpasses.model.stored import StoredModel
 from qpasses.runtime import copies
@@ -59,14 +56,6 @@ class Pair:
                 )
         if missing := [name for name in self.reference.outputs if name not in self.outputs]:
             yield f"The candidate lacks these outputs, which are left out: {_listed(missing)}."
-
-
-def saturating_cast(array: Array, dtype: np.dtype[np.generic]) -> Array:
-    """Convert floats, so that one too large for the type, as in a mask, stays finite."""
-    if array.dtype.itemsize > dtype.itemsize:
-        most = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-        array = np.where(np.isfinite(array), array.clip(-most, most), array)
-    return array.astype(dtype, copy=False)
 
 
 def _required(program: Program) -> list[str]:

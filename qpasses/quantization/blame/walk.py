@@ -6,26 +6,25 @@ Each value that ends a layer is matched to one of the reference, and then replac
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from qpasses.base import progress
 from qpasses.base.arrays import Array, is_code, is_float
+from qpasses.metrics.likeness import ROUNDING, difference, noise
 from qpasses.quantization.blame.causes import Cause, cause_of
-from qpasses.quantization.blame.layers import (
+from qpasses.runtime.program import Node
+from qpasses.validation.alignment.layers import (
     CONVERSIONS,
     ends_layer,
     has_weight,
-    is_layer,
     is_quantized,
 )
-from qpasses.quantization.blame.likeness import ROUNDING, difference, noise
-from qpasses.quantization.blame.matcher import ALIKE, CLEARLY_LESS, Match, Matcher
-from qpasses.quantization.blame.rescaling import Rescaling
-from qpasses.quantization.blame.values import Shelf
-from qpasses.runtime.program import Node
+from qpasses.validation.alignment.match import Match
+from qpasses.validation.alignment.nearest import ALIKE, CLEARLY_LESS, Matcher
+from qpasses.validation.alignment.rescaling import Rescaling
+from qpasses.validation.alignment.values import Shelf
 
 _NEARLY_EXACT = 1e-6
 """float16 stays below this noise."""
@@ -57,9 +56,8 @@ class Walk:
 
     def layers(self) -> list[Layer]:
         """List the layers that add error, in the order in which they run."""
-        for node in progress.counted(self._candidate.nodes, "comparing layers"):
-            if not self._matcher.adopt_if_unchanged(node):
-                self._run(node)
+        for node in self._matcher.changed_nodes():
+            self._run(node)
         return list(self._layers.values())
 
     def _run(self, node: Node) -> None:
@@ -77,7 +75,7 @@ class Walk:
         is_inherited = name in self._rescaled and name not in self._program.outputs
         self._rescaled.discard(name)
         if is_float(array) or is_code(array):
-            wanted, got = self._wanted(match.value, piece), match.decoded(array)
+            wanted, got = self._wanted(match.name, piece), match.decoded(array)
             error = difference(wanted, got)
             if (added := noise(wanted, error)) > _NEARLY_EXACT:
                 rescaling, left = Rescaling.fit(wanted, got)
@@ -86,19 +84,19 @@ class Walk:
                     self._rescaled.add(name)
                     if not telling and (rescaling is None or left > _RECOGNIZED):
                         return  # It is rotated, and the layer that undoes that is compared.
-                    match = match._replace(rescaling=rescaling)
+                    match = replace(match, rescaling=rescaling)
                     error, added = difference(wanted, match.decoded(array)), left
             if added > ROUNDING:
-                self._blame(piece, match.value, wanted, error, added)
+                self._blame(piece, match.name, wanted, error, added)
         self._matcher.adopt(name, match)
 
     def _wanted(self, name: str, piece: Sequence[Node]) -> Any:
         """Give the reference's value. Recompute it from any input that carries error in."""
         reference, fed = self._matcher.reference, {}
         for leaf, match in self._matcher.sources(piece).items():
-            if match.encoding and match.encoding.distorts(reference[match.value]):
-                exact, seen = reference[match.value], match.decoded(self._candidate[leaf])
-                fed[match.value] = seen.astype(exact.dtype, order="C").reshape(exact.shape)
+            if match.rounds(reference[match.name]):
+                exact, seen = reference[match.name], match.decoded(self._candidate[leaf])
+                fed[match.name] = seen.astype(exact.dtype, order="C").reshape(exact.shape)
         if not fed or name in fed:
             return fed.get(name, reference[name])
         return reference.compute([name], fed)[name]
@@ -121,7 +119,9 @@ class Walk:
         if chief not in self._layers:
             cause = cause_of(piece, self._candidate, wanted, error, added)
             quantized = sum(is_quantized(node, self._program) for node in piece)
-            self._layers[chief] = Layer(chief, added, cause, quantized or sum(map(is_layer, piece)))
+            self._layers[chief] = Layer(
+                chief, added, cause, quantized or sum(node.is_layer for node in piece)
+            )
         layer = self._layers[chief]
         layer.noise = max(layer.noise, added)
         layer.errors[value] = self._shelf.keep(error)
@@ -131,7 +131,7 @@ class Walk:
         return (
             is_quantized(node, self._program),
             has_weight(node, self._program),
-            is_layer(node),
+            node.is_layer,
             node.op.startswith("QLinear"),
             node.op in ("QuantizeLinear", "DynamicQuantizeLinear"),
             node.op not in CONVERSIONS,

@@ -7,9 +7,10 @@ from itertools import accumulate
 
 from qpasses.ops import Trait
 from qpasses.samples.work import Work
+from qpasses.validation.alignment.match import Match
 from qpasses.validation.alignment.numbering import operation
-from qpasses.validation.alignment.pairs import Alignment, Match, Piece, Sides
-from qpasses.validation.alignment.structure import ends_quantizer, is_layer
+from qpasses.validation.alignment.pairs import Alignment, Piece, Sides
+from qpasses.validation.alignment.structure import ends_quantizer
 from qpasses.validation.numerics import Numerics
 
 _HIDDEN_STEPS = Trait.QUANTIZES_INPUT | Trait.DISCONTINUOUS
@@ -45,7 +46,7 @@ def cut_at_steps(sides: Sides, at_layers: bool = False) -> Alignment:
             amplifies = any(n.bodies or n.definition.has(_HIDDEN_STEPS) for n in (node, *readers))
             # Exp turns the absolute error of a long sum into a relative one.
             amplifies |= any(reader.op == "Exp" for reader in readers)
-            if amplifies or (at_layers and is_layer(node)) or ends_quantizer(node, program):
+            if amplifies or (at_layers and node.is_layer) or ends_quantizer(node, program):
                 alignment.pieces.append(alignment.piece(name, Match(name)))
                 alignment.assume(name, Match(name))
             elif node.definition.has(Trait.RANDOM):

@@ -22,6 +22,7 @@ from qpasses.ops import Trait
 from qpasses.runtime.executor import Values
 from qpasses.runtime.messages import RunFailure
 from qpasses.runtime.program import Node
+from qpasses.validation.alignment.match import Match, Rows
 from qpasses.validation.alignment.numbering import operation
 from qpasses.validation.alignment.packed import (
     can_graft,
@@ -29,11 +30,10 @@ from qpasses.validation.alignment.packed import (
     row_indices,
     with_gathered_rows,
 )
-from qpasses.validation.alignment.pairs import Alignment, Match, Rows, Sides
+from qpasses.validation.alignment.pairs import Alignment, Sides
 from qpasses.validation.alignment.structure import (
     MEASURES,
     ends_quantizer,
-    is_layer,
     is_opaque,
     is_step,
 )
@@ -237,7 +237,7 @@ class Guesser:
         amplified = any(
             one.bodies or (is_step(one) and one.op not in ("Cast", "Equal")) for one in readers
         )
-        return amplified or is_layer(node) or bool(node.proto.domain) or "Norm" in node.op
+        return amplified or node.is_layer or bool(node.proto.domain) or "Norm" in node.op
 
     def _hints(self, node: Node) -> list[str]:
         """List the values of the same name, and those of the same operator on the same inputs."""
@@ -346,10 +346,10 @@ def _possible_matches(origin: str, theirs: Any, ours: Any) -> Iterator[Match]:
         dtype, offset = ours.dtype, min((0, shift, -shift), key=lambda one: abs(apart - one))
     orders = itertools.permutations(range(ours.ndim if ours.ndim <= _MAX_PERMUTED_RANK else 0))
     if theirs.shape == ours.shape:
-        yield Match(origin, None, dtype, offset)
+        yield Match(origin, offset=offset, dtype=dtype)
     for order in itertools.islice(orders, 1, None):
         if theirs.transpose(order).shape == ours.shape:
-            yield Match(origin, order, dtype, offset)
+            yield Match(origin, order=order, offset=offset, dtype=dtype)
 
 
 def _apart(theirs: Any, ours: Any) -> float:

@@ -16,7 +16,8 @@ from onnx import helper, numpy_helper
 
 from qpasses.runtime import tensors
 from qpasses.runtime.program import Node, Program
-from qpasses.validation.alignment.pairs import Alignment, Match
+from qpasses.validation.alignment.match import Match
+from qpasses.validation.alignment.pairs import Alignment
 from qpasses.validation.alignment.structure import MEASURES
 from qpasses.validation.alignment.trace import Trace
 

@@ -4,68 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from math import prod
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import numpy as np
-
-from qpasses.base.arrays import Array
 from qpasses.runtime.executor import Executor
 from qpasses.runtime.program import Node, Program
+from qpasses.validation.alignment.match import Match
 from qpasses.validation.alignment.numbering import Numbering
 from qpasses.validation.alignment.structure import is_opaque, lone_change, operand_pairs
 from qpasses.validation.alignment.trace import Trace
 from qpasses.validation.history import Statement
 from qpasses.validation.numerics import Numerics
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Some rows of a value, as when the padding of a batch is left out."""
-
-    index: str
-    """The value of the candidate that lists them."""
-    shape: tuple[int, ...]
-    """In which the candidate holds them, with -1 for the rows."""
-    listed: Array | None = field(default=None, compare=False)
-    """What the index holds in the one sample on which matches are guessed."""
-
-    @property
-    def width(self) -> int:
-        return -prod(self.shape)
-
-    def of(self, array: Array) -> Array:
-        assert self.listed is not None
-        return array.reshape(-1, self.width)[self.listed].reshape(self.shape)
-
-
-@dataclass(frozen=True)
-class Match:
-    """The value of the original that a value of the candidate stands for."""
-
-    name: str
-    order: tuple[int, ...] | None = None
-    """The candidate holds it with its axes in this order."""
-    dtype: np.dtype[Any] | None = None
-    offset: int = 0
-    """The candidate holds its codes in this type, with this much added."""
-    rows: Rows | None = None
-    """The candidate holds these alone. No finished alignment has such a match: see `packed`."""
-
-    @property
-    def is_plain(self) -> bool:
-        return self.order is None and self.dtype is None and self.rows is None
-
-    def transformed(self, values: Sequence[Any]) -> list[Any]:
-        """Give the original's values in the candidate's layout and type."""
-        if self.rows:
-            values = list(map(self.rows.of, values))
-        if self.order:
-            values = [np.ascontiguousarray(array.transpose(self.order)) for array in values]
-        if self.dtype is not None:
-            shifted = (np.asarray(array.astype(np.int64) + self.offset) for array in values)
-            values = [array.astype(self.dtype) for array in shifted]
-        return list(values)
 
 
 @dataclass(frozen=True, eq=False)

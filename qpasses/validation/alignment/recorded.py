@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from qpasses.validation.alignment.guessed import Guesser
+from qpasses.validation.alignment.match import Match, Rows
 from qpasses.validation.alignment.packed import with_gathered_rows
-from qpasses.validation.alignment.pairs import Alignment, Match, Rows, Sides
+from qpasses.validation.alignment.pairs import Alignment, Sides
 from qpasses.validation.alignment.structure import mixes_after_rounding
 from qpasses.validation.history import History, Phase
 from qpasses.validation.numerics import Numerics

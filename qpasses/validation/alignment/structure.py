@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 Pair: TypeAlias = tuple[str, str]
 """A value of the candidate, and the one in its place in the original."""
 
-_LAYER = Trait.MATMUL | Trait.CONVOLUTION
 MEASURES = ("Shape", "Size")
-_RECURRENT = ("GRU", "LSTM", "RNN")
 CLAMPS = ("Clip", "Max", "Min", "Relu")
 _ELEMENTWISE = frozenset({
     *UNARY, *BROADCASTING, "Cast", "CastLike", "Clip", "DequantizeLinear", "MaxPool", "PRelu",
@@ -33,13 +31,9 @@ _ELEMENTWISE = frozenset({
 })  # fmt: skip
 
 
-def is_layer(node: Node) -> bool:
-    return node.definition.has(_LAYER)
-
-
 def sums_products(node: Node) -> bool:
-    """Tell whether the node is a layer or a Fourier transform, whose terms may cancel."""
-    return is_layer(node) or node.op in FOURIER
+    """Tell whether the node is a product or a Fourier transform, whose terms may cancel."""
+    return node.definition.has(Trait.MATMUL | Trait.CONVOLUTION) or node.op in FOURIER
 
 
 def is_opaque(node: Node) -> bool:
@@ -113,7 +107,7 @@ def after_steps(program: Program) -> set[str]:
             or (follows and (is_step(node) or node.definition.has(Trait.DISCONTINUOUS)))
         ):
             stepped.update(node.writes)
-        if follows or is_layer(node) or node.bodies or node.op in _RECURRENT or "Norm" in node.op:
+        if follows or node.is_layer or node.bodies or "Norm" in node.op:
             activations.update(node.writes)
     return stepped
 

@@ -11,8 +11,9 @@ from qpasses.metrics.elements import compare
 from qpasses.runtime.executor import Values
 from qpasses.runtime.messages import RunFailure
 from qpasses.runtime.program import Node, Program
+from qpasses.validation.alignment.match import Match
 from qpasses.validation.alignment.numbering import operation
-from qpasses.validation.alignment.pairs import Alignment, Match, Piece, Sides
+from qpasses.validation.alignment.pairs import Alignment, Piece, Sides
 from qpasses.validation.alignment.trace import Trace
 from qpasses.validation.pieces.visits import Visit, branch_visits, first_trips, later_trips
 

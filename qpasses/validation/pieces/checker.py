@@ -18,7 +18,8 @@ from qpasses.metrics.outputs import relative_error
 from qpasses.runtime.executor import Values
 from qpasses.runtime.messages import Cause, RunFailure
 from qpasses.runtime.program import Node
-from qpasses.validation.alignment.pairs import Aligner, Alignment, Match, Piece
+from qpasses.validation.alignment.match import Match
+from qpasses.validation.alignment.pairs import Aligner, Alignment, Piece
 from qpasses.validation.alignment.trace import Trace
 from qpasses.validation.numerics import Numerics
 from qpasses.validation.pieces.bodies import Bodies

@@ -28,7 +28,7 @@ from qpasses.runtime.program import Node, Program
 from qpasses.samples.noise import LARGEST, Family, has_dead_channel, spread_of
 from qpasses.samples.roles import marks_of, usage_of
 from qpasses.validation.alignment.pairs import Alignment, Piece
-from qpasses.validation.alignment.structure import CLAMPS, MEASURES, is_layer, is_step
+from qpasses.validation.alignment.structure import CLAMPS, MEASURES, is_step
 from qpasses.validation.alignment.trace import Trace
 from qpasses.validation.pieces.kinds import both_sides, surroundings
 
@@ -234,7 +234,7 @@ class Fuzzer:
                 else len(data) == 1 and data[0] in free - matched
             )
             if (
-                is_layer(node)
+                node.is_layer
                 or "Norm" in node.op
                 or is_residual
                 or (reads_sums and node.op == "Mul")
@@ -249,7 +249,7 @@ class Fuzzer:
         for node in self._alignment.region(piece):
             if not made.isdisjoint(node.reads):
                 found.add(node)
-            if node in found or is_layer(node):
+            if node in found or node.is_layer:
                 made.update(node.writes)
         return found
 

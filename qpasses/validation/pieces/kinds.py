@@ -12,7 +12,7 @@ from qpasses.runtime.tensors import load
 from qpasses.samples.roles import marks_of
 from qpasses.validation.alignment.numbering import operation
 from qpasses.validation.alignment.pairs import Alignment, Piece
-from qpasses.validation.alignment.structure import MEASURES, is_layer
+from qpasses.validation.alignment.structure import MEASURES
 
 _COUNTS = (TensorProto.INT32, TensorProto.INT64)
 _MAX_SETTING = 8
@@ -47,7 +47,7 @@ def surroundings(piece: Piece, alignment: Alignment) -> Iterator[tuple[Node, Pro
     seen: set[Node] = set()
     for name in pending:
         node = original.producers.get(name)
-        if node is None or node in seen or is_layer(node) or node.op in MEASURES:
+        if node is None or node in seen or node.is_layer or node.op in MEASURES:
             continue
         if len(seen) < _MAX_ANCESTORS and name not in original.static:
             seen.add(node)

@@ -15,8 +15,9 @@ from qpasses.runtime.messages import RunFailure, Sample
 from qpasses.runtime.program import Program
 from qpasses.samples.generator import Generator
 from qpasses.samples.stream import HEAVY_BYTES, Baseline, Run, is_telling
+from qpasses.validation.alignment.match import Match
 from qpasses.validation.alignment.numbering import Numbering
-from qpasses.validation.alignment.pairs import Aligner, Alignment, Match, Piece, Sides
+from qpasses.validation.alignment.pairs import Aligner, Alignment, Piece, Sides
 from qpasses.validation.alignment.trace import Trace
 from qpasses.validation.pieces import sizes
 from qpasses.validation.pieces.checker import Checker

@@ -14,7 +14,7 @@ from qpasses.samples.generator import Generator
 from qpasses.samples.roles import marks_of, static_shape
 from qpasses.samples.work import Work
 from qpasses.validation.alignment.pairs import Alignment, Piece
-from qpasses.validation.alignment.structure import MEASURES, is_layer
+from qpasses.validation.alignment.structure import MEASURES
 from qpasses.validation.pieces.kinds import both_sides, integers_of, surroundings, within
 
 LONGEST = 4200
@@ -85,7 +85,7 @@ def _counts(node: Node, program: Program) -> bool:
 
 def _from_sizes(name: str, program: Program, steps: int) -> bool:
     node = program.producers.get(name)
-    if node is None or not steps or is_layer(node):
+    if node is None or not steps or node.is_layer:
         return False
     reads = (read for read in node.reads if read not in program.static)
     return _is_size(node) or all(_from_sizes(read, program, steps - 1) for read in reads)
@@ -100,7 +100,7 @@ def _counted(nodes: Iterable[tuple[Node, Program]]) -> Iterator[int]:
         readers = program.readers.get(node.writes[0], ())
         if node.op == "Slice" and node.input(0) in program.static:  # A table of positions.
             yield from (size - _MARGIN for size in (static_shape(node.input(0), program) or ())[:2])
-        if _STATES_SHAPES.isdisjoint(n.op for n in (node, *readers)) and not is_layer(node):
+        if _STATES_SHAPES.isdisjoint(n.op for n in (node, *readers)) and not node.is_layer:
             yield from map(abs, integers_of(node, program))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 
-from qpasses.ops import Trait
 from qpasses.runtime.program import Node, Program
+from qpasses.validation.alignment.structure import MEASURES
 
 CONVERSIONS = frozenset({
     "Cast", "CastLike", "DequantizeLinear", "DynamicQuantizeLinear", "Identity", "QuantizeLinear",
@@ -14,17 +14,11 @@ CONVERSIONS = frozenset({
 """Their result stands for the numbers of their input."""
 
 _FINISHING = frozenset({"Add", "Cast", "Div", "Mul", "Sub"})
-_READ_SHAPES = frozenset({"Shape", "Size"})
 _MAX_SEARCHED = 200
 
 
-def is_layer(node: Node) -> bool:
-    is_recurrent = node.op.endswith(("GRU", "LSTM", "RNN"))
-    return is_recurrent or node.definition.has(Trait.MATMUL | Trait.CONVOLUTION)
-
-
 def has_weight(node: Node, program: Program) -> bool:
-    return is_layer(node) and not program.static.isdisjoint([*node.inputs[:2], weight_of(node)])
+    return node.is_layer and not program.static.isdisjoint([*node.inputs[:2], weight_of(node)])
 
 
 def is_quantized(node: Node, program: Program) -> bool:
@@ -40,7 +34,7 @@ def weight_of(node: Node) -> str:
 
 
 def data_readers(name: str, program: Program) -> list[Node]:
-    return [node for node in program.readers.get(name, ()) if node.op not in _READ_SHAPES]
+    return [node for node in program.readers.get(name, ()) if node.op not in MEASURES]
 
 
 def ends_layer(name: str, program: Program) -> bool:
@@ -80,7 +74,7 @@ def layer_behind(name: str, program: Program) -> Node | None:
         if len(operands) != 1 and not is_product:
             return None
         node = program.producers.get((_integer_products(operands, program) or operands)[0])
-    return node if node and is_layer(node) else None
+    return node if node and node.is_layer else None
 
 
 def _integer_products(names: Sequence[str], program: Program) -> list[str]:

@@ -1,18 +1,15 @@
-"""How a value of the candidate stands for one of the reference: its layout, type and grid."""
+"""The numbers that a value's integer codes stand for."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from qpasses.base.arrays import Array, is_float
+from qpasses.base.arrays import Array
 from qpasses.ops import Trait
-from qpasses.quantization.blame.pair import saturating_cast
 from qpasses.runtime.program import Node, Program
 from qpasses.runtime.tensors import element_type
 
@@ -72,40 +69,3 @@ class Grid(NamedTuple):
 
     def numbers(self, codes: Array) -> Array:
         return (codes.astype(np.float32) - self.zero_point) * np.float32(self.scale)
-
-
-@dataclass(frozen=True)
-class Encoding:
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    grid: Grid | None = None
-    channels_last: bool = False
-
-    @classmethod
-    def options(cls, array: Array, grid: Grid | None) -> Iterator[Encoding]:
-        """List the ways to read the candidate's array as floats."""
-        if grid or is_float(array):
-            for channels_last in (False, True) if array.ndim > 2 else (False,):
-                yield cls(array.dtype, array.shape, grid, channels_last)
-
-    def distorts(self, array: Array) -> bool:
-        """Tell whether the reference's array is rounded on the way in."""
-        return self.grid is not None or self.dtype.itemsize < array.dtype.itemsize
-
-    def decoded(self, array: Array) -> Array:
-        """Give the candidate's array as the reference would hold it, but for a reshape."""
-        array = self.grid.numbers(array) if self.grid else array
-        return np.moveaxis(array, -1, 1) if self.channels_last else array
-
-    def encoded(self, array: Array) -> Array:
-        """Give the reference's array as the candidate would hold it."""
-        if self.channels_last:
-            batch, *places, channels = self.shape
-            array = np.ascontiguousarray(
-                np.moveaxis(array.reshape(batch, channels, *places), 1, -1)
-            )
-        if self.grid:
-            array = self.grid.codes(array).astype(self.dtype)
-        elif array.dtype != self.dtype:
-            array = saturating_cast(array, self.dtype)
-        return array.reshape(self.shape)

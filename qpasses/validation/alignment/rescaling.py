@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qpasses.base.arrays import Array
-from qpasses.quantization.blame.likeness import difference, noise
+from qpasses.metrics.likeness import difference, noise
 
 _MIN_ROWS = 8
 _LEAST_SLOPE = 1e-3

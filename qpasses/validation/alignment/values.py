@@ -49,7 +49,7 @@ class Values:
     def __init__(self, program: Program, sample: Sample, runtime: Runtime, shelf: Shelf) -> None:
         self.program = program.freezing(program.defaults.keys() - sample.keys())
         self.inputs = list(sample)
-        self._executor, self._shelf = Executor(self.program, runtime, 1), shelf
+        self.executor, self._shelf = Executor(self.program, runtime, 1), shelf
         self._held = {name: shelf.keep(value) for name, value in sample.items()}
 
     @property
@@ -89,5 +89,5 @@ class Values:
 
         nodes = program.ancestry(names, is_at_hand)
         fed = {name: self[name] for name in program.leaves(nodes)} | dict(replaced)
-        results = self._executor.run(nodes, {name: [fed[name]] for name in fed}, names)
+        results = self.executor.run(nodes, {name: [fed[name]] for name in fed}, names)
         return {name: results[name][0] for name in names}
