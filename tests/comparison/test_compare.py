@@ -251,6 +251,22 @@ def test_a_rotation_is_no_fault(compare):
     assert layer["local_snr_db"] > 40
 
 
+def test_a_scale_for_each_token_is_no_fault(compare):
+    def per_token(x):
+        sizes = net.node("Abs", x, name="sizes")
+        peaks = net.node("ReduceMax", sizes, [-1], name="peaks")
+        unit = net.node("Mul", x, net.node("Reciprocal", peaks, name="inverse"), name="unit")
+        product = net.node("MatMul", net.rounded(unit, 1.0, "codes"), net.weights[2], name="fc2")
+        scaled = net.node("Mul", product, peaks, name="scaled")
+        return net.node("Add", scaled, net.biases[2], name="bias2")
+
+    net = Network()
+    net.steps["fc2"] = per_token
+    (layer,) = compare(Network(), net)["layers"]
+    assert layer["node"] == "fc2"
+    assert layer["local_snr_db"] > 40
+
+
 def test_a_layer_on_codes_does_not_inherit_their_clipping(compare):
     reference, net = Network(), Network()
 

@@ -44,6 +44,30 @@ def test_a_stronger_detection_than_calibration_saw_is_not_clipped():
     assert np.abs(wanted - got).max() < 0.08
 
 
+def test_a_classifier_does_not_clip_the_features_of_a_class_that_calibration_lacked():
+    model = with_weights(
+        """g (float[1, 64, 16, 16] x) => (float[1, 256] y) {
+          [first] a = Conv<pads = [1, 1, 1, 1]>(x, first)
+          b = Relu(a)
+          [second] c = Conv<pads = [1, 1, 1, 1]>(b, second)
+          features = Relu(c)
+          pooled = GlobalAveragePool(features)
+          flat = Flatten(pooled)
+          [head] y = MatMul(flat, head)
+        }""",
+        first=(64, 64, 3, 3),
+        second=(128, 64, 3, 3),
+        head=(128, 256),
+    )
+    # No value is larger than before, but the object now fills the picture.
+    small, large = gaussian(16, x=IMAGE), gaussian(2, seed=1, x=IMAGE)
+    for at, sample in enumerate(small):
+        sample["x"][..., 2 + at % 4 :, :] = 0
+    result = qpasses.quantize(model, inputs=small, min_snr=15)
+    assert {"first", "second"} <= forms(result).keys()
+    assert snr(model, result, large) > 25
+
+
 def test_codes_pass_through_the_activations_of_a_mobile_block(tmp_path):
     model = with_weights(
         """g (float[1, 64, 16, 16] x) => (float[1, 4, 16, 16] y) {

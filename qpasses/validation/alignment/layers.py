@@ -14,6 +14,7 @@ CONVERSIONS = frozenset({
 """Their result stands for the numbers of their input."""
 
 _FINISHING = frozenset({"Add", "Cast", "Div", "Mul", "Sub"})
+_KEEP_A_SCALE = frozenset({"Cast", "Clip", "Div", "Max", "Mul", "Reciprocal", "Reshape"})
 _MAX_SEARCHED = 200
 
 
@@ -45,7 +46,7 @@ def ends_layer(name: str, program: Program) -> bool:
     node, readers = program.producers[name], data_readers(name, program)
     if name in program.outputs:
         return True
-    if node.op == "DynamicQuantizeLinear":
+    if node.op == "DynamicQuantizeLinear" or _is_scale(name, program) or _is_unit(name, program):
         return False
     if node.op == "QuantizeLinear":
         return any(reader.op != "DequantizeLinear" for reader in readers)
@@ -107,12 +108,28 @@ def operands_of(node: Node, program: Program) -> list[str]:
     return [name for name in _variables(node, program) if not _is_scale(name, program)]
 
 
+def _is_unit(name: str, program: Program) -> bool:
+    """Tell whether the value is an activation over its own scale, or the codes of one."""
+    node = program.producers.get(name)
+    if node and node.op in CONVERSIONS:
+        return _is_unit(node.inputs[0], program)
+    if node is None or node.op not in ("Div", "Mul"):
+        return False
+    divisors = node.inputs[1:] if node.op == "Div" else ()
+    sources = (program.producers.get(read) for read in node.inputs)
+    inverses = (source.inputs[0] for source in sources if source and source.op == "Reciprocal")
+    return any(_is_scale(divisor, program) for divisor in (*divisors, *inverses))
+
+
 def _is_scale(name: str, program: Program) -> bool:
     if (node := program.producers.get(name)) is None:
         return False
     if node.op == "DynamicQuantizeLinear":
         return name == node.writes[1]
-    variables = _variables(node, program) if node.op in ("Cast", "Mul", "Reshape") else []
+    source = program.producers.get(node.input(0))
+    if node.op == "ReduceMax" and source and source.op == "Abs":  # A scale for each token.
+        return True
+    variables = _variables(node, program) if node.op in _KEEP_A_SCALE else []
     return len(variables) == 1 and _is_scale(variables[0], program)
 
 

@@ -94,6 +94,9 @@ class _Network:
         is_rare = kind in ACTIVATIONS or (kind in GATING and machine.has_float)
         if is_rare and not machine.has_contrib:
             return False
+        readers = {node.op_type for node in unit.result.consumers()}
+        if kind == "GlobalAveragePool" and machine.has_float and "Conv" not in readers:
+            return False  # It gives one row for each sample, which is too few to fit a range to.
         is_alike = len(layouts) == 1 or kind == "Concat"
         is_fed = any(value in self._writers for value in unit.inputs)
         return is_alike and is_fed and unit.result in self._before_a_layer
