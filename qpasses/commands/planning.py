@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -51,7 +51,7 @@ from qpasses.quantization.variety import Variety
 from qpasses.report.data import Report
 from qpasses.runtime.client import RunFailure, Runtime
 from qpasses.runtime.copies import program_of
-from qpasses.runtime.messages import Sample
+from qpasses.runtime.messages import KERNELS, Kernel, Mode, Sample
 from qpasses.runtime.program import Program
 from qpasses.samples.completion import has_cache
 from qpasses.samples.given import GivenSamples
@@ -264,7 +264,16 @@ class Planning:
             statistics, shapes = calibrate(prepared, taps, floats, samples, self._runtime)
             is_decoder = has_cache(self._program) and bool(self.measure.logits)
             seen = Observations(statistics, shapes, is_decoder, self._runtime)
+            # One run says nothing of a decoder's tokens, or of what another runtime fuses.
+            if self._planner.preparation == self._runtime.name and not is_decoder:
+                with suppress(RunFailure):
+                    both = self._kernels(self._program), self._kernels(program_of(prepared))
+                    seen = replace(seen, kernels=both)
             return self._planner.problem(model, self._options, seen)
+
+    def _kernels(self, program: Program) -> list[Kernel]:
+        with self._runtime.load(program, Mode.PROFILE, as_is=True) as session:
+            return list(session.run(self._samples[0])[KERNELS])
 
     def _first_within_budget(
         self, plans: Iterator[Plan], prepared: Outcome, share: float

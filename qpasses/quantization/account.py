@@ -51,7 +51,7 @@ class Account:
             "layers": layers,
             "forms": dict(+forms),
             "frontier": self._frontier(),
-            "estimated_speedup": self.search.prior.problem.speedups(self.plan),
+            "estimated_speedup": self.search.prior.problem.speedups(self.plan, over_original=True),
             "plan": summary,
         }
 

@@ -17,6 +17,7 @@ from qpasses.base.options import Option, Options
 from qpasses.quantization.estimates import Estimate, on_cpu
 from qpasses.rewrite.steps import Rule
 from qpasses.runtime.client import Runtime
+from qpasses.runtime.messages import Kernel
 
 PLAN = Option("plan", "what each lossy rule is to build, by the value it replaces", commands=())
 
@@ -72,6 +73,8 @@ class Observations:
     is_decoder: bool
     """The model gives logits and keeps a cache, so it also runs a token at a time."""
     runtime: Runtime
+    kernels: tuple[Sequence[Kernel], Sequence[Kernel]] = (), ()
+    """What the original runs for the first sample, and what the prepared model does."""
 
     @cached_property
     def sizes(self) -> Mapping[ir.Value, int]:
@@ -141,6 +144,8 @@ class Problem:
     """The costs are times on the target, and not sizes."""
     is_compulsory: bool = False
     """The target cannot run the model as it stands, so the one site must take its one choice."""
+    saved: float = 0.0
+    """How much more the original costs than the prepared model."""
 
     def cost(self, plan: Plan) -> float:
         return fsum(self._costs(plan))
@@ -155,11 +160,11 @@ class Problem:
         least = min(self.speedups(plan).values(), default=1)
         return least if least < 1 else self.cost({}) / self.cost(plan)
 
-    def speedups(self, plan: Plan) -> dict[str, float]:
+    def speedups(self, plan: Plan, over_original: bool = False) -> dict[str, float]:
         """Estimate how many times quicker the plan is on each kind of CPU that has rates."""
-        before, after = sum(self._costs({})), sum(self._costs(plan))
-        cpus = before.by_cpu if isinstance(before, Estimate) and self.is_timed else ()
-        return {cpu: on_cpu(before, cpu) / on_cpu(after, cpu) if plan else 1.0 for cpu in cpus}
+        before, after = sum(self._costs({})) + over_original * self.saved, sum(self._costs(plan))
+        cpus = before.by_cpu if isinstance(before, Estimate) and self.is_timed and after else ()
+        return {cpu: on_cpu(before, cpu) / on_cpu(after, cpu) for cpu in cpus}
 
     def _costs(self, plan: Plan) -> Iterator[float]:
         linked = {site for site, choice in plan.items() if choice.is_linked}

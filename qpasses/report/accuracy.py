@@ -96,9 +96,10 @@ def oddities(report: Report) -> Iterator[str]:
 
 def _plan(plan: Report, speedups: Report) -> Iterator[str]:
     key, word = ("speedup", "faster") if "speedup" in plan else ("shrinkage", "smaller")
-    if "safer" in plan:
-        each = [f"{gain:.2f}x {_CPUS.get(cpu, cpu)}" for cpu, gain in speedups.items()]
+    each = [f"{gain:.2f}x {_CPUS.get(cpu, cpu)}" for cpu, gain in speedups.items()]
+    if each or "safer" in plan:
         yield f"Estimated gain: {', '.join(each) or f'{plan[key]:.2f}x {word}'}."
+    if "safer" in plan:
         more, cost = plan[key] / plan["safer"][key] - 1, "time" if key == "speedup" else "room"
         yield f"A plan with half the error would take {more:.0%} more {cost}."
         yield f"Output '{shortened(plan['bound_by'], 40)}' takes {plan['spent']:.0%} of the budget."

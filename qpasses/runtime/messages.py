@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 Sample: TypeAlias = Mapping[str, Any]
 """Values by name: arrays, or lists of them for sequences."""
 
-SECONDS = "seconds"
+SECONDS, KERNELS = "seconds", "kernels"
 MEMORY_CAP = 1 << 30
 
 
@@ -21,6 +21,8 @@ class Mode(Enum):
     """The runtime's default options, as on a processor whose integer kernels do not saturate."""
     TIMED = auto()
     """The default options on this processor. Each sample is answered with `SECONDS` alone."""
+    PROFILE = auto()
+    """The fusions that every processor gets. One sample is answered with its `KERNELS` alone."""
     PLACEMENT = auto()
     """For a GPU: a sample is not run, but answered with the results that the CPU computes."""
 
@@ -98,6 +100,14 @@ class Held:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+
+class Kernel(NamedTuple):
+    """One operator as it ran, with the shapes that it read and wrote."""
+
+    op: str
+    inputs: Sequence[Sequence[int]]
+    outputs: Sequence[Sequence[int]]
 
 
 class Packed(NamedTuple):

@@ -47,7 +47,7 @@ def test_threads_divide_products_but_not_the_start_of_a_node():
     assert one.node == two.node
 
 
-@pytest.mark.parametrize(("cpu", "least", "most"), [("avx2", 1.4, 1.7), ("vnni", 2.7, 3.5)])
+@pytest.mark.parametrize(("cpu", "least", "most"), [("avx2", 1.66, 1.96), ("vnni", 2.7, 3.5)])
 def test_the_estimate_for_a_large_layer_is_near_the_ratio_of_the_cpus_kernels(cpu, least, most):
     model = with_weights(
         "g (float[n, m, 512] x) => (float[n, m, 512] y) { y = MatMul(x, w) }", w=(512, 512)
@@ -55,6 +55,21 @@ def test_the_estimate_for_a_large_layer_is_near_the_ratio_of_the_cpus_kernels(cp
     result = qpasses.quantize(model, inputs=gaussian(6, x=(1, 64, 512)), cpu=cpu)
     (plan,) = (plan for plan in result.report["frontier"] if plan["chosen"])
     assert least < plan["speedup"] < most
+
+
+def test_the_estimate_counts_what_was_saved_before_any_layer_was_quantized():
+    def estimate(steps):
+        model = with_weights(
+            f"g (float[1, 64, 32, 32] x) => (float[1, 64, 32, 32] y) {{ a = Conv(x, w) {steps} }}",
+            w=(64, 64, 1, 1),
+            factor=np.full((64, 1, 1), 2),
+        )
+        result = qpasses.quantize(model, inputs=gaussian(6, x=(1, 64, 32, 32)), cpu="avx2")
+        return result.report["estimated_speedup"]["avx2"]
+
+    # The factors go into the weight, so that both results are the same graph.
+    scaled = estimate("b = Div(a, factor) c = Div(b, factor) y = Div(c, factor)")
+    assert 1.5 < scaled / estimate("y = Identity(a)") < 1.9
 
 
 @pytest.mark.parametrize(("threads", "integer_products"), [(1, 2), (4, 1)])

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import re
 import threading
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from qpasses.runtime.backends import Backend
 from qpasses.runtime.memory import trim_heap
 from qpasses.runtime.messages import (
+    KERNELS,
     MEMORY_CAP,
     Cause,
+    Kernel,
     Load,
     Mode,
     Packed,
@@ -41,9 +46,13 @@ class _Session:
         with _IMPORTING:
             _library()
         self._copies_weights = load.packs or load.mode != Mode.REFERENCE
+        options = _options(load)
+        self._profile = TemporaryDirectory() if load.mode == Mode.PROFILE else None
+        if self._profile:
+            options.profile_file_prefix = str(Path(self._profile.name, "profile"))
         try:
             self._session = _library().InferenceSession(
-                load.model, _options(load), ["CPUExecutionProvider"], enable_fallback=False
+                load.model, options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:
             cause = Cause.MISTYPED if _MISTYPED.search(str(error)) else Cause.INVALID
@@ -61,7 +70,8 @@ class _Session:
         if self._seconds:
             timer.start()
         try:
-            return self._run({name: _fed(value) for name, value in sample.items()}, run)
+            results = self._run({name: _fed(value) for name, value in sample.items()}, run)
+            return {KERNELS: self._kernels()} if self._profile else results
         except Exception as error:
             if run.terminate:
                 message = f"a loop was still running after {self._seconds:.0f} s"
@@ -83,6 +93,19 @@ class _Session:
             results.update(zip(narrow, map(_packed, values), strict=True))
         return results
 
+    def _kernels(self) -> list[Kernel]:
+        path = Path(self._session.end_profiling())
+        events = (event["args"] for event in json.loads(path.read_bytes()))
+        return [
+            Kernel(event["op_name"], _shapes(event["input_type_shape"]), _shapes(outputs))
+            for event in events
+            if (outputs := event.get("output_type_shape"))
+        ]
+
+
+def _shapes(tensors: list[dict[str, list[int]]]) -> list[list[int]]:
+    return [shape for by_type in tensors for shape in by_type.values()]
+
 
 def _options(load: Load) -> Any:
     options, entries = _library().SessionOptions(), {_DATA_FOLDER: load.folder}
@@ -102,6 +125,9 @@ def _options(load: Load) -> Any:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
         # Packing copies every weight, and makes results depend on which operands are constant.
         entries["session.disable_prepacking"] = str(int(not load.packs))
+    if load.mode == Mode.PROFILE:
+        options.graph_optimization_level = _library().GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.enable_profiling, entries["session.disable_prepacking"] = True, "1"
     if load.save_as:
         options.optimized_model_filepath = load.save_as
         entries["session.optimized_model_external_initializers_file_name"] = "weights"

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from onnx_ir import Graph, Node
+from onnx_ir import Graph, Node, Value
 
-from qpasses.graph.operators import input_at, operand
-from qpasses.graph.sizes import static_size
+from qpasses.graph.sizes import rank, static_size
 from qpasses.quantization.problem import Observations
 from qpasses.rewrite import Const
+from qpasses.runtime.messages import Kernel
 from qpasses_rules.quantize.conditioning import Conditioning, rotation_for
 from qpasses_rules.quantize.rates import Rates, speedup
 
@@ -19,10 +19,15 @@ _TOKENS = 256
 """A decoder is taken to read its prompt, and then to write a reply of this many tokens."""
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 """They move no data."""
-PASSES = {"Softmax": 2, "LayerNormalization": 3, "Gelu": 3, "Sigmoid": 2, "Tanh": 2, "Transpose": 2}
+PASSES = {
+    "BiasGelu": 6, "Div": 1.5, "Gelu": 5, "LayerNormalization": 3, "Sigmoid": 2,
+    "SkipLayerNormalization": 25, "Softmax": 2, "Tanh": 2, "Transpose": 2,
+}  # fmt: skip
 """How many simple passes over its result an operator takes as long as, in onnxruntime's profile."""
 _USUAL_DEPTH = 64
-"""Of a product whose depth is not known: a usual size of an attention head."""
+"""Of a size that is not known: a usual one for an attention head."""
+_WITH_SOFTMAX = 1.2
+"""Attention takes this many times as long as its two products."""
 _ONE_ROW_SLOWDOWN = 4
 """A single row loads each weight for one multiplication, so loads and not arithmetic rule it."""
 _COLD_SLOWDOWN = 4
@@ -93,21 +98,31 @@ class Costs:
 
     def of_others(self, graph: Graph, counted: Collection[str | None]) -> float:
         """Roughly cost the nodes that no form changes. That only scales the estimated gain."""
-        others = [node for node in graph if node.name not in counted]
-        others = [node for node in others if not _is_epilogue(node, counted)]
-        overhead = self.passes(rows=0, depth=0, passes=0, nodes=len(others))
-        return overhead + sum(self._of_node(node) for node in others if node.op_type not in _VIEWS)
+        others = (node for node in graph if node.name not in counted)
+        return self.of_kernels([self._kernel(n) for n in others if not _is_epilogue(n, counted)])
 
-    def _of_node(self, node: Node) -> float:
-        size = sum(self.seen.sizes.get(value, 0) for value in node.outputs)
-        cost = size * PASSES.get(node.op_type, 1) * self.rates.element
-        if node.op_type.endswith("MatMul"):
-            depth = static_size(operand(node), -1) or static_size(input_at(node, 1), -2)
-            return cost + size * (depth or _USUAL_DEPTH) * self.rates.float_product
-        if node.op_type.endswith("Attention") and (shape := self.seen.shapes.get(operand(node))):
+    def of_kernels(self, kernels: Sequence[Kernel]) -> float:
+        overhead = self.passes(rows=0, depth=0, passes=0, nodes=len(kernels))
+        return overhead + sum(self._of_kernel(k) for k in kernels if k.op not in _VIEWS)
+
+    def _kernel(self, node: Node) -> Kernel:
+        seen = self.seen.shapes
+        inputs = [seen.get(x) or _guessed_shape(x) if x else () for x in node.inputs]
+        return Kernel(node.op_type, inputs, [seen[y] for y in node.outputs if y in seen])
+
+    def _of_kernel(self, kernel: Kernel) -> float:
+        (op, inputs, outputs), rates = kernel, self.rates
+        x, weight, size = *(*inputs, (), ())[:2], sum(map(prod, outputs))
+        if op.endswith(("MatMul", "Gemm")) and x:
+            return size * (x[-1] * rates.float_product + rates.element)
+        if op in ("Conv", "FusedConv") and weight[1:]:
+            rate = rates.float_depthwise if weight[1] == 1 else rates.float_product
+            return size * prod(weight[1:]) * rate
+        if op.endswith("Attention") and x[1:]:
             # Each element of the queries meets every key, and then every value.
-            return cost + 2 * prod(shape) * shape[-2] * self.rates.float_product
-        return cost
+            return 2 * prod(x) * x[-2] * _WITH_SOFTMAX * rates.float_product
+        read = prod(x) if op.startswith(("Global", "Reduce")) else 0
+        return max(size, read) * PASSES.get(op, 1) * rates.element
 
     def _product(
         self, rows: float, weights: int, rate: float, bytes_each: float, blocks: float = 0
@@ -132,6 +147,10 @@ class Costs:
     def _over_runs(self, rows: float, cost: Callable[[float], float]) -> float:
         """Add up the cost of a run on these rows, and of a decoder's tokens after it."""
         return cost(rows) + _TOKENS * cost(1) if self.seen.is_decoder else cost(rows)
+
+
+def _guessed_shape(value: Value) -> list[int]:
+    return [static_size(value, axis) or _USUAL_DEPTH for axis in range(rank(value) or 0)]
 
 
 def _is_epilogue(node: Node, layers: Collection[str | None]) -> bool:

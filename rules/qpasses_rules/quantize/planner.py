@@ -97,9 +97,9 @@ class MachinePlanner(Planner):
         sites = [item for item in found if isinstance(item, Site)]
         others = costs.of_others(model.graph, {name for site in sites for name in site.nodes})
         if machine.has_float:
-            return Problem(
-                sites, [item for item in found if isinstance(item, Link)], others, is_timed
-            )
+            links = [item for item in found if isinstance(item, Link)]
+            before, after = map(costs.of_kernels, seen.kernels)
+            return Problem(sites, links, others, is_timed, saved=max(before - after, 0))
         return Problem([merged(sites)] if sites else [], (), others, is_compulsory=True)
 
     def _machine_for(self, options: Options) -> Machine:

@@ -13,18 +13,18 @@ from qpasses_rules.quantize.schemes import (
 )
 from qpasses_rules.targets.onnxruntime.kernels.subpixel import subpixel_work
 
-# Both were measured on an Intel Xeon (Ice Lake), the first with its AVX-512 hidden.
+# Measured on an AMD EPYC (Zen 3), and on an Intel Xeon (Ice Lake).
 _AVX2 = Rates(
-    float_product=0.0202,
-    int8_product=0.0119,
-    block_product=0.021,
-    float_depthwise=0.046,
-    int8_depthwise=0.087,
-    weight_byte=0.088,
-    block=1.5,
-    element=0.22,
-    conversion=0.82,
-    node=440,
+    float_product=0.0208,
+    int8_product=0.0106,
+    block_product=0.0207,
+    float_depthwise=0.043,
+    int8_depthwise=0.063,
+    weight_byte=0.073,
+    block=0.85,
+    element=0.21,
+    conversion=0.64,
+    node=490,
 )
 _VNNI = Rates(
     float_product=0.0117,
