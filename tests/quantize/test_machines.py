@@ -57,6 +57,24 @@ def test_the_estimate_for_a_large_layer_is_near_the_ratio_of_the_cpus_kernels(cp
     assert least < plan["speedup"] < most
 
 
+def test_only_a_head_gives_up_its_static_range():
+    model = with_weights(
+        """g (float[1, 64, 256] x) => (float[1, 256] y) {
+          [body] a = MatMul(x, body)
+          turned = Transpose<perm = [0, 2, 1]>(a)
+          scores = MatMul(a, turned)
+          b = MatMul(scores, x)
+          pooled = ReduceMean<axes = [1], keepdims = 0>(b)
+          [head] y = MatMul(pooled, head)
+        }""",
+        body=(256, 256),
+        head=(256, 256),
+    )
+    result = qpasses.quantize(model, inputs=gaussian(8, x=(1, 64, 256)), min_snr=10)
+    kinds = {layer["node"]: layer["form"].split()[0] for layer in result.report["layers"]}
+    assert (kinds["body"], kinds["head"]) == ("static", "per-token")
+
+
 def test_the_estimate_counts_what_was_saved_before_any_layer_was_quantized():
     def estimate(steps):
         model = with_weights(

@@ -30,9 +30,9 @@ _LEAST_WEIGHTS, _LEAST_TABLE = 1024, 1 << 16
 _FOLDED = {"LayerNormalization": Conditioning.CENTERED, "RMSNormalization": Conditioning.SMOOTHED}
 _FEED_FORWARD = 2, 32
 """The least and the most that the first layers of a feed-forward block widen a row, together."""
-_POOLED = 16
-"""A layer with this many times fewer rows than another, such as a head, takes no static range. Its
-few rows say little about the next ones, and a scale for each costs next to nothing."""
+_FEW_ROWS, _MANY_ROWS = 4, 64
+"""In a run. A head, which has few where other layers have many, takes no static range: its rows say
+little about the next ones, and a scale for each costs next to nothing."""
 _GPTQ_PENALTY = 1e-3
 """GPTQ is free at run time. This cost keeps `quantize` from it where it gains nothing."""
 
@@ -161,7 +161,7 @@ def _matmul_site(sharers: Sequence[Readers], machine: Machine, costs: Costs) -> 
     if costs.is_timed and not _may_take_4_bits(widening, rows=runs[0][1]):
         schemes = [scheme for scheme in schemes if scheme.bits == 8]
     schemes = [scheme for scheme in schemes if cost(scheme) < in_float or not machine.has_float]
-    if seen and _POOLED * runs[0][1] <= max(other.count for other in statistics.values()):
+    if runs[0][1] <= _FEW_ROWS and any(other.count >= _MANY_ROWS for other in statistics.values()):
         schemes = [scheme for scheme in schemes if not scheme.needs_statistics] or schemes
     if not schemes:
         return None
