@@ -31,6 +31,7 @@ from qpasses.model.staging import Staging
 from qpasses.model.stored import ModelSource, read
 from qpasses.report.data import Report
 from qpasses.runtime.copies import program_of
+from qpasses.samples.given import GivenSamples
 from qpasses.samples.replay import HELD_OUT, Replay
 from qpasses.samples.resolve import resolved, sessions_of
 
@@ -86,7 +87,10 @@ class Graph:
             staging.write(self.outcome.model)
             self.original.check_unchanged()
             outcome = replace(self.outcome, model=read(staging.path))
-            report = report_of(outcome, self.account) | timed(outcome, job)
+            # A stack is one sample to other commands, but many to this one.
+            given = GivenSamples(job.options.inputs, program_of(self.original), needs_many=True)
+            first = replace(job, options=replace(job.options, inputs=[given[0]]))
+            report = report_of(outcome, self.account) | timed(outcome, first)
             yield Result(report, staging, self.original)
             staging.commit()
         except BaseException:

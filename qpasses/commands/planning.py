@@ -118,10 +118,7 @@ class Planning:
         has_snr = options.min_snr is not None
         self.measure = measure = Measure.fit(self._program, samples, self._runtime, has_snr)
         self.budget = _budget(options, measure.logits)
-        limited = (
-            [*measure.logits, *measure.labels] if self.budget.min_snr is None else measure.shapes
-        )
-        self._judged = [name for name in limited if name not in measure.fixed] or [*limited]
+        self._judged = [y for y in measure.limited if y not in measure.fixed] or measure.limited
         self._numbers = min(prod(measure.shapes[name]) for name in self._judged)
         least = sampling.fewest(None if options.test_inputs else self._numbers)
         self._variety.check(least, measure.shapes)

@@ -88,8 +88,4 @@ class ReplayJudge:
         return Replayed(len(self._replay), distances, budgets)
 
     def _judged(self, key: Path, outputs: dict[str, Any]) -> dict[str, Any]:
-        """Leave out a language model's cache, unless an SNR is asked of it."""
-        budget, measure = self._standards[key]
-        if budget.min_snr is None and measure.logits:
-            return {name: outputs[name] for name in (*measure.logits, *measure.labels)}
-        return outputs
+        return {name: outputs[name] for name in self._standards[key].measure.limited}

@@ -30,6 +30,7 @@ _FEWEST_SAMPLES, _MOST_SAMPLES, _ENOUGH_NUMBERS = 4, 24, 1 << 15
 _KEPT_NUMBERS, _KEPT_ROWS = 1 << 15, 4
 """Of each sample's output, at least."""
 _NAMES_CLASSES = re.compile("logit|prob|class", re.IGNORECASE)
+_NAMES_CACHE = re.compile("present|past|cache", re.IGNORECASE)
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -54,7 +55,7 @@ class Measure:
     ) -> Measure:
         """Run the reference on some of the samples. Raises RunFailure.
 
-        A language model's outputs are cut into parts only if the budget `has_snr`.
+        A language model's logits and caches are cut into parts only if the budget `has_snr`.
         """
         if program.model.functions:
             program = Program.of(inlined(program.copy().model), program.folder, program)
@@ -72,7 +73,8 @@ class Measure:
             labels = [name for name in outputs if not heads.is_quantity(name, first)]
             found = ((name, heads.decider(name)) for name in labels)
             deciders = {name: one for name, one in found if one and is_float(first.get(one))}
-            fitted = [*labels, *deciders.values(), *(outputs if has_snr or not logits else ())]
+            skipped = () if has_snr or not logits else [*logits, *_caches(outputs)]
+            fitted = [*labels, *deciders.values(), *(y for y in outputs if y not in skipped)]
             fits = {name: _Fit(name, heads, first, name in labels) for name in fitted}
             least = min((first[name].size for name in fits), default=_ENOUGH_NUMBERS)
             count = max(min(ceil(_ENOUGH_NUMBERS / max(least, 1)), _MOST_SAMPLES), _FEWEST_SAMPLES)
@@ -83,6 +85,11 @@ class Measure:
         metrics = {name: list(fit.metrics()) for name, fit in fits.items()}
         shapes = {name: value.shape for name, value in outputs.items()}
         return cls(logits, metrics, shapes, labels, deciders, set(labels) - heads.learned)
+
+    @property
+    def limited(self) -> list[str]:
+        """The outputs that the budget is for."""
+        return [name for name in self.shapes if name in self.logits or name in self.metrics]
 
     def distances(self) -> Distances:
         return Distances(self.logits, self.metrics)
@@ -96,6 +103,11 @@ class Measure:
             if isinstance(metric, Detections)
         }
         return max((one for one in found if one is not None), default=None)
+
+
+def _caches(outputs: Mapping[str, Array]) -> list[str]:
+    """Name the keys and values. Their error counts by what it does to later logits."""
+    return [name for name, value in outputs.items() if value.ndim > 3 or _NAMES_CACHE.search(name)]
 
 
 class _Fit:

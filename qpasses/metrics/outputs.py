@@ -233,7 +233,8 @@ class Charge:
 class Budget:
     """The error that is allowed. A limit that is None is not checked.
 
-    Labels of which 1% differ count as 20 dB. With a KL alone, that share of them may differ.
+    Labels of which 1% differ count as 20 dB. With a KL alone, that share of them may differ,
+    and the other outputs that have metrics get the default SNR.
     """
 
     min_snr: float | None = None
@@ -267,6 +268,8 @@ class Budget:
             yield Charge(share, name, totals / np.maximum(positions, 1), miss)
         if least is None and most is not None and not output.is_float:
             least = round(decibels(1.0, most), 1)
+        elif least is None and most is not None and output.metrics and not output.is_logits:
+            least = DEFAULT_MIN_SNR
         if least is not None:
             noise, part, errors = output.worst
             where = f" in {part}" if part else ""

@@ -24,6 +24,38 @@ def rows(count, seed=0):
     return gaussian(count, seed, x=(48, WIDTH))
 
 
+def test_a_language_models_other_outputs_keep_a_budget():
+    model = with_weights(
+        """g (int64[1, n] input_ids) => (float[1, n, 512] logits, float[1, n, 256] values) {
+          x = Gather(table, input_ids)
+          hidden = Relu(x)
+          [head] logits = MatMul(hidden, head)
+          [value] near = MatMul(x, value)
+          exact = MatMul(x, near_value)
+          values = Sub(near, exact)
+        }""",
+        table=(512, 256),
+        head=(256, 512),
+        value=(value := np.random.default_rng(0).normal(size=(256, 256))),
+        near_value=value + np.random.default_rng(1).normal(size=(256, 256)) / 100,
+    )
+    prompts = [
+        {"input_ids": np.random.default_rng(k).integers(512, size=(1, 48))} for k in range(8)
+    ]
+    report = qpasses.quantize(model, inputs=prompts).report
+    assert "head" in {layer["node"] for layer in report["layers"]}
+    assert report["outputs"][1]["snr_db"] > 20
+
+
+def test_one_sample_of_a_stack_is_timed():
+    model = with_weights(
+        "g (float[n, 48, 256] x) => (float[n, 48, 256] y) { y = MatMul(x, w) }", w=(256, 256)
+    )
+    stack = np.random.default_rng(0).normal(size=(8, 48, 256)).astype("f")
+    report = qpasses.quantize(model, inputs=stack, benchmark=True).report
+    assert report["benchmark"]["shapes"] == {"x": [1, 48, 256]}
+
+
 def beside(**values):
     return [sample | values for sample in rows(8)]
 
