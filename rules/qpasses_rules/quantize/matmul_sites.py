@@ -161,7 +161,8 @@ def _matmul_site(sharers: Sequence[Readers], machine: Machine, costs: Costs) -> 
     if costs.is_timed and not _may_take_4_bits(widening, rows=runs[0][1]):
         schemes = [scheme for scheme in schemes if scheme.bits == 8]
     schemes = [scheme for scheme in schemes if cost(scheme) < in_float or not machine.has_float]
-    if runs[0][1] <= _FEW_ROWS and any(other.count >= _MANY_ROWS for other in statistics.values()):
+    is_head = runs[0][1] <= _FEW_ROWS and not costs.seen.is_decoder
+    if is_head and any(other.count >= _MANY_ROWS for other in statistics.values()):
         schemes = [scheme for scheme in schemes if not scheme.needs_statistics] or schemes
     if not schemes:
         return None
