@@ -27,6 +27,7 @@ from qpasses.runtime.messages import RunFailure
 from qpasses.runtime.program import Node, Program
 from qpasses.samples.noise import LARGEST, Family, has_dead_channel, spread_of
 from qpasses.samples.roles import marks_of, usage_of
+from qpasses.validation.alignment.layers import data_readers
 from qpasses.validation.alignment.pairs import Alignment, Piece
 from qpasses.validation.alignment.structure import CLAMPS, MEASURES, is_step
 from qpasses.validation.alignment.trace import Trace
@@ -227,12 +228,11 @@ class Fuzzer:
             is_sum = node.op in ("Add", "Sum") and len(data) > 1
             sources = [program.producers.get(name) for name in data]
             is_residual = is_sum and all(one and one.op == "DequantizeLinear" for one in sources)
-            # An affine step is free only in place of a layer that the candidate no longer shows.
-            follows = (
-                not free.isdisjoint(data)
-                if is_sum
-                else len(data) == 1 and data[0] in free - matched
-            )
+            # An affine step is free only in place of a layer that the candidate no longer shows,
+            # and that nothing else reads: noise would break the tie between the two.
+            stands_in = len(data) == 1 and data[0] in free and data[0] not in matched
+            stands_in = stands_in and len(data_readers(data[0], program)) == 1
+            follows = not free.isdisjoint(data) if is_sum else stands_in
             if (
                 node.is_layer
                 or "Norm" in node.op
