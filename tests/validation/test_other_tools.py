@@ -185,7 +185,7 @@ def test_codes_in_another_layout_are_followed(judge):
 def test_a_layer_that_takes_the_name_of_its_own_copy_is_no_alarm(judge):
     """A swish with a factor of 1, as Paddle exports it, and as onnxslim leaves it."""
     text = """g (float[n, 8] x) => (float[n, 8] y) <float[8, 8] w = {{...}}, float one = {{1}}> {{
-      {} gate = Sigmoid(scaled) y = Mul({}, gate)
+      h = MatMul(x, w) r = Relu(h) {} gate = Sigmoid(scaled) y = Mul({}, gate)
     }}"""
-    original = text.format("a = MatMul(x, w) scaled = Mul(a, one)", "a")
-    assert judge(original, text.format("scaled = MatMul(x, w)", "scaled")).status == "exact"
+    original = text.format("a = MatMul(r, w) scaled = Mul(a, one)", "a")
+    assert judge(original, text.format("scaled = MatMul(r, w)", "scaled")).status == "exact"
