@@ -188,4 +188,4 @@ def test_a_layer_that_takes_the_name_of_its_own_copy_is_no_alarm(judge):
       h = MatMul(x, w) r = Relu(h) {} gate = Sigmoid(scaled) y = Mul({}, gate)
     }}"""
     original = text.format("a = MatMul(r, w) scaled = Mul(a, one)", "a")
-    assert judge(original, text.format("scaled = MatMul(r, w)", "scaled")).status == "exact"
+    assert judge(original, text.format("scaled = Gemm(r, w)", "scaled")).status == "exact"
