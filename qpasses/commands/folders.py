@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TypeGuard
 
@@ -140,7 +141,7 @@ def _optimize_each(draft: _Draft, job: Job, report: Report) -> None:
 
 def _quantize_all(draft: _Draft, job: Job, report: Report) -> None:
     from qpasses.commands.application import Application
-    from qpasses.commands.seq2seq import with_default_kl
+    from qpasses.commands.seq2seq import default_kl, uncertainties
 
     def write(into: _Draft) -> dict[str, Report]:
         reports = {}
@@ -160,11 +161,14 @@ def _quantize_all(draft: _Draft, job: Job, report: Report) -> None:
             trial.staging.discard()
 
     with Application(job, partial(naming, report=report)) as application:
-        for graph, options in draft.plan.graphs.items():
-            source = draft.folder.path / graph
+        graphs, calls = dict(draft.plan.graphs), {}
+        for graph, options in graphs.items():
             with naming(graph, report):
-                own = with_default_kl(resolved(options, source), repaired(source), job.runtime)
-            application.add(graph, source, own)
+                graphs[graph] = resolved(options, source := draft.folder.path / graph)
+                calls[graph] = uncertainties(graphs[graph], repaired(source), job.runtime)
+        for graph, options in graphs.items():
+            kl = default_kl([*chain(*calls.values())]) if calls[graph] else options.max_kl
+            application.add(graph, draft.folder.path / graph, replace(options, max_kl=kl))
         report |= application.plan(nullcontext(draft.folder.path), on_trial)
         report["graphs"] = write(draft)
 

@@ -7,8 +7,8 @@ such ties, for which the chance that the model gives to all but its best token s
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -28,21 +28,28 @@ _LEAST_KL, _MOST_KL = 0.0005, 0.005
 _SAMPLES = 128
 
 
-def with_default_kl(options: Options, model: StoredModel, runtime: Runtime) -> Options:
-    """Give a decoder that attends to an encoder its KL, unless a budget was stated."""
+def default_kl(uncertainties: Sequence[float]) -> float:
+    """Give the KL for all of a folder's decoders, from the calls of them all.
+
+    The graph for the first token has a small part of the text, and the least sure one.
+    """
+    kl = _KL_TIMES_UNCERTAINTY / max(float(np.nan_to_num(np.mean(uncertainties), nan=1)), 1e-9)
+    return round(min(max(kl, _LEAST_KL), _MOST_KL), 4)
+
+
+def uncertainties(options: Options, model: StoredModel, runtime: Runtime) -> list[float]:
+    """Measure each call of a decoder that attends to an encoder, unless a budget was stated."""
     reads_encoder = any("encoder" in declared.name for declared in model.proto.graph.input)
     if not reads_encoder or (options.min_snr, options.max_kl) != (None, None):
-        return options
+        return []
     program = program_of(model)
     samples = spread(GivenSamples(options.inputs, program, needs_many=True), _SAMPLES)
     with suppress(RunFailure, IndexError):  # Planning says what is wrong with the samples.
         (first,) = runtime.run(program, [samples[0]], Mode.DEPLOYED)
         if logits := logits_among(first, program)[:1]:
             with runtime.load(program.giving(logits), Mode.DEPLOYED) as session:
-                each = [_uncertainty(*session.run(sample).values()) for sample in samples]
-            kl = _KL_TIMES_UNCERTAINTY / max(float(np.nan_to_num(np.mean(each), nan=1)), 1e-9)
-            return replace(options, max_kl=round(min(max(kl, _LEAST_KL), _MOST_KL), 4))
-    return options
+                return [_uncertainty(*session.run(sample).values()) for sample in samples]
+    return []
 
 
 def _uncertainty(logits: Array) -> float:

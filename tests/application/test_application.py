@@ -17,7 +17,7 @@ from onnx import numpy_helper
 import qpasses
 from qpasses.base.options import Options
 from qpasses.commands.folder_plan import plan_for
-from qpasses.commands.seq2seq import with_default_kl
+from qpasses.commands.seq2seq import default_kl, uncertainties
 from qpasses.model.folders.folder import Folder
 from qpasses.model.stored import read
 from qpasses.runtime.client import Runtime
@@ -137,8 +137,8 @@ def test_the_surer_an_encoder_decoder_is_of_its_tokens_the_more_kl_it_may_have(c
     chances = np.array([[[chance, *[(1 - chance) / 1000] * 1000]]], np.float32)
     model, options = read(parse_model(text)), Options(inputs=[chances])
     with Runtime() as runtime:
-        assert with_default_kl(options, model, runtime).max_kl == kl
-        assert with_default_kl(replace(options, min_snr=9), model, runtime).max_kl is None
+        assert default_kl(uncertainties(options, model, runtime)) == kl
+        assert uncertainties(replace(options, min_snr=9), model, runtime) == []
 
 
 def test_a_graph_that_may_be_used_and_has_no_samples_is_an_error(command):

@@ -34,7 +34,7 @@ def call(model: Any, **available: Any) -> dict[str, Any]:
 
 def kept(wanted: Sequence[Sequence[Any]], got: Sequence[Sequence[Any]]) -> float:
     """Give one less the error rate in words or characters, by edit distance."""
-    return 1 - sum(map(_edit_distance, wanted, got)) / sum(map(len, wanted))
+    return max(1 - sum(map(_edit_distance, wanted, got)) / sum(map(len, wanted)), 0)
 
 
 def _edit_distance(first: Sequence[Any], second: Sequence[Any]) -> int:
