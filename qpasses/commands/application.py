@@ -37,6 +37,8 @@ from qpasses.samples.resolve import resolved, sessions_of
 
 _LOSSLESS = 1e-12
 """A share that only a model with no layer quantized is within."""
+_FIRST_SHARE = 0.5
+"""Of a graph that others feed. An output rarely takes much error from more than two graphs."""
 _ROUNDS = 4
 """Of cutting shares. If the budget still does not hold, those at fault stay float."""
 _AIM = 0.7
@@ -134,7 +136,7 @@ class Application:
                 evaluation.begin(path)
         linked = self._replay.graphs
         for key, graph in self.graphs.items():
-            self._plan(key, 1 / len(linked) if key in linked else 1)
+            self._plan(key, _FIRST_SHARE if key in linked and linked[1:] else 1)
             if key not in linked and not evaluation:
                 del graph.planning  # Its calibration is large, and is not needed again.
         replayed = self._hold_together() if linked else None
