@@ -41,8 +41,10 @@ _FIRST_SHARE = 0.5
 """Of a graph that others feed. An output rarely takes much error from more than two graphs."""
 _ROUNDS = 4
 """Of cutting shares. If the budget still does not hold, those at fault stay float."""
-_AIM = 0.7
+_AIM = 0.8
 """Of the budget. Errors add up only roughly, and one more round costs more than this does."""
+_SPARED = 0.55
+"""Graphs that between them take this little keep their plans, and the worst one makes room."""
 _LEAST_CUT = 0.01
 """Of a share in one round: beyond the budget, error can grow much faster than its cause."""
 _LOOSER, _TIGHTER = (16, 4), (1 / 4, 1 / 16, 1 / 100)
@@ -182,7 +184,8 @@ class Application:
                 key, miss = next(iter(replayed.misses.items()))
                 raise MismatchError(f"{key}: even with the safest plan, {miss}")
             rounds += 1
-            alone = {key: self._replayed(key).spent if linked[1:] else 1 for key in linked}
+            worst = max(linked, key=replayed.spent_at)
+            alone = {k: self._replayed(k).spent_at(worst) if linked[1:] else 1 for k in linked}
             cuts = _cuts(alone, replayed.spent)
             for key in linked if rounds > _ROUNDS + 1 else cuts:
                 used = min(self.graphs[key].share, self.graphs[key].spent)
@@ -226,6 +229,8 @@ def _cuts(alone: dict[Path, float], together: float) -> dict[Path, float]:
     room, cuts = _AIM, {}
     for done, key in enumerate(sorted(alone, key=alone.__getitem__)):
         harm, allowed = alone[key] * synergy, room / (len(alone) - done)
+        if harm <= room - (_AIM - _SPARED):
+            allowed = harm
         if harm > allowed:
             cuts[key] = max(allowed / harm, _LEAST_CUT)
         room -= min(harm, allowed)

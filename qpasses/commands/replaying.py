@@ -39,7 +39,10 @@ class Replayed:
     @property
     def spent(self) -> float:
         """The largest share of its budget that any graph's outputs use."""
-        return min(max(self.budgets[k].spent(own) for k, own in self.distances.items()), MAX_KL)
+        return max(map(self.spent_at, self.distances))
+
+    def spent_at(self, key: Path) -> float:
+        return min(self.budgets[key].spent(self.distances[key]), MAX_KL)
 
     @property
     def misses(self) -> dict[Path, str]:

@@ -16,6 +16,7 @@ from onnx import numpy_helper
 
 import qpasses
 from qpasses.base.options import Options
+from qpasses.commands.application import _cuts
 from qpasses.commands.folder_plan import plan_for
 from qpasses.commands.seq2seq import default_kl, uncertainties
 from qpasses.model.folders.folder import Folder
@@ -139,6 +140,11 @@ def test_the_surer_an_encoder_decoder_is_of_its_tokens_the_more_kl_it_may_have(c
     with Runtime() as runtime:
         assert default_kl(uncertainties(options, model, runtime)) == kl
         assert uncertainties(replace(options, min_snr=9), model, runtime) == []
+
+
+def test_the_graph_at_fault_makes_room_before_the_others_lose_their_plans():
+    assert _cuts({"encoder": 3, "first": 0.1, "next": 0.4}, 3.5) == pytest.approx({"encoder": 0.1})
+    assert _cuts({"encoder": 2, "next": 1}, 3) == pytest.approx({"encoder": 0.2, "next": 0.4})
 
 
 def test_a_graph_that_may_be_used_and_has_no_samples_is_an_error(command):
