@@ -6,6 +6,7 @@ that is built on a program is the same on every processor.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import onnx
@@ -16,6 +17,19 @@ from qpasses.runtime.program import Node, Program, in_order
 
 FOURIER = ("DFT", "STFT")
 _KERNELS = frozenset(kernel.name.rpartition(".")[2] for kernel in operators(Trait.INTEGER))
+_INT8_LEVEL = 4
+_ROUNDING = """g (x) => (y) {{
+  rows = Constant<value = int64[2] {{-1, {K}}}>()        flat = Reshape(x, rows)
+  pads = Constant<value = int64[4] {{0, 0, 0, {extra}}}>()  padded = Pad(flat, pads)
+  split = Constant<value = int64[3] {{-1, 1, {B}}}>()    blocks = Reshape(padded, split)
+  sizes = Abs(blocks)                                    peaks = GlobalMaxPool(sizes)
+  most = Constant<value = float {{127}}>()               share = Div(peaks, most)
+  least = Constant<value = float {{1e-37}}>()            steps = Max(share, least)
+  exact = Div(blocks, steps)  codes = Round(exact)       rounded = Mul(codes, steps)
+  joined = Constant<value = int64[2] {{-1, {padded}}}>() long = Reshape(rounded, joined)
+  cuts = Constant<value = int64[4] {{0, 0, 0, -{extra}}}>()  short = Pad(long, cuts)
+  shape = Shape(x)                                       y = Reshape(short, shape)
+}}"""
 
 
 def has_integer_kernels(program: Program) -> bool:
@@ -32,6 +46,11 @@ def may_fuse_signed_codes(program: Program) -> bool:
 def with_unsigned_operands(program: Program) -> Program:
     """Turn each uint8 by int8 product into uint8 by uint8, which no processor saturates."""
     return _edited(program, _unsigned)
+
+
+def with_rounded_blocks(program: Program) -> Program:
+    """Round the activation of each int8 MatMulNBits, for a processor that has no such kernel."""
+    return _edited(program, _rounded_in_blocks)
 
 
 def with_fourier_in_double(program: Program) -> Program:
@@ -108,6 +127,22 @@ def _code_type(name: str, program: Program) -> int | None:
     if name in program.inputs:
         return program.inputs[name].tensor_type.elem_type
     return _code_type(name, program.outer) if program.outer else None
+
+
+def _rounded_in_blocks(node: Node, program: Program) -> Iterator[onnx.NodeProto]:
+    if node.op != "MatMulNBits" or node.attribute("accuracy_level") != _INT8_LEVEL:
+        return
+    if (scales := program.constants.get(node.input(2))) and scales.data_type != TensorProto.FLOAT:
+        return
+    depth, block = node.attribute("K"), node.attribute("block_size")
+    text = _ROUNDING.format(K=depth, B=block, extra=-depth % block, padded=depth + -depth % block)
+    names: dict[str, str] = defaultdict(lambda: f"{node.writes[0]}/rounded{len(names)}")
+    names["x"] = node.inputs[0]
+    for proto in onnx.parser.parse_graph(text).node:
+        proto.input[:] = [names[name] for name in proto.input]
+        proto.output[:] = [names[name] for name in proto.output]
+        yield proto
+    node.proto.input[0] = names["y"]
 
 
 def _in_double(node: Node, _: Program) -> Iterator[onnx.NodeProto]:

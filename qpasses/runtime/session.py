@@ -102,6 +102,8 @@ class Session:
             program = reference.with_fourier_in_double(program)
         elif reference.may_fuse_signed_codes(program) and saturates(self._runtime):
             program = self._as_optimized(program)
+        if "MatMulNBits" in program.operators and not rounds_blocks(self._runtime):
+            program = reference.with_rounded_blocks(program)
         if reference.has_integer_kernels(program) and saturates(self._runtime):
             return reference.with_unsigned_operands(program)
         return program
@@ -127,6 +129,21 @@ def saturates(runtime: Runtime) -> bool:
     feeds = {"a": np.full((1, 2), 255, np.uint8), "b": np.full((2, 1), 127, np.int8)}
     with runtime.load(Program.of(probe), as_is=True) as session:
         return bool(session.run(feeds)["y"].item() != 2 * 255 * 127)
+
+
+@cache
+def rounds_blocks(runtime: Runtime) -> bool:
+    """Tell whether MatMulNBits has its int8 kernel. On x86 without AVX2 it stays in float."""
+    probe = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 13, "com.microsoft": 1]>'
+        "probe (float[1,32] a) => (float[1,1] y)"
+        f"<uint8[1,1,16] w = {{{', '.join(['153'] * 16)}}}, float[1] s = {{1}}> {{"  # All ones.
+        "y = com.microsoft.MatMulNBits<K=32, N=1, bits=4, block_size=32, accuracy_level=4>(a, w, s)"
+        "}"
+    )
+    feeds = {"a": np.array([[127, *[0.25] * 31]], np.float32)}
+    with runtime.load(Program.of(probe), as_is=True) as session:
+        return bool(session.run(feeds)["y"].item() < 128)
 
 
 def _packed(value: Any) -> Any:
