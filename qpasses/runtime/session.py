@@ -115,8 +115,14 @@ class Session:
         path = self._scratch.path / "optimized.onnx"
         with self._runtime.load(program, Mode.DEPLOYED, as_is=True, save_as=str(path)) as session:
             session.run_all([])
-        optimized = read(path)
-        return Program.of(optimized.proto, optimized.folder)
+        optimized = Program.of(read(path).proto, path.parent)
+        for graph in (part.graph for part in optimized.nested):
+            # onnxruntime 1.24 writes a subgraph's initializers twice, and then refuses them.
+            last = {tensor.name: at for at, tensor in enumerate(graph.initializer)}
+            for at in reversed(range(len(graph.initializer))):
+                if last[graph.initializer[at].name] != at:
+                    del graph.initializer[at]
+        return Program.of(optimized.model, optimized.folder)
 
 
 @cache
