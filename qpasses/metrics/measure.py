@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from math import ceil
 
@@ -58,7 +59,7 @@ class Measure:
         A language model's logits and caches are cut into parts only if the budget `has_snr`.
         """
         if program.model.functions:
-            program = Program.of(inlined(program.copy().model), program.folder, program)
+            program = Program.of(inlined(deepcopy(program.model)), program.folder, program)
         heads = Heads(program)
         tapped = dict.fromkeys(value for name in program.outputs for value in heads.values(name))
         with runtime.load(with_fixed_draws(program.giving(tapped)), Mode.DEPLOYED) as session:

@@ -9,6 +9,7 @@ import pickle
 import sys
 import threading
 import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module
@@ -43,14 +44,17 @@ class _Server:
                 with suppress(Exception):  # The first request meets it again, and reports it.
                     import_module(self._backend.module)
             while True:
-                *request, released = pickle.load(requests)
+                ticket, session, request, released = pickle.load(requests)
                 for key in released:
                     del self._held[key]
-                pool.submit(self._answer, *request)
+                if request is None:  # Here, so that its memory is free for the next request.
+                    self._sessions.pop(session, None)
+                else:
+                    pool.submit(self._answer, ticket, session, request)
         finally:
             os._exit(0)  # An orderly exit would wait for the runs in flight.
 
-    def _answer(self, ticket: int, session: int, request: Load | Run | Call | None) -> None:
+    def _answer(self, ticket: int, session: int, request: Load | Run | Call) -> None:
         reply: object
         try:
             reply = self._handle(session, request)
@@ -63,22 +67,26 @@ class _Server:
             pickle.dump((ticket, reply), self._replies, pickle.HIGHEST_PROTOCOL)
             self._replies.flush()
 
-    def _handle(self, session: int, request: Load | Run | Call | None) -> object:
+    def _handle(self, session: int, request: Load | Run | Call) -> object:
         match request:
             case Call(function, arguments):
                 return function(*map(self._resolved, arguments))
             case Run(samples, holds):
-                return [self._run(self._sessions[session], sample, holds) for sample in samples]
+                return list(self._runs(self._sessions[session], samples, holds))
             case Load(mode=mode):
                 runner = self._backend.load(request)
                 self._sessions[session] = _timing(runner) if mode == Mode.TIMED else runner
-            case None:
-                self._sessions.pop(session, None)
         return None
 
-    def _run(self, runner: Runner, sample: Sample, holds: bool) -> dict[str, Any]:
-        results = runner({name: self._resolved(value) for name, value in sample.items()})
-        return {name: self._kept(value) for name, value in results.items()} if holds else results
+    def _runs(self, runner: Runner, samples: Sequence[Sample], holds: bool) -> Iterator[Sample]:
+        all_results = []
+        for number, sample in enumerate(samples):
+            try:
+                all_results.append(runner({n: self._resolved(v) for n, v in sample.items()}))
+            except RunFailure as failure:
+                raise RunFailure(str(failure), failure.cause, number) from None
+        for results in all_results:  # Only now, since a failure would leave them held for ever.
+            yield {name: self._kept(value) for name, value in results.items()} if holds else results
 
     def _resolved(self, value: Any) -> Any:
         if isinstance(value, list):

@@ -70,7 +70,8 @@ class Executor:
         if not runtime.is_onnxruntime:  # The others must be told the shape of every input.
             shaped = (Program.of(_shaped(model, sample), whole.folder) for sample in samples)
             return [runtime.run(piece, [s])[0] for piece, s in zip(shaped, samples, strict=True)]
-        _keep_floats_unpacked(model.graph)
+        if "MatMulNBits" in whole.operators:
+            _keep_floats_unpacked(model.graph)
         with runtime.load(Program.of(model, whole.folder, whole)) as session:
             return session.run_all(samples, self.holds)
 

@@ -44,12 +44,13 @@ class Cause(Enum):
 class RunFailure(Exception):
     """The runtime refused the model or its inputs, or aborted."""
 
-    def __init__(self, message: str, cause: Cause = Cause.INVALID) -> None:
+    def __init__(self, message: str, cause: Cause = Cause.INVALID, sample: int = 0) -> None:
         super().__init__(message)
-        self.cause = cause
+        self.cause, self.sample = cause, sample
+        """Which of a request's samples it had come to."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RunFailure, (str(self), self.cause)
+        return RunFailure, (str(self), self.cause, self.sample)
 
 
 class Lost(Exception):

@@ -19,8 +19,9 @@ LAUNCHER: list[str] = []
 _PIPE_BYTES = 1 << 18
 _LEAN = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 """numpy starts no threads, and memory that one thread frees is there for the others."""
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""With no arena each large tensor is mapped anew, and small pages make that a third of a run."""
+_MALLOC = "hugetlb=1", "mmap_max=0", f"trim_threshold={1 << 28}"
+_FEW_FAULTS = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
+"""With no arena each large tensor would be mapped anew, and page faults would take half a run."""
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 """Both runtimes report to their makers by default, and read these as they are imported."""
 
@@ -42,7 +43,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             pipesize=_PIPE_BYTES,
-            env=_HUGE_PAGES | os.environ | _LEAN | _NO_TELEMETRY | path,
+            env=_FEW_FAULTS | os.environ | _LEAN | _NO_TELEMETRY | path,
         )
         self.alive, self.pid = True, self._process.pid
         self.released: deque[tuple[int, int]] = deque()
@@ -59,16 +60,14 @@ class Child:
             if not self.alive:
                 raise Died(alone=False)
             self._waiting[ticket] = mailbox
-        assert self._process.stdin is not None
-        # If the pipe is broken, `_deliver` finds out too and answers for the child.
-        with self._writing, contextlib.suppress(OSError, ValueError):
-            released = [self.released.popleft() for _ in range(len(self.released))]
-            message = ticket, session, request, released
-            pickle.dump(message, self._process.stdin, pickle.HIGHEST_PROTOCOL)
-            self._process.stdin.flush()
+        self._send(ticket, session, request)
         if isinstance(reply := mailbox.get(), Exception):
             raise reply
         return reply
+
+    def unload(self, session: int) -> None:
+        """Have a session dropped, without waiting for that."""
+        self._send(None, session, None)
 
     def kill(self) -> None:
         self.alive = False
@@ -77,6 +76,14 @@ class Child:
         assert self._process.stdin is not None
         with self._writing, contextlib.suppress(OSError):
             self._process.stdin.close()
+
+    def _send(self, *message: object) -> None:
+        assert self._process.stdin is not None
+        # If the pipe is broken, `_deliver` finds out too and answers for the child.
+        with self._writing, contextlib.suppress(OSError, ValueError):
+            released = [self.released.popleft() for _ in range(len(self.released))]
+            pickle.dump((*message, released), self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
 
     def _deliver(self) -> None:
         assert self._process.stdout is not None

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
+from itertools import filterfalse
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +26,7 @@ from qpasses.graph.operators import RANDOM
 from qpasses.runtime import tensors
 
 _T = TypeVar("_T")
+_POSITION = attrgetter("position")
 _FIRST_IR_WITH_OVERRIDES = 4
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _LAYERS = frozenset({"DynamicQuantizeLSTM", "Einsum", "GRU", "LSTM", "RNN"})
@@ -53,10 +56,11 @@ class Node:
 
     @classmethod
     def of(cls, proto: onnx.NodeProto) -> Node:
-        inputs, bodies = tuple(proto.input), bodies_of(proto)
-        captured = (name for body in bodies.values() for name in _captures(body))
+        # Slices of protobuf's lists are several times quicker than its iterators.
+        op, inputs, bodies = proto.op_type, tuple(proto.input[:]), bodies_of(proto)
+        captured = [name for body in bodies.values() for name in _captures(body)] if bodies else ()
         reads = tuple(filter(None, dict.fromkeys((*inputs, *captured))))
-        op, writes = proto.op_type, tuple(filter(None, proto.output))
+        writes = tuple(filter(None, proto.output[:]))
         return cls(proto, op, inputs, reads, writes, bodies, ops.lookup(domain_of(proto), op))
 
     def input(self, position: int | None) -> str:
@@ -119,7 +123,8 @@ class Program:
             node.position = position
         self.producers = {name: node for node in listed for name in node.writes}
         self.nodes = self.ancestry(self.outputs)
-        self.producers = {name: node for node in self.nodes for name in node.writes}
+        if len(self.nodes) < len(listed):
+            self.producers = {name: node for node in self.nodes for name in node.writes}
 
     @classmethod
     def of(cls, model: onnx.ModelProto, folder: Path = Path(), owner: object = None) -> Program:
@@ -131,7 +136,7 @@ class Program:
 
     def giving(self, names: Collection[str]) -> Program:
         """Give the part of the main graph that computes these values, as its outputs."""
-        whole = self.copy()
+        whole = deepcopy(self.model)
         declared = {output.name: output for output in self.graph.output}
         del whole.graph.output[:]
         whole.graph.output.extend(declared.get(n) or onnx.ValueInfoProto(name=n) for n in names)
@@ -140,7 +145,7 @@ class Program:
             proto = whole.graph.node[at]
             if proto.op_type != "Constant" and (*filter(None, proto.output),) not in needed:
                 del whole.graph.node[at]
-        return Program.of(whole.model, self.folder, self.owner)
+        return Program.of(whole, self.folder, self.owner)
 
     def freezing(self, names: Collection[str]) -> Program:
         return replace(self, frozen=self.frozen.union(names)) if names else self
@@ -235,7 +240,7 @@ class Program:
         return sum(math.prod(one.dims) for one in (stored | self.defaults).values())
 
     def ancestry(
-        self, names: Iterable[str], stop: Callable[[str], bool] = lambda _: False
+        self, names: Iterable[str], stop: Callable[[str], bool] | None = None
     ) -> list[Node]:
         """The nodes that compute the values from those for which `stop` holds, in order."""
         found: set[Node] = set()
@@ -244,8 +249,8 @@ class Program:
             node = self.producers.get(pending.pop())
             if node is not None and node not in found:
                 found.add(node)
-                pending += (name for name in node.reads if not stop(name))
-        return sorted(found, key=lambda node: node.position)
+                pending += filterfalse(stop, node.reads) if stop else node.reads
+        return sorted(found, key=_POSITION)
 
     def leaves(self, nodes: Sequence[Node]) -> list[str]:
         """What the nodes must be fed."""
@@ -275,7 +280,7 @@ class Program:
         )
         graph = model.graph
         graph.name = "piece"
-        graph.node.extend(node.proto for node in sorted(members, key=lambda node: node.position))
+        graph.node.extend(node.proto for node in sorted(members, key=_POSITION))
         read = dict.fromkeys([*(name for node in members for name in node.reads), *wanted])
         for name in read:
             if name in fed:

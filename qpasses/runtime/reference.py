@@ -7,13 +7,17 @@ that is built on a program is the same on every processor.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import onnx
 from onnx import TensorProto, helper
 
 from qpasses.ops import QuantizedInput, Trait, operators
 from qpasses.runtime.program import Node, Program, in_order
+
+Edit: TypeAlias = Callable[[Node, Program], Iterator[onnx.NodeProto]]
+"""Changes a node in place, and yields the nodes that it then needs."""
 
 FOURIER = ("DFT", "STFT")
 _KERNELS = frozenset(kernel.name.rpartition(".")[2] for kernel in operators(Trait.INTEGER))
@@ -43,31 +47,19 @@ def may_fuse_signed_codes(program: Program) -> bool:
     )
 
 
-def with_unsigned_operands(program: Program) -> Program:
-    """Turn each uint8 by int8 product into uint8 by uint8, which no processor saturates."""
-    return _edited(program, _unsigned)
-
-
-def with_rounded_blocks(program: Program) -> Program:
-    """Round the activation of each int8 MatMulNBits, for a processor that has no such kernel."""
-    return _edited(program, _rounded_in_blocks)
-
-
-def with_fourier_in_double(program: Program) -> Program:
-    """Run each DFT and STFT in double, since in float32 they lose several digits."""
-    return program if program.operators.isdisjoint(FOURIER) else _edited(program, _in_double)
-
-
-def _edited(program: Program, edit: Callable[[Node, Program], Iterator[onnx.NodeProto]]) -> Program:
-    """Give a copy with the nodes that `edit` yields for each node, in an order that can run."""
+def edited(program: Program, edits: Sequence[Edit]) -> onnx.ModelProto:
+    """Give the model, as a copy if there are edits, with the nodes that they yield for its own."""
+    if not edits:
+        return program.model
     copy = program.copy()
     for part in reversed(copy.nested):
-        written = {name for proto in part.graph.node for name in proto.output}
-        own = [node for node in part.nodes if written.issuperset(node.writes)]
-        if added := [proto for node in own for proto in edit(node, part)]:
+        written = {name for proto in part.graph.node for name in proto.output} if part.outer else ()
+        own = [node for node in part.nodes if not part.outer or node.writes[0] in written]
+        if added := [proto for edit in edits for node in own for proto in edit(node, part)]:
             part.graph.node.extend(added)
-            _sort(part.graph)
-    return Program.of(copy.model, copy.folder, copy.owner)
+            if part.outer:
+                _sort(part.graph)
+    return copy.model
 
 
 def _sort(graph: onnx.GraphProto) -> None:
@@ -77,8 +69,11 @@ def _sort(graph: onnx.GraphProto) -> None:
     graph.node.sort(key=lambda proto: places[(*filter(None, proto.output),)])
 
 
-def _unsigned(node: Node, program: Program) -> Iterator[onnx.NodeProto]:
-    """Add 128 to signed codes and to their zero point, at run time, so no weight is copied."""
+def unsigned_operands(node: Node, program: Program) -> Iterator[onnx.NodeProto]:
+    """Turn a uint8 by int8 product into uint8 by uint8, which no processor saturates.
+
+    It adds 128 to the codes and to their zero point at run time, so no weight is copied.
+    """
     for operand in _signed_among_unsigned(node, program):
         assert operand.zero_point is not None
         inputs = node.proto.input
@@ -129,7 +124,8 @@ def _code_type(name: str, program: Program) -> int | None:
     return _code_type(name, program.outer) if program.outer else None
 
 
-def _rounded_in_blocks(node: Node, program: Program) -> Iterator[onnx.NodeProto]:
+def rounded_blocks(node: Node, program: Program) -> Iterator[onnx.NodeProto]:
+    """Round the activation of an int8 MatMulNBits, for a processor that has no such kernel."""
     if node.op != "MatMulNBits" or node.attribute("accuracy_level") != _INT8_LEVEL:
         return
     if (scales := program.constants.get(node.input(2))) and scales.data_type != TensorProto.FLOAT:
@@ -145,8 +141,8 @@ def _rounded_in_blocks(node: Node, program: Program) -> Iterator[onnx.NodeProto]
     node.proto.input[0] = names["y"]
 
 
-def _in_double(node: Node, _: Program) -> Iterator[onnx.NodeProto]:
-    """Widen the signal and the window of a DFT or STFT, and narrow its result again."""
+def fourier_in_double(node: Node, _: Program) -> Iterator[onnx.NodeProto]:
+    """Run a DFT or an STFT in double, since in float32 they lose several digits."""
     if node.op not in FOURIER:
         return
     proto, result = node.proto, node.writes[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -51,8 +50,7 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         if self._host:
-            with contextlib.suppress(Died):
-                self._host.ask(self._number, None)
+            self._host.unload(self._number)
 
     def run(self, sample: Sample) -> dict[str, Any]:
         return self.run_all([sample])[0]
@@ -86,6 +84,7 @@ class Session:
     def _prepared(self) -> Load:
         program, mode, whole = self._program, self._mode, self._program.outermost
         settings: dict[str, Any] = {}
+        edits: Sequence[reference.Edit] = ()
         if self._runtime.is_onnxruntime and mode != Mode.TIMED:
             settings["capped"] = whole.weights < FEW_WEIGHTS
             if "Loop" in program.operators:
@@ -93,20 +92,23 @@ class Session:
             if "DynamicQuantizeLSTM" in program.operators:
                 settings["threads"] = 1  # It quantizes each thread's share of the batch apart.
             settings["packs"] = "MatMulNBits" in program.operators  # It is too slow otherwise.
-            program = program if self._as_is else self._computed_alike_anywhere(program)
-        model = program.model.SerializeToString()
+            if not self._as_is:
+                program, edits = self._computed_alike_anywhere(program)
+        model = reference.edited(program, edits).SerializeToString()
         return Load(model, str(program.folder), mode, **settings | self._settings)
 
-    def _computed_alike_anywhere(self, program: Program) -> Program:
+    def _computed_alike_anywhere(self, program: Program) -> tuple[Program, list[reference.Edit]]:
+        edits: list[reference.Edit] = []
         if self._mode == Mode.REFERENCE:
-            program = reference.with_fourier_in_double(program)
+            if not program.operators.isdisjoint(reference.FOURIER):
+                edits.append(reference.fourier_in_double)
         elif reference.may_fuse_signed_codes(program) and saturates(self._runtime):
             program = self._as_optimized(program)
         if "MatMulNBits" in program.operators and not rounds_blocks(self._runtime):
-            program = reference.with_rounded_blocks(program)
+            edits.append(reference.rounded_blocks)
         if reference.has_integer_kernels(program) and saturates(self._runtime):
-            return reference.with_unsigned_operands(program)
-        return program
+            edits.append(reference.unsigned_operands)
+        return program, edits
 
     def _as_optimized(self, program: Program) -> Program:
         """Give the graph that onnxruntime's optimizer makes, in which every kernel shows."""

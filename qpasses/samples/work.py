@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -53,20 +54,21 @@ class Work:
         done = self.so_far[min(position, len(self.each) - 1)]
         return done * max((ratio for ratio in growth if ratio != 1), default=1)
 
-    def affords(self, sample: Sample, position: int) -> bool:
-        """Tell whether a look at an unusual sample is worth running the model as far as a node."""
-        return self.on(sample, position) <= max(_AFFORDABLE, self.so_far[-1])
+    def share(self, sample: Sample, position: int) -> float:
+        """Give the work as far as a node, over the most that an unusual sample is worth."""
+        return self.on(sample, position) / max(_AFFORDABLE, self.so_far[-1])
 
 
 def counting(program: Program) -> Program:
     """Give the program with the number of elements of each layer's result as extra outputs."""
     if not (layers := _layers(program)):
         return program
-    copy = program.copy()
-    for name, node in layers.items():
+    copy = deepcopy(program.model)
+    # onnxruntime starts from the last of these. In any other order, results would wait for them.
+    for name, node in reversed(layers.items()):
         copy.graph.node.append(onnx.helper.make_node("Size", node.writes[:1], [name]))
         copy.graph.output.add(name=name)
-    return Program.of(copy.model, program.folder, program.owner)
+    return Program.of(copy, program.folder, program.owner)
 
 
 def _growth(old: Any, new: Any) -> float:

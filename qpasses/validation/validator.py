@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qpasses.base.arrays import total_size
 from qpasses.base.errors import InvalidModelError, UnverifiedError
 from qpasses.base.options import Options
 from qpasses.base.text import counted
@@ -21,7 +22,7 @@ from qpasses.runtime import copies
 from qpasses.runtime.client import Runtime
 from qpasses.runtime.messages import Cause, Lost, Mode, RunFailure
 from qpasses.runtime.program import Program
-from qpasses.samples.stream import Baseline, SampleStream
+from qpasses.samples.stream import HEAVY_BYTES, Baseline, SampleStream
 from qpasses.validation import wording
 from qpasses.validation.alignment.guessed import guessed_alignment
 from qpasses.validation.alignment.numbering import Numbering
@@ -187,8 +188,9 @@ class _Trial:
         if isinstance(expected, RunFailure) and expected.cause == Cause.LIMIT:
             return "unverified", f"in the original {expected}; pass --inputs or --no-verify"
         whole = in_background(lambda: self._run_whole(baseline, noise))
+        if validator.stored.is_large or total_size(baseline.samples[0]) >= HEAVY_BYTES:
+            whole.result()  # It keeps the cores busy alone, and the pieces can have its memory.
         if validator.stored.is_large:
-            whole.result()
             self._runtime.release_memory()
         try:
             for pair in self._pairs:

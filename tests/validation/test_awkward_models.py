@@ -8,7 +8,7 @@ import qpasses
 from qpasses.runtime import session
 from qpasses.runtime.messages import Mode
 from qpasses.runtime.program import Program
-from qpasses.runtime.reference import with_unsigned_operands
+from qpasses.runtime.reference import edited, unsigned_operands
 from qpasses.testing import parse_model
 from tests.support.networks import changed, perceptron
 
@@ -235,7 +235,8 @@ def test_no_product_of_signed_and_unsigned_codes_saturates(runtime, monkeypatch,
     monkeypatch.setattr(session, "saturates", lambda _: True)
     text = "g (uint8[4, 4] a, int8[4, 4] b) => " + KERNELS[kernel].format(PARAMETERS)
     program = Program.of(parse_model(text))
-    assert any(node.attribute("to") == 2 for node in with_unsigned_operands(program).nodes)
+    unsigned = Program.of(edited(program, [unsigned_operands]))
+    assert any(node.attribute("to") == 2 for node in unsigned.nodes)
     feeds = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
     exact = 4 * 255 * 127 * (4 if kernel == "ConvInteger" else 1)
     expected = round(exact / 1024) if kernel == "QLinearMatMul" else exact

@@ -44,6 +44,19 @@ PAIRS = {
         "y = Softplus(x)",
         "e = Exp(x)  more = Add(e, one)  y = Log(more)",
     ),
+    "a clamp on a tensor too large to draw often": (
+        "(float[1100, 1024] x) => (float[1100, 1024] y) <float top = {3000}>",
+        "r = Relu(x)  y = Min(r, top)",
+        "y = Relu(x)",
+    ),
+    "one long size among others that the original refuses": (
+        f"{SERIES} <int64[1] from = {{-700}}, int64[1] to = {{9999999}}, int64[1] at = {{2}},"
+        " int64[1] near = {-1500}, int64[1] start = {0}, int64[1] room = {1000}>",
+        "size = Shape<start=2>(x)  zeros = ConstantOfShape(room)  row = Slice(zeros, start, size)"
+        "  sum = Add(x, row)  tail = Slice(sum, near, to, at)  y = Slice(tail, from, to, at)",
+        "size = Shape<start=2>(x)  zeros = ConstantOfShape(room)  row = Slice(zeros, start, size)"
+        "  y = Add(x, row)",
+    ),
     "ties": (
         "(float[n, 6] x) => (int64[n, 1] y)",
         "y = ArgMax<axis=1>(x)",

@@ -13,7 +13,7 @@ import onnx
 
 from qpasses.graph.operators import COMMUTATIVE
 from qpasses.runtime import tensors
-from qpasses.runtime.program import Node, Program, domain_of
+from qpasses.runtime.program import Node, Program, domain_of, once_per_node
 
 _HEAD_BYTES = 1024
 _MAX_LOOKALIKES = 4
@@ -64,7 +64,9 @@ class Numbering:
             operands.sort(key=str)
         captured = tuple((name, known[name]) for name in node.reads) if node.bodies else ()
         # How many outputs there are can change what they hold, as with Split.
-        key = self.of((operation(node, program), tuple(operands), captured, len(node.proto.output)))
+        key = self.of(
+            (_whole_operation(node, program), tuple(operands), captured, len(node.proto.output))
+        )
         return {name: self.of((key, at)) for at, name in enumerate(node.proto.output) if name}
 
     def _constant(self, tensor: onnx.TensorProto, program: Program) -> int:
@@ -107,6 +109,9 @@ def operation(node: Node, program: Program, bodies: bool = True) -> Hashable:
         (node.proto.overload, *(one.SerializeToString() for one in local)) if is_call else ()
     )
     return domain, node.op, version, attributes, functions
+
+
+_whole_operation = once_per_node(operation)
 
 
 def _stated(attribute: onnx.AttributeProto, program: Program) -> Hashable:

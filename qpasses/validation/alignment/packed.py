@@ -8,6 +8,7 @@ result, which has seen them all.
 from __future__ import annotations
 
 from collections.abc import Collection
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -70,7 +71,7 @@ class _Grafted:
     """A copy of the original, to which nodes are added."""
 
     def __init__(self, alignment: Alignment) -> None:
-        self._alignment, self.model = alignment, alignment.sides.original.copy().model
+        self._alignment, self.model = alignment, deepcopy(alignment.sides.original.model)
         self._added: set[str] = set()
 
     def gathered(self, match: Match) -> Match:

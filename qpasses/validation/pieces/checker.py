@@ -300,4 +300,4 @@ def _batches(needs: Mapping[Piece, Sequence[str]], trace: Trace) -> Iterator[_Ba
         values = trace.held(names, {name for name, at in last_use.items() if at >= start})
         yield _Batch(batch, trace.copy(), values)
         size = max(total_size(values), 1)
-        count = max(1, min(_BATCH_BYTES * len(batch) // size, 2 * count, _MAX_BATCH))
+        count = max(1, min(_BATCH_BYTES * len(batch) // size, 4 * count, _MAX_BATCH))

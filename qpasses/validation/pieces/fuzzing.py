@@ -8,6 +8,7 @@ rest: that a Relu's result is not negative, that a mask is a mask, that two tens
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qpasses.base.arrays import Array, is_code, is_float, is_real, real
-from qpasses.graph.elementwise import COMPARISONS
+from qpasses.graph.elementwise import BROADCASTING, COMPARISONS, UNARY
 from qpasses.metrics import tolerances
 from qpasses.metrics.elements import compare, gap, local_scale
 from qpasses.ops import Role, Trait
@@ -35,6 +36,7 @@ from qpasses.validation.pieces.kinds import both_sides, surroundings
 
 _AFFINE = frozenset({"Add", "Cast", "Div", "Mul", "Reshape", "Sub", "Sum", "Transpose"})
 _TESTS = frozenset({"IsInf", "IsNaN", *COMPARISONS})
+_POINTWISE = frozenset({"Cast", "Clip", "Identity", *UNARY, *BROADCASTING})
 _SUMMING_CODES = ("ConvInteger", "MatMulInteger")
 _SIZED_BY_DATA = frozenset({"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"})
 _ENOUGH_ELEMENTS, _MAX_REPEATS = 1024, 4
@@ -43,6 +45,8 @@ _LARGE_ELEMENTS = 1 << 17
 """Larger tensors are drawn anew only if a channel is dead, or to try a new kind of arithmetic."""
 _MAX_DRAWN, _LEAST_FAMILIES = 1 << 21, 2
 """Elements for one piece, which take some 50 ms. Large tensors get the first families alone."""
+_CROPPED = 16, 1021
+"""The rows and columns of a pointwise piece's noise. No vector register divides a row."""
 _EXP_OVERFLOWS = 89.0
 _EVERYDAY = (Family.PLAIN, Family.WIDE)
 _LARGE_VALUED = (Family.WIDE, Family.PAST_MARKS, Family.HUGE, Family.OFFSET)
@@ -60,6 +64,14 @@ class Trial(NamedTuple):
     results: Values
     families: Sequence[Family]
     """Of each of the trace's samples."""
+
+
+class _Draws(NamedTuple):
+    """The noise that a piece gets."""
+
+    families: tuple[Family, ...]
+    repeats: int
+    is_cropped: bool
 
 
 class Fuzzer:
@@ -90,12 +102,12 @@ class Fuzzer:
 
     def trials(self, pieces: Sequence[Piece], values: Values) -> Iterator[Trial]:
         """Draw noise like the first sample of `values`."""
-        groups: dict[tuple[Family, ...], list[Piece]] = defaultdict(list)
+        groups: dict[_Draws, list[Piece]] = defaultdict(list)
         for piece in pieces:
-            groups[self._families(piece, values)].append(piece)
-        for families, some in groups.items():
-            if families:
-                yield from self._drawn(some, families, values)
+            groups[self._draws(piece, values)].append(piece)
+        for draws, some in groups.items():
+            if draws.families:
+                yield from self._drawn(some, draws, values)
 
     def fair(
         self, piece: Piece, trial: Trial, rounding: float, expected: list[Any], actual: list[Any]
@@ -131,13 +143,40 @@ class Fuzzer:
                 got = np.where(counts, got, wanted)
             yield at, wanted, got
 
-    def _families(self, piece: Piece, values: Values) -> tuple[Family, ...]:
-        """Choose all for the first piece of a kind, and everyday noise for the others."""
+    def _draws(self, piece: Piece, values: Values) -> _Draws:
+        """Give the piece as much noise as its sizes allow."""
         tensors = [values[name][0] for name in (*self._origins(piece), piece.match.name)]
-        size, runtime = (
-            max(getattr(t, "size", 1) for t in tensors),
-            self._alignment.sides.trace.executor.runtime,
+        nodes, leaves = self._prelude([piece])
+        likes = [like.size for like in self._likes(leaves, values).values()] or [1]
+        size = max(*likes, *(getattr(tensor, "size", 1) for tensor in tensors))
+        if is_cropped := size > _LARGE_ELEMENTS and self._is_pointwise(piece, nodes, values):
+            tensors, size = [], _LARGE_ELEMENTS
+        families, room = self._families(piece, tensors), _MAX_DRAWN // max(size, 1)
+        families = families[: max(room, _LEAST_FAMILIES)]
+        repeats = min(_ENOUGH_ELEMENTS // min(likes) + 1, room // _MAX_REPEATS**2, _MAX_REPEATS)
+        return _Draws(tuple(families), max(repeats, 1), is_cropped)
+
+    def _is_pointwise(self, piece: Piece, prelude: Sequence[Node], values: Values) -> bool:
+        """Tell whether both sides treat every element alike, so that any shape will do."""
+        leaves = self._program.leaves(prelude)
+        shapes = [like.shape for like in self._likes(leaves, values).values()]
+        sides = (prelude, self._program), (piece.nodes, self._alignment.sides.candidate)
+        matches = (piece.match, *(self._alignment.matches[name] for name in piece.inputs))
+        return (
+            len(shapes) == len(leaves)
+            and len(set(shapes)) == 1
+            and all(match.is_plain for match in matches)
+            and all(_is_pointwise(node, program) for nodes, program in sides for node in nodes)
         )
+
+    def _likes(self, leaves: Sequence[str], values: Values) -> dict[str, Any]:
+        """Give the values that noise replaces."""
+        noisy = {name: values[name][0] for name in leaves if name in self._noisy}
+        return {name: like for name, like in noisy.items() if _can_be_drawn(like)}
+
+    def _families(self, piece: Piece, tensors: Sequence[Any]) -> list[Family]:
+        """Choose all for the first piece of a kind, and everyday noise for the others."""
+        runtime = self._alignment.sides.trace.executor.runtime
         nodes = [node for node, _ in both_sides(piece, self._alignment)]
         if piece in self._first_of_kind and not all(map(_only_moves, nodes)):
             families = [f for f in Family if f != Family.PAST_MARKS or self._marks([piece]).size]
@@ -153,26 +192,22 @@ class Fuzzer:
             families = [family for family in families if family not in _LARGE_VALUED[2:]]
         if "LayerNorm" in names and not has_sturdy_kernels():
             families = [family for family in families if family in _EVERYDAY]
-        return tuple(families[: max(_MAX_DRAWN // max(size, 1), _LEAST_FAMILIES)])
+        return families
 
     def _adds_mask(self, piece: Piece) -> bool:
         nodes = (node for node, _ in both_sides(piece, self._alignment))
         return any(node.op in ("Add", "Where") for node in nodes)
 
-    def _drawn(
-        self, pieces: list[Piece], families: Sequence[Family], values: Values
-    ) -> Iterator[Trial]:
+    def _drawn(self, pieces: list[Piece], how: _Draws, values: Values) -> Iterator[Trial]:
         (nodes, leaves), marks = self._prelude(pieces), self._marks(pieces)
         executor, results = self._alignment.sides.trace.executor, [p.match.name for p in pieces]
-        likes = {name: values[name][0] for name in leaves if name in self._noisy}
-        likes = {name: like for name, like in likes.items() if _can_be_drawn(like)}
-        smallest = min((like.size for like in likes.values()), default=1)
-        draws = list(families) * min(_ENOUGH_ELEMENTS // smallest + 1, _MAX_REPEATS)
+        draws = how.families * how.repeats
         reach = min(executor.runtime.call(spread_of, values[name][0]) for name in results)
         gain = min(float(np.abs(marks[np.isfinite(marks)]).max(initial=0)) / reach, LARGEST)
         feeds = {name: values[name][:1] * len(draws) for name in leaves}
-        for name, like in likes.items():
+        for name, like in self._likes(leaves, values).items():
             spread = executor.runtime.call(spread_of, like)
+            like = _cropped(like) if how.is_cropped else like
             feeds[name] = [
                 family.like(like, f"{name} {at}", spread, marks, max(gain, 1))
                 for at, family in enumerate(draws)
@@ -183,8 +218,8 @@ class Fuzzer:
             wanted = dict.fromkeys([*origins, *results])
             computed = replace(executor, holds=True).run(nodes, feeds, wanted)
         except RunFailure:  # The original takes no such values, but may take the others.
-            for family in families if families[1:] else ():
-                yield from self._drawn(pieces, [family], values)
+            for family in how.families if how.families[1:] else ():
+                yield from self._drawn(pieces, how._replace(families=(family,)), values)
         else:
             yield Trial(pieces, Trace(executor, computed | feeds), computed, draws)
 
@@ -287,6 +322,18 @@ def _deciding_sizes(program: Program) -> set[str]:
 
 def _only_moves(node: Node) -> bool:
     return node.op in MEASURES or node.definition.has(Trait.MOVES_DATA)
+
+
+def _is_pointwise(node: Node, program: Program) -> bool:
+    stored = (program.constants.get(name) for name in node.reads if name in program.static)
+    is_plain = node.op in _POINTWISE and not node.proto.domain
+    return is_plain and all(tensor and math.prod(tensor.dims) == 1 for tensor in stored)
+
+
+def _cropped(like: Any) -> Array:
+    """Give a stand-in of the same rank and type, with `_CROPPED` for its last sizes."""
+    shape = ((1,) * like.ndim + _CROPPED)[-like.ndim :]
+    return np.broadcast_to(np.zeros((), like.dtype), shape)
 
 
 def _can_be_drawn(value: Any) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 from qpasses.base.arrays import total_size
 from qpasses.runtime import tensors
@@ -17,7 +16,7 @@ from qpasses.samples.generator import Generator
 from qpasses.samples.stream import HEAVY_BYTES, Baseline, Run, is_telling
 from qpasses.validation.alignment.match import Match
 from qpasses.validation.alignment.numbering import Numbering
-from qpasses.validation.alignment.pairs import Aligner, Alignment, Piece, Sides
+from qpasses.validation.alignment.pairs import Aligner, Alignment, Sides
 from qpasses.validation.alignment.trace import Trace
 from qpasses.validation.pieces import sizes
 from qpasses.validation.pieces.checker import Checker
@@ -59,17 +58,11 @@ class Pair:
         checker = self.check_on(first, findings, fuzzes=self.seeks_boundaries)
         for some in rest:
             self.check_on(some, findings)
-        if not self.seeks_boundaries or not (work := baseline.work):
+        if not self.seeks_boundaries or not baseline.work:
             return
         alignment, kinds = checker.alignment, checker.kinds
-        for sample in baseline.untried if kinds else ():
-            self._check_untried(alignment, kinds, sample)
-        edges = [(sample, kinds) for sample in baseline.untried_edges]
-        places = {name: node.position for name, node in self.original.producers.items()}
-        places |= {name: places.get(source, -1) for name, source in alignment.sources.items()}
-        for sample, pieces in chain(edges, sizes.samples_for(kinds, alignment, generator, work)):
-            if near := [p for p in pieces if work.affords(sample, places.get(p.match.name, -1))]:
-                self._check_untried(alignment, near, sample)
+        for group in sizes.boundary_groups(kinds, alignment, baseline, generator):
+            self._check_untried(alignment, group)
         for piece, trace in every_row(alignment):
             with contextlib.suppress(Uncheckable):  # The original may take only its own shape.
                 Checker(alignment, self.align, []).run([piece], trace)
@@ -94,22 +87,26 @@ class Pair:
         checker.run()
         return checker
 
-    def _check_untried(self, alignment: Alignment, pieces: Sequence[Piece], sample: Sample) -> None:
-        """Run some pieces on a sample. A difference counts only if the original runs to its end."""
-        original = alignment.sides.original
-        trace = self._trace(original, [sample], alignment.sides.inputs, is_strict=True)
+    def _check_untried(self, alignment: Alignment, group: Sequence[sizes.Boundary]) -> None:
+        """Run pieces on samples. A difference counts only if the original runs one to its end."""
+        sides, samples = alignment.sides, [boundary.sample for boundary in group]
+        pieces = dict.fromkeys(piece for boundary in group for piece in boundary.pieces)
+        trace = self._trace(sides.original, samples, sides.inputs, is_strict=True)
         try:
-            Checker(alignment, self.align, []).run(pieces, trace)
-        except (Uncheckable, RunFailure):
-            return
-        except Mismatch as mismatch:
-            with contextlib.suppress(RunFailure):
-                if not is_telling(Run(sample, *self.runtime.run(self.original, [sample]))):
-                    return
-                if not mismatch.finding.difference.fault:
-                    raise
-                # A match that was guessed for a batch of one may have another shape in any other.
-                self.check_on([sample], [])
+            Checker(alignment, self.align, []).run([*pieces], trace)
+        except (Mismatch, Uncheckable, RunFailure) as problem:
+            if group[1:]:  # The sample that may be at fault goes alone.
+                at = problem.sample if isinstance(problem, RunFailure) else 0
+                self._check_untried(alignment, [group[at]])
+                self._check_untried(alignment, [*group[:at], *group[at + 1 :]])
+            elif isinstance(problem, Mismatch):
+                with contextlib.suppress(RunFailure):
+                    if not is_telling(Run(samples[0], *self.runtime.run(self.original, samples))):
+                        return
+                    if not problem.finding.difference.fault:
+                        raise
+                    # A match guessed for a batch of one may have another shape in any other.
+                    self.check_on(samples, [])
 
     def _trace(
         self,

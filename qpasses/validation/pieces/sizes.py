@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from qpasses.graph.elementwise import COMPARISONS
 from qpasses.runtime.messages import Sample
@@ -12,6 +14,7 @@ from qpasses.runtime.program import Node, Program, once_per_node
 from qpasses.runtime.session import FEW_WEIGHTS
 from qpasses.samples.generator import Generator
 from qpasses.samples.roles import marks_of, static_shape
+from qpasses.samples.stream import Baseline
 from qpasses.samples.work import Work
 from qpasses.validation.alignment.pairs import Alignment, Piece
 from qpasses.validation.alignment.structure import MEASURES
@@ -27,6 +30,8 @@ _SHORTEST, _MARGIN = 4, 3
 """The plain samples are longer than the first. The second allows for a size that is off by one."""
 _MAX_REMAINDERS, _MAX_SQUARE = 8, 320
 """A larger stride is tried at its ends alone, and a larger image would take too long."""
+_MAX_GROUP_SHARE = 4
+"""A group's values are in memory together."""
 
 _WINDOWS = frozenset({"Clip", "Max", "Min", "Mod", "Trilu", *COMPARISONS})
 """These compare a size or a position with their constants."""
@@ -34,9 +39,44 @@ _STATES_SHAPES = frozenset({"ConstantOfShape", "Expand", "Reshape"})
 """Their constants are sizes that a tensor has, and not ones that it may reach."""
 
 
-def samples_for(
+class Boundary(NamedTuple):
+    """An unusual sample, and the pieces to run on it."""
+
+    sample: Sample
+    pieces: Sequence[Piece]
+    reach: int
+    """The position of the last node of the original that those need."""
+
+
+def boundary_groups(
+    kinds: Sequence[Piece], alignment: Alignment, baseline: Baseline, generator: Generator
+) -> list[list[Boundary]]:
+    """Give the boundaries that are worth their time, in groups that share their sessions."""
+    work = baseline.work
+    assert work is not None
+    places = {name: node.position for name, node in alignment.sides.original.producers.items()}
+    places |= {name: places.get(source, -1) for name, source in alignment.sources.items()}
+    reach = {piece: places.get(piece.match.name, -1) for piece in kinds}
+    edges = ((sample, kinds) for sample in baseline.untried_edges)
+    tries = [(sample, kinds) for sample in baseline.untried]
+    for sample, pieces in chain(edges, _samples_for(kinds, alignment, generator, work)):
+        tries.append((sample, [p for p in pieces if work.share(sample, reach[p]) <= 1]))
+    found = (Boundary(sample, own, max(reach[p] for p in own)) for sample, own in tries if own)
+    groups: list[list[Boundary]] = []
+    for boundary in sorted(found, key=lambda boundary: -boundary.reach):
+        for group in groups:
+            shares = [work.share(member.sample, group[0].reach) for member in (*group, boundary)]
+            if max(shares) <= 1 and sum(shares) <= _MAX_GROUP_SHARE:
+                group.append(boundary)
+                break
+        else:
+            groups.append([boundary])
+    return groups
+
+
+def _samples_for(
     pieces: Sequence[Piece], alignment: Alignment, generator: Generator, work: Work
-) -> Iterator[tuple[Sample, list[Piece]]]:
+) -> Iterator[tuple[Sample, Sequence[Piece]]]:
     """Give samples at the boundaries of these pieces, each with the pieces to run on it."""
     original, like = alignment.sides.original, work.sample
     strides = _strides_before(original)
