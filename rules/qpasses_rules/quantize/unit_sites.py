@@ -258,9 +258,9 @@ def _tied(carriers: Sequence[Unit], fitted: Mapping[Value, Coding]) -> dict[Valu
     for unit in carriers:
         source = codings[x := unit.inputs[0]]
         if unit.last.op_type == "MaxPool":
-            codings[unit.result] = Coding(source.grid, source.factors)
+            codings[unit.result] = replace(codings[unit.result], grid=source.grid)
         elif unit.last.op_type == "Sigmoid":
-            codings[unit.result] = Coding(Grid.spanning(0, 1))
+            codings[unit.result] = replace(codings[unit.result], grid=Grid.spanning(0, 1))
         elif unit.node.op_type == "HardSwish" and is_read_once(x):
             codings[x] = Coding(source.grid.from_knee())
     return codings
