@@ -182,3 +182,23 @@ def test_no_pair_of_products_overflows_in_the_final_kernels(name, tmp_path):
     pairs = largest_pairs(as_deployed(result.to_proto(), tmp_path), samples[0])
     assert len(pairs) >= least_kernels
     assert max(pairs) <= np.iinfo(np.int16).max
+
+
+@pytest.mark.parametrize("between", ["MaxPool<kernel_shape = [3, 3]>", "Sigmoid"])
+def test_the_bias_makes_up_for_a_rounded_weight_whatever_comes_before(between):
+    model = with_weights(
+        f"""g (float[1, 64, 32, 32] x) => (float[1, 64, h, w] y) {{
+          a = Conv<pads = [1, 1, 1, 1]>(x, first)
+          b = {between}(a)
+          [second] c = Conv(b, second)
+          d = Conv(c, third)
+          y = Conv(d, fourth)
+        }}""",
+        **dict.fromkeys(["first", "second", "third", "fourth"], (64, 64, 3, 3)),
+    )
+    samples = gaussian(8, x=(1, 64, 32, 32))
+    result = qpasses.quantize(model, inputs=samples, min_snr=10)
+    error = outputs(model, samples) - outputs(result.to_proto(), samples)
+    channels = error.reshape(len(samples), 64, -1)
+    assert "second" in forms(result)
+    assert channels.mean((0, 2)).std() < 0.1 * channels.std()
