@@ -36,6 +36,8 @@ def _around_minus_one(reshape: Node) -> list[int] | None:
     if len(sizes) < len(asked) or -1 not in sizes:
         return None
     copies = not attribute(reshape, "allowzero")
+    if not copies and not all(size == -1 or at_least(size, 1) for size in sizes):
+        return None  # Under `allowzero`, onnxruntime solves a -1 even beside a size of 0.
     target = [
         0 if size == 0 and copies else spell_size(size, before[axis:])
         for axis, size in enumerate(sizes)
