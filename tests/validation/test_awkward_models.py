@@ -304,3 +304,18 @@ def test_an_opset_that_onnxruntime_refuses_runs_on_the_reference(judge):
 def test_one_operator_under_two_definitions_is_not_taken_for_unchanged(judge):
     text = "g (float[2, 3, 4] x) => (float[2, 3, 4] y) { y = Softmax<axis = 1>(x) }"
     assert judge(parse_model(text, 11), parse_model(text, 13)).status == "failed"
+
+
+def test_a_softmax_that_gives_only_nan_still_gives_no_negative_numbers():
+    """A quantizer that is calibrated on a mask of -inf leaves such a model."""
+    model = parse_model("""g (float[2, 8] x) => (float[2, 8] y)
+      <float wide = {inf}, float s = {0.004}, uint8 top = {255}, uint8 z = {0}, float zero = {0}> {
+      q = QuantizeLinear(x, s, z)  scores = DequantizeLinear(q, wide, top)
+      lowest = Min(scores, zero)  again = QuantizeLinear(lowest, s, z)
+      hidden = DequantizeLinear(again, wide, top)  weights = Softmax(hidden)
+      codes = QuantizeLinear(weights, s, z)  real = DequantizeLinear(codes, s, z)
+      y = Add(real, x)
+    }""")
+    report = qpasses.optimize(model, target="onnxruntime").report
+    assert report["rules"]["keep_softmax_in_float"] == 1
+    assert report["validation"]["status"] == "exact"

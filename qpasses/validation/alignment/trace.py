@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qpasses.base.arrays import is_all_nan
+from qpasses.base.arrays import is_all_nan, is_float
 from qpasses.runtime import tensors
 from qpasses.runtime.executor import Executor, Values
 from qpasses.runtime.messages import RunFailure
@@ -109,13 +109,30 @@ class Trace:
             return values
         values = dict(feeds)
         for node in nodes:
-            results = self.executor.run([node], values, node.writes, self._stand_in)
-            for name, arrays in results.items():
-                if all(map(is_all_nan, arrays)):
-                    self.made_up[node] = "gives only NaN on every sample"
-                    arrays = [self._draw(name, one, at) for at, one in enumerate(arrays)]
-                values[name] = arrays
+            values |= self._with_numbers(node, values)
         return {name: values[name] for name in wanted}
+
+    def _with_numbers(self, node: Node, values: Values) -> Values:
+        """Run a node, and make up what is only NaN.
+
+        Its inputs are made up first, since a rule may rely on the range of its result.
+        """
+        results = self.executor.run([node], values, node.writes, self._stand_in)
+        if not self._drawn(results, is_all_nan):
+            return results
+        self.made_up[node] = "gives only NaN on every sample"
+        fetch = self.executor.runtime.fetch
+        read = {name: fetch(values[name]) for name in node.reads if name in values}
+        if drawn := self._drawn(read, _is_never_finite):
+            results = self.executor.run([node], read | drawn, node.writes, self._stand_in)
+        return results | self._drawn(results, is_all_nan)
+
+    def _drawn(self, values: Values, is_void: Callable[[Any], bool]) -> Values:
+        return {
+            name: [self._draw(name, like, at) for at, like in enumerate(arrays)]
+            for name, arrays in values.items()
+            if all(map(is_void, arrays))
+        }
 
     def _stand_in(self, node: Node, feeds: Values, failure: RunFailure) -> Values:
         self.made_up[node] = f"cannot be run: {failure}"
@@ -145,3 +162,7 @@ class Trace:
             shape = [size if isinstance(size, int) else guess for size, guess in sizes]
         draw = Draw(name, ir.DataType(dtype), tuple(shape), usage, sample)
         return (draw if math.prod(shape) <= MAX_ELEMENTS else replace(draw, shape=(1,))).array()
+
+
+def _is_never_finite(value: Any) -> bool:
+    return is_float(value) and not np.isfinite(value).any()
