@@ -319,3 +319,24 @@ def test_a_softmax_that_gives_only_nan_still_gives_no_negative_numbers():
     report = qpasses.optimize(model, target="onnxruntime").report
     assert report["rules"]["keep_softmax_in_float"] == 1
     assert report["validation"]["status"] == "exact"
+
+
+@pytest.mark.parametrize(
+    ("root", "status"), [("Pow(square, half)", "exact"), ("Abs(square)", "failed")]
+)
+def test_a_half_that_overflows_only_where_a_run_ends(judge, root, status):
+    """onnxruntime keeps the square as a float, unless it is asked for it."""
+    text = """g (float16[4, 64] x) => (float16[4, 64] y) <float k = {{400}}, float h = {{0.5}}> {{
+      gain = Cast<to = 10>(k)  half = Cast<to = 10>(h)
+      large = Mul(x, gain)  square = Mul(large, large)  y = {}
+    }}"""
+    verdict = judge(text.format("Sqrt(square)"), text.format(root))
+    assert verdict.status == status
+
+
+def test_fuzzing_looks_again_at_a_piece_whose_original_reads_a_shape(judge):
+    text = """g (float[4, 8] x, int64[4, 8] ids, int64[8] at) => (float[4, 8] y, float[8] bias)
+      <float top = {5000}> { bias = Cast<to = 1>(at)  %s }"""
+    original = "sizes = Shape(ids)  wide = Expand(bias, sizes)  y = Add(x, wide)"
+    wrong = "low = Min(x, top)  y = Add(low, bias)"
+    assert judge(text % original, text % wrong).status == "failed"

@@ -221,7 +221,10 @@ class Fuzzer:
             for family in how.families if how.families[1:] else ():
                 yield from self._drawn(pieces, how._replace(families=(family,)), values)
         else:
-            yield Trial(pieces, Trace(executor, computed | feeds), computed, draws)
+            # A second look at a piece may need values that no noise reaches.
+            given = self._alignment.sides.trace.feeds.items()
+            sample = {name: arrays[:1] * len(draws) for name, arrays in given}
+            yield Trial(pieces, Trace(executor, sample | computed | feeds), computed, draws)
 
     def _behind(self, name: str) -> frozenset[str]:
         return frozenset([name]) if name in self._noisy else self._sources.get(name, frozenset())

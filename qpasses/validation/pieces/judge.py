@@ -59,6 +59,9 @@ class Judge:
             return difference
         is_rounding = partial(self._is_rounding, piece, rounding)
         expected, actual = runtime.fetch([expected, actual])
+        if self.trace.program.outermost.halves:
+            expected = self._after_overflow(piece) or expected
+            difference = compare(expected, actual, rounding)
         return _second_look(difference, expected, actual, rounding, is_rounding)
 
     def stated_difference(self, piece: Piece, operands: Values, actual: list[Any]) -> Difference:
@@ -107,6 +110,20 @@ class Judge:
             *(node.attribute("to") for node in nodes if node.op == "Cast"),
             *map(tensors.element_type, arrays),
         }
+
+    def _after_overflow(self, piece: Piece) -> list[Any] | None:
+        """Run the original's side on the piece's own inputs, if some of them are not finite.
+
+        Inside a run, onnxruntime keeps halves as floats. So a value may overflow only as an input.
+        """
+        region, name = self.alignment.region(piece), piece.match.name
+        leaves = self.trace.get(self.trace.program.leaves(region))
+        if all(np.isfinite(one).all() for row in leaves.values() for one in filter(is_float, row)):
+            return None
+        try:
+            return piece.match.transformed(self.trace.executor.run(region, leaves, [name])[name])
+        except RunFailure:
+            return None
 
     def _is_rounding(
         self, piece: Piece, rounding: float, sample: int, wanted: Array, got: Array
