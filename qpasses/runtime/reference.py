@@ -13,6 +13,7 @@ from typing import TypeAlias
 import onnx
 from onnx import TensorProto, helper
 
+from qpasses.graph.layout import REDUCTIONS, RESHAPING
 from qpasses.ops import QuantizedInput, Trait, operators
 from qpasses.runtime.program import Node, Program, in_order
 
@@ -21,6 +22,7 @@ Edit: TypeAlias = Callable[[Node, Program], Iterator[onnx.NodeProto]]
 
 FOURIER = ("DFT", "STFT")
 _KERNELS = frozenset(kernel.name.rpartition(".")[2] for kernel in operators(Trait.INTEGER))
+_SUMMED_IN_VECTORS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 _INT8_LEVEL = 4
 _ROUNDING = """g (x) => (y) {{
   rows = Constant<value = int64[2] {{-1, {K}}}>()        flat = Reshape(x, rows)
@@ -139,6 +141,24 @@ def rounded_blocks(node: Node, program: Program) -> Iterator[onnx.NodeProto]:
         proto.output[:] = [names[name] for name in proto.output]
         yield proto
     node.proto.input[0] = names["y"]
+
+
+def sums_mapped_weight(node: Node, program: Program) -> bool:
+    """Tell whether the node sums a weight that onnxruntime reads in place, from its file."""
+    if node.op not in (*REDUCTIONS, "Einsum") and "Normalization" not in node.op:
+        return False
+    name = node.input(0)
+    while (source := program.producers.get(name)) and source.op in (*RESHAPING, "Identity"):
+        name = source.input(0)
+    weight = program.constants.get(name)
+    return bool(weight and weight.external_data and weight.data_type in _SUMMED_IN_VECTORS)
+
+
+def aligned_sums(node: Node, program: Program) -> Iterator[onnx.NodeProto]:
+    """Copy a weight before it is summed, since the order of the terms follows their address."""
+    if sums_mapped_weight(node, program):
+        node.proto.input[0] = copy = f"{node.writes[0]}/aligned"
+        yield helper.make_node("Sum", [node.input(0)], [copy])
 
 
 def fourier_in_double(node: Node, _: Program) -> Iterator[onnx.NodeProto]:

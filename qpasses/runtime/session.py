@@ -102,6 +102,8 @@ class Session:
         if self._mode == Mode.REFERENCE:
             if not program.operators.isdisjoint(reference.FOURIER):
                 edits.append(reference.fourier_in_double)
+            if any(reference.sums_mapped_weight(node, program) for node in program.nodes):
+                edits.append(reference.aligned_sums)
         elif reference.may_fuse_signed_codes(program) and saturates(self._runtime):
             program = self._as_optimized(program)
         if "MatMulNBits" in program.operators and not rounds_blocks(self._runtime):

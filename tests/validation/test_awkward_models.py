@@ -340,3 +340,18 @@ def test_fuzzing_looks_again_at_a_piece_whose_original_reads_a_shape(judge):
     original = "sizes = Shape(ids)  wide = Expand(bias, sizes)  y = Add(x, wide)"
     wrong = "low = Min(x, top)  y = Add(low, bias)"
     assert judge(text % original, text % wrong).status == "failed"
+
+
+@pytest.mark.parametrize("shift", [0, 4])
+def test_a_sum_of_a_weight_is_the_same_wherever_the_file_holds_it(tmp_path, shift):
+    model = parse_model("""g (float[32] x) => (float[32] y)
+      <float[1] w = {0}, int64[3] rows = {1, 32, -1}, int64[2] axes = {0, 2}> {
+      flat = Reshape(w, rows)  mean = ReduceMean<keepdims = 0>(flat, axes)  y = Sub(x, mean)
+    }""")
+    weight = np.random.default_rng(0).standard_normal((32, 288), np.float32)
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weight, "w"))
+    model.producer_name = "x" * (1 + shift)
+    onnx.save(model, tmp_path / "model.onnx")
+    report = qpasses.optimize(tmp_path / "model.onnx").report
+    assert report["rules"]["fold_constants"] == 2
+    assert report["validation"]["status"] == "exact"
