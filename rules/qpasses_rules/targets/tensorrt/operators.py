@@ -2,26 +2,12 @@
 
 from onnx_ir import Node
 
+from qpasses.graph.layout import REDUCTIONS
 from qpasses.graph.operators import attribute, integers, operand
 from qpasses.graph.sizes import rank
 from qpasses.graph.structure import use_count
 from qpasses_rules.targets.shared.conditions import has_attribute, has_input, objects_to
 
-_REDUCTIONS = [
-    f"Reduce{name}"
-    for name in (
-        "L1",
-        "L2",
-        "LogSum",
-        "LogSumExp",
-        "Max",
-        "Mean",
-        "Min",
-        "Prod",
-        "Sum",
-        "SumSquare",
-    )
-]
 _COORDINATE_MODES = (
     "align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn"
 )  # fmt: skip
@@ -54,7 +40,7 @@ def _is_beyond_plain_attention(attention: Node) -> bool:
 RESTRICTIONS = [
     objects_to(("AveragePool", "LpPool", "MaxPool"), _is_dilated, "is dilated"),
     objects_to(("LayerNormalization", "MaxPool"), _has_further_outputs, "has further outputs"),
-    objects_to((*_REDUCTIONS, "Unsqueeze"), _has_computed_axes, "has axes that are not constant"),
+    objects_to((*REDUCTIONS, "Unsqueeze"), _has_computed_axes, "has axes that are not constant"),
     objects_to("Resize", _resizes_unusually, "has a mode that TensorRT lacks"),
     objects_to("Attention", _is_beyond_plain_attention, "is not 4-D, or has a cache or a softcap"),
     objects_to("LSTM", has_attribute("input_forget", "layout"), "has `input_forget` or `layout`"),
