@@ -15,6 +15,7 @@ from qpasses.base.arrays import Array, is_code, is_float, total_size
 from qpasses.base.errors import UnverifiedError
 from qpasses.ops import Role
 from qpasses.runtime import tensors
+from qpasses.runtime.installed import has_sturdy_kernels
 from qpasses.runtime.messages import Sample
 from qpasses.runtime.program import Program
 from qpasses.samples.completion import completed, head_size, is_cache, is_position
@@ -78,7 +79,8 @@ class Generator:
     def edges(self, plain: Sequence[Sample]) -> Iterator[Sample]:
         """Give samples like the first of these, at the edges of what deployments see."""
         seen = [self._shapes(sample) for sample in plain]
-        for number, shapes in enumerate(self._dimensions.edges(seen[0]), len(plain)):
+        may_be_empty = has_sturdy_kernels() and not _infers_beside_zero(self._program)
+        for number, shapes in enumerate(self._dimensions.edges(seen[0], may_be_empty), len(plain)):
             if shapes not in seen and _elements(shapes) <= MAX_ELEMENTS:
                 seen.append(shapes)
                 yield self._like(plain[0], shapes, number)
@@ -247,3 +249,11 @@ class Generator:
 
 def _elements(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
+
+
+def _infers_beside_zero(program: Program) -> bool:
+    """Find a Reshape that ONNX forbids on an empty batch: a -1 beside it, under `allowzero`."""
+    reshapes = (n for n in program.nodes if n.op == "Reshape" and n.attribute("allowzero"))
+    targets = (program.producers.get(node.input(1)) for node in reshapes)
+    parts = (name for node in targets if node and node.op == "Concat" for name in node.inputs)
+    return any(sizes is not None and -1 in sizes for sizes in map(program.array, parts))

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from qpasses.ops import Role
-from qpasses.runtime.installed import has_sturdy_kernels
 from qpasses.samples.completion import CACHE
 from qpasses.samples.declared import Declared, Shape
 from qpasses.samples.roles import Usage
@@ -47,10 +46,10 @@ class Dimensions:
                     seen.append(pair)
                     yield pair
 
-    def edges(self, like: Shapes) -> Iterator[Shapes]:
+    def edges(self, like: Shapes, may_be_empty: bool) -> Iterator[Shapes]:
         """Give what deployments add to plain shapes: batches and lengths of 1 and 0, even sizes."""
         layout = self._layout_of(like)
-        for sizes in layout.edges(layout.sizes_in(like)):
+        for sizes in layout.edges(layout.sizes_in(like), may_be_empty):
             yield layout.fill(sizes)
         # Runtimes do not enforce names: the two towers of a model may take different batches.
         shapes = layout.shapes.items()
@@ -156,7 +155,7 @@ class _Layout:
         found = {symbol: size for some in pairs for symbol, size in some}
         return {symbol: found[symbol] for symbol in (*self._batch, *self._open)}
 
-    def edges(self, plain: _Sizes) -> Iterator[_Sizes]:
+    def edges(self, plain: _Sizes, may_be_empty: bool) -> Iterator[_Sizes]:
         one_token = dict.fromkeys(self._new, 1)
         yield self._with_batch(plain, 1)
         yield plain | one_token
@@ -166,7 +165,7 @@ class _Layout:
         yield self._with_batch(plain | one_token, 1)
         if self._largest_input(plain) < _HEAVY_ELEMENTS:
             yield self._with_batch(self._all(_EVEN), 4)
-            if has_sturdy_kernels():
+            if may_be_empty:
                 yield self._with_batch(plain, 0)
                 yield plain | dict.fromkeys(self._new, 0)
 

@@ -1,5 +1,6 @@
 """Pairs that agree on everyday inputs, and part at one size or value."""
 
+import numpy as np
 import pytest
 
 import qpasses
@@ -124,3 +125,24 @@ def test_values_that_match_only_in_a_batch_of_one_are_no_alarm():
     )
     report = qpasses.verify(model(signature, original), model(signature, candidate)).report
     assert report["validation"]["status"] == "exact"
+
+
+def test_an_empty_batch_that_onnx_forbids_is_no_alarm():
+    """As torch.export writes a view. onnxruntime guesses the -1 from the sizes that are not 0."""
+    signature = (
+        "(float[n, t, 8] x) => (float[n, t, 2, 4] y)"
+        " <int64[1] left = {-1}, int64[1] four = {4}, int64[2] flat = {-1, 8}>"
+    )
+    target = "sizes = Shape<end = 2>(x)  target = Concat<axis = 0>(sizes, left, four)"
+    original = f"{target}  y = Reshape<allowzero = 1>(x, target)"
+    candidate = f"{target}  rows = Reshape(x, flat)  y = Reshape<allowzero = 1>(rows, target)"
+    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
+    assert report["validation"]["status"] == "exact"
+
+
+def test_the_saved_region_has_the_sample_on_which_the_candidate_fails(tmp_path):
+    signature, original, candidate = PAIRS["an empty batch"]
+    with pytest.raises(qpasses.MismatchError, match="cannot be computed"):
+        qpasses.verify(model(signature, original), model(signature, candidate))
+    (saved,) = tmp_path.glob("*/inputs.npz")
+    assert np.load(saved)["x"].shape == (0, 2, 3)

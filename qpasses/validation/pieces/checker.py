@@ -282,7 +282,7 @@ class Checker:
         fault = Difference.incomparable(f"cannot be computed: {failure}")
         raise Mismatch(
             Finding(node.writes[0], node, piece.rules, fault),
-            partial(save_region, self.alignment, piece, trace, 0),
+            partial(save_region, self.alignment, piece, trace, failure.sample),
         )
 
 
