@@ -460,6 +460,11 @@ def free_sizes():
         "d = Mul(n, c) all = Add(d, two) s = Squeeze(all) m = Squeeze(one) r = Range(axis, s, m) "
         "f = Cast<to=1>(r) t = Concat<axis=0>(a, b) y = Reshape(f, t)",
         "Equal of a size": rows + "c = Equal(n, two) m = Neg(x) y = Where(c, m, x)",
+        "Mask of positions": rows + "s = Squeeze(n) m = Squeeze(one) r = Range(axis, s, m) "
+        "c = Less(r, s) o = Neg(unit) y = Where(c, o, unit)",
+        "Causal mask": rows + "s = Squeeze(n) m = Squeeze(one) r = Range(axis, s, m) "
+        "q = Unsqueeze(r, one) c = LessOrEqual(r, q) t = Transpose<perm=[0, 2, 1]>(x) "
+        "p = MatMul(t, x) y = Where(c, p, unit)",
         "If on a size": rows
         + "c = Equal(n, two) y = If(c) <then_branch = t () => (float[1,4,n] a) "
         "{ a = Neg(x) }, else_branch = e () => (float[1,4,n] b) { b = Tanh(x) }>",

@@ -154,7 +154,11 @@ class Alignment:
         if piece not in self._regions:
             names = [*(self.matches[name].name for name in piece.inputs), piece.match.name]
             *origins, last = (self.sources.get(name, name) for name in names)
-            region, original = self.sides.trace.between(origins, last), self.sides.original
+            original = self.sides.original
+            # A dequantized input stands for its codes, which a fused operator reads instead.
+            sources = filter(None, map(original.producers.get, origins))
+            codes = [node.input(0) for node in sources if node.op == "DequantizeLinear"]
+            region = self.sides.trace.between([*origins, *codes], last)
             if last != piece.match.name:  # The nodes that take its rows.
                 region += original.ancestry(names[-1:], lambda name: not name.startswith(names[-1]))
             self._regions[piece] = region

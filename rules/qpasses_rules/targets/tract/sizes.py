@@ -6,7 +6,7 @@ from itertools import takewhile
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.contents import contents
-from qpasses.graph.elementwise import BROADCASTING, UNARY
+from qpasses.graph.elementwise import BROADCASTING, COMPARISONS, UNARY
 from qpasses.graph.operators import attribute, input_at, integers, operand, producer
 from qpasses.graph.sizes import Dims, Size, dims, rank, static_size
 from qpasses.rewrite import (
@@ -25,6 +25,8 @@ _SIZE_ARITHMETIC = (
     "Unsqueeze",
 )  # fmt: skip
 _READ_EVERY_INPUT = ("Add", "Concat", "Div", "Mul", "Sub")
+_MAX_STEPS = 8
+"""From a Range to a mask. It keeps the search out of long chains of residual sums."""
 
 
 @lowering(any_of("Flatten"), numerics=EXACT)
@@ -131,6 +133,33 @@ def compare_sizes_in_double(b: Builder) -> Value:
     """Compare sizes in double, which tract does only once they are known."""
     require(compares_a_free_size(b.root), "it compares no free size")
     return b.Equal(*(b.Cast(side, to=DataType.DOUBLE) for side in b.root.inputs))
+
+
+def masks_by_position(comparison: Node) -> bool:
+    """Tell whether positions from a Range are compared with each other, a size or a constant."""
+    sides = operand(comparison), operand(comparison, 1)
+    counted = [_holds_positions(side, _MAX_STEPS) for side in sides]
+    is_fixed = (
+        is_counted or contents(side) for side, is_counted in zip(sides, counted, strict=True)
+    )
+    return any(counted) and all(is_fixed) and sides[0].dtype in (DataType.INT32, DataType.INT64)
+
+
+@lowering(any_of(*COMPARISONS), numerics=EXACT)
+def compare_positions_by_sign(b: Builder) -> Value:
+    """Compare the sign of a difference with 0, in which tract no longer sees a formula.
+
+    It cuts what such a mask selects into a true and a false part, and gets their sizes wrong.
+    """
+    require(masks_by_position(b.root), "it compares no positions with what is known of them")
+    difference = b.Sub(*(b.Cast(side, to=DataType.DOUBLE) for side in b.root.inputs))
+    return b.like_root(b.Sign(difference), b.constant(0, DataType.DOUBLE))
+
+
+def _holds_positions(value: Value, steps: int) -> bool:
+    if node := producer(value, *_SIZE_ARITHMETIC, "Cast", "Expand", "Transpose"):
+        return steps > 0 and any(_holds_positions(one, steps - 1) for one in _data_inputs(node))
+    return producer(value, "Range") is not None
 
 
 def accumulates_sizes(cumsum: Node) -> bool:

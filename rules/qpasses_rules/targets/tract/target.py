@@ -2,6 +2,7 @@
 
 from onnx_ir import DataType, Node
 
+from qpasses.graph.elementwise import COMPARISONS
 from qpasses.graph.operators import attribute, input_at, operand
 from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams, code_type
 from qpasses.graph.sizes import dims, rank, static_size
@@ -136,6 +137,7 @@ TRACT = runtime_target(
         crop_by_slice,
         resize_by_gather,
         sizes.compare_sizes_in_double,
+        sizes.compare_positions_by_sign,
         sizes.reuse_positions,
         drop_unused_fill,
         pad_by_gather,
@@ -164,6 +166,7 @@ TRACT = runtime_target(
         objects_to(
             "Equal", sizes.compares_a_free_size, "compares a free size, and is taken for false"
         ),
+        objects_to(COMPARISONS, sizes.masks_by_position, "makes a mask of positions"),
         objects_to("Pad", has_unused_fill, "has a fill value, which overrides its mode"),
         objects_to("CumSum", sizes.accumulates_sizes, "adds up what is taken for sizes"),
         objects_to("Resize", _scales_a_free_size_by_a_fraction, "scales a free size by a fraction"),
