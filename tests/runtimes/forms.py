@@ -415,6 +415,14 @@ def movement_of_codes():
     }.items():
         yield Form(name, "float[n,32,4,4] x", constants, first + body)
     yield Form("ReduceMean over tokens", BATCH, constants, first + "y = ReduceMean(d, rows)")
+    yield Form(
+        "LayerNormalization of a quiet residual sum",
+        BATCH,
+        f"{params('a', 'uint8', 5e-5)}, {params('b', 'uint8')}, float quiet = {{0.001}}, "
+        f"float[32] gain = {{{listed(np.ones(32))}}}",
+        f"m = Mul(x, quiet) {pair('m', 'd', 'a')} t = Tanh(m) s = Add(t, d) "
+        f"r = LayerNormalization(s, gain) {pair('r', 'y', 'b')}",
+    )
 
 
 def other_exporters():

@@ -19,6 +19,8 @@ from qpasses_rules.targets.shared.conditions import (
 
 REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 _USES_OF_ONE_PAIR = 2
+_NEGLIGIBLE_EPSILON = 1e-10
+"""Beside the variance of values around 0.001, it is lost in rounding."""
 _BYTES = (DataType.INT8, DataType.UINT8)
 _RUN_ON_CODES = frozenset({
     "AveragePool", "Clip", "GlobalAveragePool", "GlobalMaxPool", "Identity", "MaxPool", "ReduceMax",
@@ -85,10 +87,24 @@ def multiplies_a_vector_of_codes(matmul: Node) -> bool:
     return bool(_activation(matmul)) and rank(operand(matmul)) == 1
 
 
+def normalizes_codes(norm: Node) -> bool:
+    """It divides their scale out, even of a residual sum, and does not adjust epsilon."""
+    residual = producer(x := operand(norm), "Add")
+    terms = filter(None, residual.inputs) if residual else [x]
+    return attribute(norm, "epsilon") > _NEGLIGIBLE_EPSILON and any(map(code_sources, terms))
+
+
 @lowering(any_of("AveragePool", "Clip", "MatMul", "Pad", *REDUCTIONS), numerics=EXACT)
 def shield_dequantized(b: Builder) -> Sequence[Value]:
     """Read a dequantized activation through `Max(-inf, x)`, so that the operator stays in float."""
     require(_activation(b.root), "the input is not a dequantized activation")
+    return behind_barriers(b)
+
+
+@lowering(any_of("LayerNormalization"), numerics=EXACT)
+def shield_normalization(b: Builder) -> Sequence[Value]:
+    """Normalize behind `Max(-inf, x)`, so that epsilon is added to the variance of real values."""
+    require(normalizes_codes(b.root), "it reads no codes, or its epsilon is negligible")
     return behind_barriers(b)
 
 

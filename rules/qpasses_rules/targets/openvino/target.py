@@ -142,6 +142,7 @@ _LEGAL = runtime_target(
         average_by_convolution,
         shield_channel_arithmetic,
         codes.shield_dequantized,
+        codes.shield_normalization,
         post_ops.shield_post_op,
         state_squeeze_axes,
     ],
@@ -193,6 +194,7 @@ _LEGAL = runtime_target(
             codes.REDUCTIONS, codes.reduces_with_shared_zero_point, "has a shared zero point"
         ),
         objects_to(("ReduceMean", "ReduceSum"), codes.sums_across_rows, "sums codes across rows"),
+        objects_to("LayerNormalization", codes.normalizes_codes, "adds epsilon to unscaled codes"),
         objects_to("Clip", codes.clips_away_from_zero, "clips codes to a range without 0"),
         objects_to("MatMul", codes.multiplies_a_vector_of_codes, "has a 1-D quantized operand"),
         objects_to("Squeeze", _squeezes_free_sizes, "omits `axes` where a size is free"),
