@@ -146,3 +146,18 @@ def test_the_saved_region_has_the_sample_on_which_the_candidate_fails(tmp_path):
         qpasses.verify(model(signature, original), model(signature, candidate))
     (saved,) = tmp_path.glob("*/inputs.npz")
     assert np.load(saved)["x"].shape == (0, 2, 3)
+
+
+def test_the_rounding_noise_of_a_saturated_normalization_is_no_alarm():
+    signature = (
+        "(float[2, 2, 500] x) => (float[2, 2, 500] y)"
+        " <float s = {0.2247}, float[2] gain = {1, 1}, float[2] bias = {0, 0}, int64[1] last = {2}>"
+    )
+    first = "q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)"
+    original = f"{first}  y = InstanceNormalization(d, gain, bias)"
+    candidate = (
+        f"{first}  mean = ReduceMean(d, last)  centred = Sub(d, mean)"
+        "  y = InstanceNormalization(centred, gain, bias)"
+    )
+    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
+    assert report["validation"]["status"] == "close"

@@ -344,13 +344,16 @@ def _can_be_drawn(value: Any) -> bool:
 
 
 def _is_undefined(node: Node, values: Values) -> bool:
-    """Tell whether the node reads a value for which ONNX gives it no result."""
+    """Tell whether the node reads a value for which ONNX gives it no one result."""
     read = [
         real(values[name][0]) for name in node.reads if name in values and is_float(values[name][0])
     ]
     if node.op == "Cast" and is_step(node) and read:
         limits = ir.DataType(node.attribute("to"))
         return limits.is_integer() and not ((limits.min <= read[0]) & (read[0] <= limits.max)).all()
+    if "Normalization" in node.op and read and read[0].any():
+        # Of a tensor that a quantizer has saturated, only the rounding of its mean is left.
+        return bool(read[0].min() == read[0].max())
     if node.op in _IGNORES_NAN or (is_step(node) and node.op not in _TESTS):
         return any(np.isnan(array).any() for array in read)
     return False
