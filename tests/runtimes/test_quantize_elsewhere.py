@@ -75,6 +75,36 @@ def test_codes_pass_through_any_activation_and_one_position_is_right(tmp_path):
     assert snr(model, result, gaussian(1, 1, x=(1, 63, 1))[0]) > 20
 
 
+def test_a_residual_sum_is_fused_into_its_integer_convolution(tmp_path):
+    block = "a{0} = Conv({1}, w{0}) r{0} = Relu(a{0}) b{0} = Conv(r{0}, v{0}) "
+    block += "s{0} = Add(b{0}, {1}) x{0} = Relu(s{0}) "
+    model = with_weights(
+        f"""g (float[1, 128, 32, 32] x) => (float[1, 128, 32, 32] y) {{
+          {block.format(1, "x")} {block.format(2, "x1")} y = Conv(x2, last)
+        }}""",
+        **dict.fromkeys(["w1", "v1", "w2", "v2", "last"], (128, 128, 1, 1)),
+    )
+    samples = gaussian(8, x=(1, 128, 32, 32))
+    result = qpasses.quantize(model, inputs=samples, target="openvino")
+    assert kernels(result, tmp_path, "AVX2") == {"Convolution u8": 5}
+    assert result.report["rules"]["quantize_skip"] == 2
+    assert snr(model, result, gaussian(1, 1, x=(1, 128, 32, 32))[0]) > 25
+
+
+def test_a_classifier_computes_one_position_whatever_its_batch():
+    model = with_weights(
+        """g (float[n, t, 512] x) => (float[n, 512] y) <int64 first = {0}> {
+          up = MatMul(x, wide)  active = Relu(up)  down = MatMul(active, narrow)
+          y = Gather<axis = 1>(down, first)
+        }""",
+        wide=(512, 2048),
+        narrow=(2048, 512),
+    )
+    result = qpasses.quantize(model, inputs=gaussian(12, x=(32, 4, 512)), target="openvino")
+    assert result.report["rules"]["compute_one_position"] == 1
+    assert result.report["after"]["ops"]["Conv"] == 2
+
+
 @pytest.mark.parametrize("target", ["opencv", "tract"])
 def test_where_codes_are_slower_only_a_wish_for_size_is_granted(target):
     model = with_weights(

@@ -55,7 +55,16 @@ class Pair:
         heavy = [[sample] for sample in samples if total_size(sample) >= HEAVY_BYTES]
         starts = range(0, len(light), _SAMPLES_AT_ONCE)
         first, *rest = [light[start : start + _SAMPLES_AT_ONCE] for start in starts] + heavy
-        checker = self.check_on(first, findings, fuzzes=self.seeks_boundaries)
+        try:
+            checker = self.check_on(first, findings, fuzzes=self.seeks_boundaries)
+        except Mismatch as mismatch:
+            full = [sample for sample in first if not _is_empty(sample)]
+            if not mismatch.finding.difference.fault or len(full) in (0, len(first)):
+                raise
+            # A match that is right for any rows may have another shape where there are none.
+            findings.clear()
+            checker = self.check_on(full, findings, fuzzes=self.seeks_boundaries)
+            rest += ([sample] for sample in first if _is_empty(sample))
         for some in rest:
             self.check_on(some, findings)
         if not self.seeks_boundaries or not baseline.work:
@@ -118,3 +127,7 @@ class Pair:
         defaults = {n: tensors.load(t, original.folder) for n, t in original.defaults.items()}
         feeds = {name: [{**defaults, **sample}[name] for sample in samples] for name in sorted(fed)}
         return Trace(Executor(original, self.runtime, len(samples)), feeds, is_strict)
+
+
+def _is_empty(sample: Sample) -> bool:
+    return any(getattr(value, "size", 1) == 0 for value in sample.values())

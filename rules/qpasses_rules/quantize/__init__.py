@@ -23,6 +23,7 @@ from qpasses_rules.quantize.halves import widen_float16
 from qpasses_rules.quantize.matmuls import quantize_matmul, quantize_table
 from qpasses_rules.quantize.products import quantize_product
 from qpasses_rules.quantize.recurrent import quantize_lstm, quantize_steps
+from qpasses_rules.quantize.skips import quantize_skip
 from qpasses_rules.quantize.stacks import quantize_stack
 from qpasses_rules.quantize.units import cancel_equalization, quantize_unit
 from qpasses_rules.quantize.windows import quantize_windows
@@ -41,6 +42,7 @@ __all__ = [
     "quantize_lstm",
     "quantize_matmul",
     "quantize_product",
+    "quantize_skip",
     "quantize_stack",
     "quantize_steps",
     "quantize_table",

@@ -3,7 +3,7 @@
 from qpasses.rewrite import Target, steps_in
 from qpasses_rules.lowering import LOWERINGS
 from qpasses_rules.qdq import pairs
-from qpasses_rules.simplify import CLEAN_UP
+from qpasses_rules.simplify import CLEAN_UP, one_position
 from qpasses_rules.targets.onnxruntime.codes import clamps, embeddings, movement, tables
 from qpasses_rules.targets.onnxruntime.decoders import (
     cached_attention,
@@ -16,7 +16,6 @@ from qpasses_rules.targets.onnxruntime.floats import (
     activations,
     attention,
     normalization,
-    one_position,
     residuals,
     scalings,
 )

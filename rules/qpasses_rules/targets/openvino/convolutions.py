@@ -6,18 +6,20 @@ into its kernel. So codes pass from layer to layer, whichever activation lies be
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx_ir import Node, Value
 
 from qpasses.graph.operators import attribute, operand
 from qpasses.graph.sizes import rank, static_dims, static_size
-from qpasses.quantization.problem import Choice, Link, Site, Statistics, Tap
+from qpasses.quantization.problem import Choice, Link, Site, Statistics, Tap, name_of_result
 from qpasses_rules.quantize.conditioning import Conditioner, Conditioning, floored
 from qpasses_rules.quantize.costs import Costs
 from qpasses_rules.quantize.grids import Grid
 from qpasses_rules.quantize.layers import Unit
 from qpasses_rules.quantize.machine import Machine
+from qpasses_rules.quantize.skips import Skip, quantize_skip, residual_sums
 from qpasses_rules.quantize.units import Coding, RoundedFilters, UnitRecipe
 from qpasses_rules.targets.openvino.post_ops import fused_into
 
@@ -27,6 +29,8 @@ _LONGEST_SPAN = 64
 """At a free size, a longer window gets the reference kernel, which takes ten times as long."""
 _CHANNEL_GROUP = 4
 """Its integer kernels take this many input channels at once."""
+_WITHOUT_SKIP = 0.3
+"""The share of a block's harm that is left if its skip connection stays float."""
 _QUIET = 0.2
 """No channel of a depthwise layer's input is given a range below this share of the median."""
 
@@ -52,7 +56,7 @@ def sites(nodes: Sequence[Node], machine: Machine, costs: Costs) -> Iterator[Sit
     writers = {
         tap: owners[conv]
         for tap, units in readers.items()
-        if len(tap.value.uses()) == len(units)
+        if len(tap.value.uses()) == len(units) + len(residual_sums(tap.value))
         for conv in fused_into(tap.value, "Conv")[:1]
         if conv in owners
     }
@@ -88,7 +92,16 @@ def _site(tap: Tap, units: list[Unit], quantizing: float, machine: Machine, cost
         for unit in units
     }
     choice = Choice("static int8, smoothed", in_codes, 1, recipes, is_linked=True)
-    return Site([unit.node.name or "" for unit in units], in_float, [choice], choice)
+    names = [unit.node.name or "" for unit in units]
+    if not (sums := residual_sums(tap.value)):
+        return Site(names, in_float, [choice], choice)
+    # A float skip takes a pass to write, and another to quantize.
+    passes = seen.count * tap.channels * (rates.conversion + rates.element) + rates.node
+    choices = [replace(choice, cost=in_codes + passes, error=_WITHOUT_SKIP)]
+    if quantize_skip in machine.rules:
+        skips = {name_of_result(add): Skip(at, codings[0]) for add, at in sums.items()}
+        choices.insert(0, replace(choice, recipes=recipes | skips))
+    return Site(names, in_float, choices, choices[0])
 
 
 def _readers(nodes: Sequence[Node]) -> dict[Tap, list[Unit]]:

@@ -87,9 +87,15 @@ OPENVINO_PLANNER = MachinePlanner(
     Machine(
         RATES,
         [StaticQDQ(kind, saturates=True) for kind in Conditioning],
-        [quantize.quantize_matmul, quantize.quantize_table, quantize.quantize_unit],
+        [
+            quantize.quantize_matmul,
+            quantize.quantize_table,
+            quantize.quantize_unit,
+            quantize.quantize_skip,
+        ],
         widens_halves=True,
     ),
+    preparation="openvino",
     opset=14,
     backend="openvino",
     kinds=[

@@ -14,7 +14,7 @@ from onnx_ir import DataType, Node, Value
 from qpasses.graph.operators import attribute, operand, operator
 from qpasses.graph.sizes import dims, rank
 from qpasses.rewrite import Builder
-from qpasses_rules.targets.onnxruntime.floats.one_position import picked
+from qpasses_rules.simplify.one_position import picked
 from qpasses_rules.targets.onnxruntime.padding.attention import (
     HIDDEN,
     VISIBLE,

@@ -17,7 +17,7 @@ from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE
 from qpasses.graph.sizes import dims, rank, static_size
 from qpasses.graph.structure import use_count
 from qpasses_rules.common.numbers import number
-from qpasses_rules.targets.onnxruntime.floats.one_position import picked
+from qpasses_rules.simplify.one_position import picked
 from qpasses_rules.targets.onnxruntime.padding.attention import (
     Attention,
     fused_subscripts,
