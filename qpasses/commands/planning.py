@@ -241,12 +241,13 @@ class Planning:
         if opset is not None and opset < least:
             raise UsageError(f"quantize needs opset {least}; raise --opset or leave it out")
         must_rise = opset is None and self._program.opsets.get("", least) < least
-        prepared = self._lowered(
-            Outcome.of(self._original, self._options.target),
+        options = self._options_with(
             self._planner.preparation_options,
             target=self._planner.preparation,
             opset=least if must_rise else opset,
         )
+        start = Outcome.of(self._original, self._options.target)
+        prepared = self._pipeline.lower(start, self._pipeline.job.library.select(options), options)
         for rise in prepared.rewrites[0].notes.get("opset", [])[:1] if must_rise else ():
             rise["reason"] = "quantizing needs it"
         return prepared
@@ -283,16 +284,17 @@ class Planning:
             result = self._lowered(lossy, self._planner.final_options)
             if self.budget.spent((score := self._held_out.score(result.model)).distances) <= share:
                 return plan, result, score
-        is_done = self._planner.preparation == self._options.target
+        # On any other runtime, the prepared model has yet to be proven.
+        is_done = self._planner.preparation == self._options.target == self._runtime.name
         result = prepared if is_done else self._lowered(prepared, {})
         return {}, result, self._held_out.score(result.model)
 
     def _lowered(self, source: Outcome, for_rules: Mapping[str, Any], **changes: Any) -> Outcome:
         """Rewrite and validate as `optimize` does, with some options changed."""
-        for_rules = {**self._options.for_rules, **for_rules}
-        return lowered(
-            source, replace(self._options, for_rules=for_rules, **changes), self._pipeline
-        )
+        return lowered(source, self._options_with(for_rules, **changes), self._pipeline)
+
+    def _options_with(self, for_rules: Mapping[str, Any], **changes: Any) -> Options:
+        return replace(self._options, for_rules={**self._options.for_rules, **for_rules}, **changes)
 
 
 def _budget(options: Options, logits: Sequence[str]) -> Budget:

@@ -88,6 +88,7 @@ def test_a_residual_sum_is_fused_into_its_integer_convolution(tmp_path):
     result = qpasses.quantize(model, inputs=samples, target="openvino")
     assert kernels(result, tmp_path, "AVX2") == {"Convolution u8": 5}
     assert result.report["rules"]["quantize_skip"] == 2
+    assert str(result.report).count("is right there") == 1
     assert snr(model, result, gaussian(1, 1, x=(1, 128, 32, 32))[0]) > 25
 
 
