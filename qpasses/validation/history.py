@@ -50,6 +50,8 @@ class Phase:
     replaced: dict[str, Replacement] = field(default_factory=dict)
     statements: dict[str, Statement] = field(default_factory=dict)
     packed: dict[str, Packed] = field(default_factory=dict)
+    widened: dict[str, str] = field(default_factory=dict)
+    """Values in float32, each with the float16 one that it stands for."""
     unmarked: list[str] = field(default_factory=list)
     """The passes that edited the graph directly, and so may have changed anything."""
 

@@ -355,3 +355,18 @@ def test_a_sum_of_a_weight_is_the_same_wherever_the_file_holds_it(tmp_path, shif
     report = qpasses.optimize(tmp_path / "model.onnx").report
     assert report["rules"]["fold_constants"] == 2
     assert report["validation"]["status"] == "exact"
+
+
+def test_a_code_may_flip_after_any_number_of_idle_quantizers(judge):
+    pair = "c{0} = QuantizeLinear(t{0}, s)  d{0} = DequantizeLinear(c{0}, s)  "
+    moves = "".join(f"{pair.format(k)} t{k + 1} = Transpose(d{k})  " for k in range(6))
+    text = """g (float[64, 64] t0) => (uint8[64, 64] y)
+      <float s = {0.01}, float negative = {-0.01}, uint8 top = {255}, float k = {0.05},
+       float step = {0.003}> { %s  y = QuantizeLinear(scaled, step) }"""
+    original = f"{moves} scaled = Mul(t6, k)"
+    candidate = (
+        "c = QuantizeLinear(t0, negative, top)  small = Mul(negative, k)"
+        "  scaled = DequantizeLinear(c, small, top)"
+    )
+    assert judge(text % original, text % candidate).status == "close"
+    assert judge(text % original, text % candidate.replace("k)", "step)")).status == "failed"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from qpasses.validation.alignment.guessed import Guesser
 from qpasses.validation.alignment.match import Match, Rows
 from qpasses.validation.alignment.packed import with_gathered_rows
@@ -51,20 +53,25 @@ class RecordedAligner:
             if (origin := origin_of(old)) and origin in sides.original.producers
             if origin not in aliases and not candidate.has(old)
         }
-        packed = {
+        derived = {
             self.phase.final_name(name): Match(
                 origin, rows=Rows(self.phase.final_name(index), shape)
             )
             for name, (source, index, shape) in self.phase.packed.items()
             if (origin := origin_of(source)) and not sides.original.outer
         }
+        derived |= {
+            self.phase.final_name(name): Match(origin, dtype=np.dtype(np.float32))
+            for name, source in self.phase.widened.items()
+            if (origin := origin_of(source))
+        }
         alignment = Alignment(sides, self._blame, aliases)
         guesser = Guesser(alignment) if guessed else None
 
         def pair(name: str, same: str | None = None) -> None:
-            if name in packed and not origin_of(name):
-                alignment.require(name, packed[name])
-                alignment.assume(name, packed[name])
+            if name in derived and not origin_of(name):
+                alignment.require(name, derived[name])
+                alignment.assume(name, derived[name])
             elif origin := origin_of(name) or same or inherited.get(name):
                 if origin not in aliases:
                     stated = statements.get(name) or statements.get(inherited.get(name, ""))

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qpasses.base.arrays import is_code
 from qpasses.graph.elementwise import BROADCASTING, UNARY
+from qpasses.graph.layout import RESHAPING
 from qpasses.ops import Trait
 from qpasses.runtime import tensors
 from qpasses.runtime.program import Node, Program, domain_of
@@ -72,6 +73,17 @@ def is_step(node: Node) -> bool:
         return dtype.is_integer() or (dtype.is_floating_point() and dtype.bitwidth <= 8)
     is_smooth = node.op in ("Cos", "Sin")  # Steep at most, which a nudge of the inputs shows.
     return quantizes(node) or (node.definition.has(Trait.DISCONTINUOUS) and not is_smooth)
+
+
+def requantizes(node: Node, program: Program) -> bool:
+    """Tell whether a quantizer only gives back codes that were dequantized by the same scale."""
+    source = program.producers.get(node.input(0)) if node.op == "QuantizeLinear" else None
+    while source and source.op in (*RESHAPING, "Transpose"):
+        source = program.producers.get(source.input(0))
+    if not source or source.op != "DequantizeLinear":
+        return False
+    ours, theirs = (program.array(one.input(1)) for one in (node, source))
+    return ours is not None and ours.size == 1 and bool(np.all(ours == theirs))
 
 
 def mixes(node: Node) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from qpasses.validation.alignment.structure import (
     is_step,
     mixes_after_rounding,
     quantizes,
+    requantizes,
     sums_products,
     writes_codes,
 )
@@ -60,7 +62,8 @@ class Judge:
         is_rounding = partial(self._is_rounding, piece, rounding)
         expected, actual = runtime.fetch([expected, actual])
         if self.trace.program.outermost.halves:
-            expected = self._after_overflow(piece) or expected
+            expected = self._from_rounded_inputs(piece) or expected
+            expected = list(map(_unless_overflowed, expected, actual))
             difference = compare(expected, actual, rounding)
         return _second_look(difference, expected, actual, rounding, is_rounding)
 
@@ -111,26 +114,24 @@ class Judge:
             *map(tensors.element_type, arrays),
         }
 
-    def _after_overflow(self, piece: Piece) -> list[Any] | None:
-        """Run the original's side on the piece's own inputs, if some of them are not finite.
+    def _from_rounded_inputs(self, piece: Piece) -> list[Any] | None:
+        """Run the original's side on the very values that the piece got.
 
-        Inside a run, onnxruntime keeps halves as floats. So a value may overflow only as an input.
+        Inside a run, onnxruntime keeps halves as floats. They round and overflow only as inputs.
         """
         region, name = self.alignment.region(piece), piece.match.name
-        leaves = self.trace.get(self.trace.program.leaves(region))
-        if all(np.isfinite(one).all() for row in leaves.values() for one in filter(is_float, row)):
-            return None
-        try:
-            return piece.match.transformed(self.trace.executor.run(region, leaves, [name])[name])
-        except RunFailure:
-            return None
+        with suppress(RunFailure):
+            if leaves := self.trace.get(self.trace.program.leaves(region)):
+                found = self.trace.executor.run(region, leaves, [name])
+                return piece.match.transformed(found[name])
+        return None
 
     def _is_rounding(
         self, piece: Piece, rounding: float, sample: int, wanted: Array, got: Array
     ) -> bool:
         """Tell whether nudging the original's floats moves its result as far as the candidate's."""
         region, program = self.alignment.region(piece), self.trace.program
-        steps = [node for node in region if is_step(node)]
+        steps = [node for node in region if is_step(node) and not requantizes(node, program)]
         depth = max(nudging.in_series(region, steps).values(), default=math.inf)
         is_random = any(node.definition.has(Trait.RANDOM) for node in region)
         if depth > tolerances.MAX_STEPS_IN_SERIES or is_random:
@@ -214,6 +215,14 @@ def _second_look(
         ):
             return difference
     return replace(difference, within=True, is_excused=True)
+
+
+def _unless_overflowed(wanted: Any, got: Any) -> Any:
+    """Take the candidate's number where a half has become infinite, and rightly so."""
+    if not (is_float(wanted) and is_float(got) and wanted.shape == got.shape):
+        return wanted
+    with np.errstate(over="ignore"):
+        return np.where(np.isinf(wanted) & (got.astype(np.float16) == wanted), got, wanted)
 
 
 def _is_not_erased(wanted: Array, got: Array) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx_ir import DataType, LazyTensor, Node, Shape, Tensor, TensorType, Value
 
-from qpasses.graph.operators import attribute, operand, operator, producer
+from qpasses.graph.operators import attribute, operand, operator, producer, weight_position
 from qpasses.graph.structure import subgraphs
 from qpasses.ops import MICROSOFT
 from qpasses.rewrite import ROUNDING, Builder, Const, Editor, Option, graph_pass
@@ -22,6 +22,7 @@ def widen_float16(editor: Editor) -> None:
     Each node in turn gets a Cast after it, which its readers then look past.
     """
     widened: dict[Value, Value] = {}
+    record = editor.recording.phase.widened
 
     def wide(b: Builder, value: Value) -> Value:
         if source := _narrowed(value):
@@ -43,6 +44,8 @@ def widen_float16(editor: Editor) -> None:
         layer = b.nodes[-1]
         pairs = zip(b.root.outputs, layer.outputs, strict=True)
         results = [b.cast(new, _HALF) if old.dtype == _HALF else new for old, new in pairs]
+        if b.root.outputs[0].dtype == _HALF and _ends_piece(b.root):
+            record[layer.outputs[0].name or ""] = b.root.outputs[0].name or ""
         if layer is not b.nodes[-1]:  # The editor hands the root's name to the last node.
             layer.name, b.root.name = b.root.name, layer.name
         return results
@@ -50,6 +53,12 @@ def widen_float16(editor: Editor) -> None:
     for node in editor.nodes():
         if node.graph is not None and _reads_halves(node):
             editor.rewrite(node, rebuilt)
+
+
+def _ends_piece(node: Node) -> bool:
+    """Validation starts afresh after these, since the original's rounding adds up with depth."""
+    is_residual = operator(node) == "Add" and not any(map(Const.of, node.inputs))
+    return is_residual or weight_position(node) is not None
 
 
 def _narrowed(value: Value) -> Value | None:
