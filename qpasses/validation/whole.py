@@ -73,6 +73,8 @@ class Noise:
         self.samples, self.exact, self._original, self._runtime = samples, exact, original, runtime
         self._deployed = in_background(lambda: attempt(runtime, original, samples, Mode.DEPLOYED))
         self._redrawn: list[dict[str, float]] = []
+        self._fading: set[str] = set()
+        """Outputs that rounding alone makes or erases, like a detector's on noise."""
 
     @property
     def deployed(self) -> Outputs | RunFailure:
@@ -90,7 +92,9 @@ class Noise:
             if all(drift.is_within for drift in drifts) or len(self._redrawn) == _REDRAWS:
                 return drifts
             moved = _redrawn(self._original, self.samples, seed=len(self._redrawn))
-            self._redrawn.append(self._errors(attempt(self._runtime, *moved, Mode.DEPLOYED)))
+            self._redrawn.append(self._errors(own := attempt(self._runtime, *moved, Mode.DEPLOYED)))
+            if not isinstance(own, RunFailure):
+                self._fading |= {n for n in found if not _keeps_size(*self._beside(own, n))}
 
     @cached_property
     def _of_optimizer(self) -> dict[str, float]:
@@ -100,7 +104,7 @@ class Noise:
         return errors(self.exact, self.exact if isinstance(outputs, RunFailure) else outputs)
 
     def _drift(self, name: str, error: float, outputs: Outputs, floor: float) -> Drift:
-        wanted, got = ([sample[name] for sample in side] for side in (self.exact, outputs))
+        wanted, got = self._beside(outputs, name)
         jumps = name in self._after_decisions
         if not is_float(wanted[0]) and not is_code(wanted[0]) and not isinstance(wanted[0], list):
             # Labels near a tie flip, and a few samples may not have shown that yet.
@@ -114,7 +118,11 @@ class Noise:
         is_erratic = is_resized or (
             math.isfinite(error) and error <= tolerances.WHOLE_MARGIN * noise
         )
-        return Drift(name, error, bound, is_erratic and _keeps_size(wanted, got))
+        has_its_size = name in self._fading or _keeps_size(wanted, got)
+        return Drift(name, error, bound, is_erratic and has_its_size)
+
+    def _beside(self, outputs: Outputs, name: str) -> list[list[Any]]:
+        return [[sample[name] for sample in side] for side in (self.exact, outputs)]
 
     @cached_property
     def _after_decisions(self) -> set[str]:

@@ -38,3 +38,10 @@ def test_a_constant_that_is_widened_wrongly_is_found(monkeypatch):
     monkeypatch.setitem(halves._MEANT, 3.0, 3.1)
     with pytest.raises(qpasses.MismatchError, match="widen_float16"):
         qpasses.quantize(deep_network(3), inputs=SAMPLES, min_snr=5)
+
+
+def test_openvino_may_round_to_float16_at_other_places():
+    report = qpasses.optimize(
+        deep_network(1.5), target="openvino", disable=["merge_transposes"]
+    ).report
+    assert "is right there" in str(report)

@@ -10,6 +10,7 @@ from qpasses.runtime.messages import Mode
 from qpasses.runtime.program import Program
 from qpasses.runtime.reference import edited, unsigned_operands
 from qpasses.testing import parse_model
+from qpasses.validation.whole import Noise
 from tests.support.networks import changed, perceptron
 
 RIGHT, WRONG = "Sub(zero, {})", "Abs({})"
@@ -370,3 +371,14 @@ def test_a_code_may_flip_after_any_number_of_idle_quantizers(judge):
     )
     assert judge(text % original, text % candidate).status == "close"
     assert judge(text % original, text % candidate.replace("k)", "step)")).status == "failed"
+
+
+@pytest.mark.parametrize(("peak", "may_vanish"), [(1.5, True), (2.2, False)])
+def test_an_output_may_vanish_only_if_rounding_alone_erases_it(runtime, peak, may_vanish):
+    model = parse_model("""g (float[4096] x) => (float[4096] y) <float s = {1}, float cut = {1.5}> {
+      q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)  above = Sub(d, cut)  y = Relu(above)
+    }""")
+    program, samples = Program.of(model), [{"x": np.full(4096, peak, np.float32)}]
+    noise = Noise(program, samples, runtime.run(program, samples), runtime)
+    (drift,) = noise.drifts([{"y": np.zeros(4096, np.float32)}])
+    assert drift.is_within == may_vanish

@@ -39,6 +39,7 @@ def one_of_each_layer(work: Work, most: int, sides: Sides) -> Alignment:
 def cut_at_steps(sides: Sides, at_layers: bool = False) -> Alignment:
     """Make pieces that are as long as rounding allows, so that the runtime's fusions show."""
     program, alignment = sides.candidate, Alignment(sides, lambda _: (Numerics.ONE_STEP, ()))
+    at_layers |= bool(program.halves)  # Runtimes round to float16 at other places, which adds up.
     for node in (node for node in program.nodes if node.writes[0] not in program.static):
         for name in node.writes:
             readers = program.readers.get(name, [])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from qpasses.graph.clamps import clamp_bounds
@@ -15,9 +16,12 @@ from qpasses_rules.targets.shared.conditions import (
     ARITHMETIC,
     has_computed_parameters,
     has_zero_point,
+    reached,
+    readers,
 )
 
 REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
+NORMALIZATIONS = ("LayerNormalization", "Sub")
 _USES_OF_ONE_PAIR = 2
 _NEGLIGIBLE_EPSILON = 1e-10
 """Beside the variance of values around 0.001, it is lost in rounding."""
@@ -91,7 +95,21 @@ def normalizes_codes(norm: Node) -> bool:
     """It divides their scale out, even of a residual sum, and does not adjust epsilon."""
     residual = producer(x := operand(norm), "Add")
     terms = filter(None, residual.inputs) if residual else [x]
-    return attribute(norm, "epsilon") > _NEGLIGIBLE_EPSILON and any(map(code_sources, terms))
+    return _epsilon(norm) > _NEGLIGIBLE_EPSILON and any(map(code_sources, terms))
+
+
+def _epsilon(norm: Node) -> float:
+    """Give that of a LayerNormalization, or of the spelled-out one that a Sub begins; else 0."""
+    if norm.op_type != "Sub":
+        return float(attribute(norm, "epsilon"))
+    mean = producer(operand(norm, 1), "ReduceMean")
+    if not mean or operand(mean) is not operand(norm):
+        return 0
+    sums = (
+        add for add in reached(norm, ("Mul", "Pow", "ReduceMean"), "Add") if readers(add, "Sqrt")
+    )
+    constants = filter(None, (Const.of(x) for add in sums for x in add.inputs))
+    return max((float(constant.array.max()) for constant in constants), default=0)
 
 
 @lowering(any_of("AveragePool", "Clip", "MatMul", "Pad", *REDUCTIONS), numerics=EXACT)
@@ -101,10 +119,13 @@ def shield_dequantized(b: Builder) -> Sequence[Value]:
     return behind_barriers(b)
 
 
-@lowering(any_of("LayerNormalization"), numerics=EXACT)
-def shield_normalization(b: Builder) -> Sequence[Value]:
+@lowering(any_of(*NORMALIZATIONS), numerics=EXACT)
+def shield_normalization(b: Builder, x: Value) -> Sequence[Value]:
     """Normalize behind `Max(-inf, x)`, so that epsilon is added to the variance of real values."""
     require(normalizes_codes(b.root), "it reads no codes, or its epsilon is negligible")
+    if b.root.op_type == "Sub" and (mean := producer(operand(b.root, 1), "ReduceMean")):
+        shielded = b.Max(-np.inf, x)  # With one input for both, they are still fused.
+        return [b.Sub(shielded, b.like(mean, shielded, *mean.inputs[1:]))]
     return behind_barriers(b)
 
 

@@ -196,7 +196,11 @@ _LEGAL = runtime_target(
             codes.REDUCTIONS, codes.reduces_with_shared_zero_point, "has a shared zero point"
         ),
         objects_to(("ReduceMean", "ReduceSum"), codes.sums_across_rows, "sums codes across rows"),
-        objects_to("LayerNormalization", codes.normalizes_codes, "adds epsilon to unscaled codes"),
+        objects_to(
+            codes.NORMALIZATIONS,
+            codes.normalizes_codes,
+            "normalizes codes with too small an epsilon",
+        ),
         objects_to("Clip", codes.clips_away_from_zero, "clips codes to a range without 0"),
         objects_to("MatMul", codes.multiplies_a_vector_of_codes, "has a 1-D quantized operand"),
         objects_to("Squeeze", _squeezes_free_sizes, "omits `axes` where a size is free"),
