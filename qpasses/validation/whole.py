@@ -150,17 +150,30 @@ def least_bound(original: Program) -> float:
 def _redrawn(
     original: Program, samples: Sequence[Sample], seed: int
 ) -> tuple[Program, list[Sample]]:
-    """Move the scales and float inputs a little, so that the model rounds anew."""
+    """Move the scales, gains and float inputs a little, so that the model rounds anew."""
     copy, rng = original.copy(), np.random.default_rng(seed)
     for program in copy.nested:
         for name, scale in scales_of(program.nodes, program).items():
             steps = tolerances.REDRAWN_SCALE * rng.choice([-1, -0.6, 0.6, 1], scale.shape)
             tensor, moved = program.constants[name], np.asarray(scale * (1 + steps), scale.dtype)
             tensor.CopyFrom(onnx.numpy_helper.from_array(moved, tensor.name))
+        for tensor in _half_gains(program):
+            gains = tensors.load(tensor, program.folder)
+            # By a last place or not at all, like the rounding of what they multiply.
+            moved = np.nextafter(gains, gains * rng.integers(0, 3, gains.shape).astype(gains.dtype))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(moved, tensor.name))
     return copy, [
         {name: trials_of(value, tolerances.REDRAWN_INPUT)[2 + seed] for name, value in one.items()}
         for one in samples
     ]
+
+
+def _half_gains(program: Program) -> list[onnx.TensorProto]:
+    """List the float16 factors by channel. Token ids cannot be moved, but these come soon after."""
+    scaling = (node for node in program.nodes if node.op == "Mul" or "Normalization" in node.op)
+    names = dict.fromkeys(name for node in scaling for name in node.inputs[:2])
+    stored = filter(None, map(program.constants.get, names))
+    return [t for t in stored if t.data_type == onnx.TensorProto.FLOAT16 and len(t.dims) == 1]
 
 
 def scales_of(nodes: Iterable[Node], program: Program) -> dict[str, Array]:

@@ -382,3 +382,16 @@ def test_an_output_may_vanish_only_if_rounding_alone_erases_it(runtime, peak, ma
     noise = Noise(program, samples, runtime.run(program, samples), runtime)
     (drift,) = noise.drifts([{"y": np.zeros(4096, np.float32)}])
     assert drift.is_within == may_vanish
+
+
+@pytest.mark.parametrize(("factor", "is_within"), [(1.005, True), (1.2, False)])
+def test_the_noise_of_float16_is_measured_even_if_only_ids_are_fed(runtime, factor, is_within):
+    model = parse_model("""g (int64[8] ids) => (float16[8, 64] y)
+      <float16[8, 64] table = {...}, float16[64] gain = {...}, float steep = {8}> {
+      rows = Gather(table, ids)  scaled = Mul(rows, gain)  k = Cast<to = 10>(steep)
+      angles = Mul(scaled, k)  y = Sin(angles)
+    }""")
+    program, samples = Program.of(model), [{"ids": np.arange(8)}]
+    exact = runtime.run(program, samples)
+    (drift,) = Noise(program, samples, exact, runtime).drifts([{"y": exact[0]["y"] * factor}])
+    assert drift.is_within == is_within

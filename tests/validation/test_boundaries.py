@@ -161,3 +161,21 @@ def test_the_rounding_noise_of_a_saturated_normalization_is_no_alarm():
     )
     report = qpasses.verify(model(signature, original), model(signature, candidate)).report
     assert report["validation"]["status"] == "close"
+
+
+def test_a_bias_that_overflows_int32_for_tiny_inputs_is_no_alarm():
+    signature = (
+        "(float[8, 64] x) => (float[8, 64] y)"
+        " <uint8[64, 64] w = {...}, uint8 middle = {128}, float step = {1e-3}, float[64] b = {...}>"
+    )
+    first = (
+        "q, s, z = DynamicQuantizeLinear(x)  sums = MatMulInteger(q, w, z, middle)"
+        "  scale = Mul(s, step)  steps = Div(b, scale)  bias = Cast<to = 6>(steps)"
+    )
+    original = f"{first}  total = Add(sums, bias)  real = Cast<to = 1>(total)  y = Mul(real, scale)"
+    candidate = (
+        f"{first}  real = Cast<to = 1>(sums)  more = Cast<to = 1>(bias)"
+        "  total = Add(real, more)  y = Mul(total, scale)"
+    )
+    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
+    assert report["validation"]["status"] in ("exact", "close")

@@ -351,6 +351,10 @@ def _is_undefined(node: Node, values: Values) -> bool:
     if node.op == "Cast" and is_step(node) and read:
         limits = ir.DataType(node.attribute("to"))
         return limits.is_integer() and not ((limits.min <= read[0]) & (read[0] <= limits.max)).all()
+    terms = [values[name][0] for name in node.inputs if name in values]
+    if node.op == "Add" and terms and terms[0].dtype == np.int32:
+        # A bias that is quantized at run time fills all its bits if the activation is tiny.
+        return bool((np.abs(sum(term.astype(np.int64) for term in terms)) >= 2**31).any())
     if "Normalization" in node.op and read and read[0].any():
         # Of a tensor that a quantizer has saturated, only the rounding of its mean is left.
         return bool(read[0].min() == read[0].max())
