@@ -32,6 +32,7 @@ from qpasses.validation.alignment.layers import data_readers
 from qpasses.validation.alignment.pairs import Alignment, Piece
 from qpasses.validation.alignment.structure import CLAMPS, MEASURES, is_step
 from qpasses.validation.alignment.trace import Trace
+from qpasses.validation.pieces.judge import from_rounded_inputs
 from qpasses.validation.pieces.kinds import both_sides, surroundings
 
 _AFFINE = frozenset({"Add", "Cast", "Div", "Mul", "Reshape", "Sub", "Sum", "Transpose"})
@@ -130,6 +131,8 @@ class Fuzzer:
             inner = leaves | alone.executor.run(region, leaves, written)
             if any(_is_undefined(node, inner) for node in region):
                 continue
+            if self._program.outermost.halves:
+                (wanted,) = from_rounded_inputs(piece, self._alignment, alone) or [wanted]
             if is_float(wanted) and np.shape(got) == wanted.shape:
                 counts = np.isfinite(wanted)
                 if rounding and is_real(wanted):

@@ -62,7 +62,7 @@ class Judge:
         is_rounding = partial(self._is_rounding, piece, rounding)
         expected, actual = runtime.fetch([expected, actual])
         if self.trace.program.outermost.halves:
-            expected = self._from_rounded_inputs(piece) or expected
+            expected = from_rounded_inputs(piece, self.alignment, self.trace) or expected
             expected = list(map(_unless_overflowed, expected, actual))
             difference = compare(expected, actual, rounding)
         return _second_look(difference, expected, actual, rounding, is_rounding)
@@ -113,18 +113,6 @@ class Judge:
             *(node.attribute("to") for node in nodes if node.op == "Cast"),
             *map(tensors.element_type, arrays),
         }
-
-    def _from_rounded_inputs(self, piece: Piece) -> list[Any] | None:
-        """Run the original's side on the very values that the piece got.
-
-        Inside a run, onnxruntime keeps halves as floats. They round and overflow only as inputs.
-        """
-        region, name = self.alignment.region(piece), piece.match.name
-        with suppress(RunFailure):
-            if leaves := self.trace.get(self.trace.program.leaves(region)):
-                found = self.trace.executor.run(region, leaves, [name])
-                return piece.match.transformed(found[name])
-        return None
 
     def _is_rounding(
         self, piece: Piece, rounding: float, sample: int, wanted: Array, got: Array
@@ -195,6 +183,18 @@ class Judge:
             elif quantizes(node):
                 windows[node] = tolerances.SAME_INPUT_NUDGE
         return windows
+
+
+def from_rounded_inputs(piece: Piece, alignment: Alignment, trace: Trace) -> list[Any] | None:
+    """Run the original's side on the very values that the piece got.
+
+    Inside a run, onnxruntime keeps halves as floats. They round and overflow only as inputs.
+    """
+    region, name = alignment.region(piece), piece.match.name
+    with suppress(RunFailure):
+        if leaves := trace.get(trace.program.leaves(region)):
+            return piece.match.transformed(trace.executor.run(region, leaves, [name])[name])
+    return None
 
 
 def _second_look(
