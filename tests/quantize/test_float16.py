@@ -5,13 +5,18 @@ import onnx
 import pytest
 
 import qpasses
+from qpasses.runtime.client import Runtime
+from qpasses.runtime.program import Program
 from qpasses.testing import parse_model
+from qpasses.validation.alignment.elsewhere import cut_at_steps
+from qpasses.validation.alignment.numbering import Numbering
+from qpasses.validation.pieces.pair import Pair
 from qpasses_rules.quantize import halves
 
 
 def deep_network(gain):
     """Rounding to float16 adds up over these layers to more than any one piece may have."""
-    layer = """m{0} = MatMul(x{0}, w{0})  big{0} = Mul(m{0}, k)  s{0} = Tanh(big{0})
+    layer = """m{0} = MatMul(x{0}, w{0})  big{0} = Mul(m{0}, k)  s{0} = Sin(big{0})
       t{0} = Transpose(s{0})  x{1} = Transpose(t{0}) """  # onnxruntime rounds before these two.
     layers = "".join(layer.format(at, at + 1) for at in range(20))
     signature = "(int64[n] ids) => (float16[n, 64] x20)"
@@ -40,8 +45,9 @@ def test_a_constant_that_is_widened_wrongly_is_found(monkeypatch):
         qpasses.quantize(deep_network(3), inputs=SAMPLES, min_snr=5)
 
 
-def test_openvino_may_round_to_float16_at_other_places():
-    report = qpasses.optimize(
-        deep_network(1.5), target="openvino", disable=["merge_transposes"]
-    ).report
-    assert "is right there" in str(report)
+def test_another_runtime_is_checked_layer_by_layer():
+    program, findings = Program.of(deep_network(3)), []
+    with Runtime() as runtime:
+        pair = Pair(program, program, cut_at_steps, runtime, runtime, Numbering())
+        pair.check_on(SAMPLES[:1], findings)
+    assert {f"m{at}" for at in range(20)} <= {finding.value for finding in findings}

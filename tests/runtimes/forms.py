@@ -420,7 +420,7 @@ def movement_of_codes():
         BATCH,
         f"{params('a', 'uint8', 5e-5)}, {params('b', 'uint8')}, float quiet = {{0.001}}, "
         f"float[32] gain = {{{listed(np.ones(32))}}}",
-        f"m = Mul(x, quiet) {pair('m', 'd', 'a')} t = Tanh(m) s = Add(t, d) "
+        f"m = Mul(x, quiet) {pair('m', 'd', 'a')} t = Abs(m) s = Add(t, d) "
         f"r = LayerNormalization(s, gain) {pair('r', 'y', 'b')}",
     )
 

@@ -3,7 +3,7 @@
 schemes, machine, costs         what a matmul can become, what a target runs, and how quickly
 grids, conditioning, weights    the arithmetic: ranges, SmoothQuant and rotation, GPTQ
 layers, recipes                 a float layer in the graph, and its quantized form in numpy
-matmuls, units                  the rules for matmuls and tables, and for convolutions
+matmuls, units, skips           the rules for matmuls and tables, convolutions and residual sums
 matmul_sites, unit_sites        the choices that each of those layers has
 windows, attention, ...         rarer layers, each with its rule and its choices
 sharing                         keeps one copy of a weight that several layers read
