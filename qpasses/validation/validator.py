@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ from qpasses.validation.verdict import (
     Verdict,
     shapes_of,
 )
-from qpasses.validation.whole import Noise, Outputs, attempt, errors, least_bound
+from qpasses.validation.whole import Noise, Outputs, attempt, errors, least_bound, paired
 
 _MANY_NODES = 2000
 """onnxruntime's optimizer takes about a second for these."""
@@ -241,7 +241,7 @@ class _Trial:
         differing = [output for output in self._so_far.outputs if output.differing]
         if not any(finding.differs for finding in self._findings) and not original.rounds_by_run:
             for name in (output.name for output in differing):
-                wanted, got = ([sample[name] for sample in side] for side in (expected, actual))
+                wanted, got = paired(expected, actual, name)
                 if not (difference := compare(wanted, got, tolerances.FLOAT32)).within:
                     raise _Failed(f"the models differ: output {name!r} {difference}")
             return
@@ -289,8 +289,8 @@ class _Trial:
         return "exact", f"{why}; each piece is unchanged or has the same bits"
 
 
-def _distance(name: str, *sides: Sequence[Any]) -> OutputDistance:
-    expected, actual = ([sample[name] for sample in side] for side in sides)
+def _distance(name: str, before: Outputs, after: Outputs) -> OutputDistance:
+    expected, actual = paired(before, after, name)
     if not (difference := compare(expected, actual)).share:
         return OutputDistance(name)
     error = difference.error if difference.fault else relative_error(expected, actual)

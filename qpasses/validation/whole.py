@@ -55,12 +55,14 @@ def attempt(
         return failure
 
 
+def paired(expected: Outputs, actual: Outputs, name: str) -> tuple[list[Any], list[Any]]:
+    """Give one output of both sides, on every sample."""
+    return [sample[name] for sample in expected], [sample[name] for sample in actual]
+
+
 def errors(expected: Outputs, actual: Outputs) -> dict[str, float]:
     """Give the relative error of each output."""
-    return {
-        name: relative_error(*([sample[name] for sample in side] for side in (expected, actual)))
-        for name in expected[0]
-    }
+    return {name: relative_error(*paired(expected, actual, name)) for name in expected[0]}
 
 
 class Noise:
@@ -94,7 +96,7 @@ class Noise:
             moved = _redrawn(self._original, self.samples, seed=len(self._redrawn))
             self._redrawn.append(self._errors(own := attempt(self._runtime, *moved, Mode.DEPLOYED)))
             if not isinstance(own, RunFailure):
-                self._fading |= {n for n in found if not _keeps_size(*self._beside(own, n))}
+                self._fading |= {n for n in found if not _keeps_size(*paired(self.exact, own, n))}
 
     @cached_property
     def _of_optimizer(self) -> dict[str, float]:
@@ -104,7 +106,7 @@ class Noise:
         return errors(self.exact, self.exact if isinstance(outputs, RunFailure) else outputs)
 
     def _drift(self, name: str, error: float, outputs: Outputs, floor: float) -> Drift:
-        wanted, got = self._beside(outputs, name)
+        wanted, got = paired(self.exact, outputs, name)
         jumps = name in self._after_decisions
         if not is_float(wanted[0]) and not is_code(wanted[0]) and not isinstance(wanted[0], list):
             # Labels near a tie flip, and a few samples may not have shown that yet.
@@ -120,9 +122,6 @@ class Noise:
         )
         has_its_size = name in self._fading or _keeps_size(wanted, got)
         return Drift(name, error, bound, is_erratic and has_its_size)
-
-    def _beside(self, outputs: Outputs, name: str) -> list[list[Any]]:
-        return [[sample[name] for sample in side] for side in (self.exact, outputs)]
 
     @cached_property
     def _after_decisions(self) -> set[str]:

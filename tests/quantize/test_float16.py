@@ -14,7 +14,7 @@ from qpasses.validation.pieces.pair import Pair
 from qpasses_rules.quantize import halves
 
 
-def deep_network(gain):
+def deep_network():
     """Rounding to float16 adds up over these layers to more than any one piece may have."""
     layer = """m{0} = MatMul(x{0}, w{0})  big{0} = Mul(m{0}, k)  s{0} = Sin(big{0})
       t{0} = Transpose(s{0})  x{1} = Transpose(t{0}) """  # onnxruntime rounds before these two.
@@ -22,7 +22,7 @@ def deep_network(gain):
     signature = "(int64[n] ids) => (float16[n, 64] x20)"
     model = parse_model(f"g {signature} {{ x0 = Gather(table, ids)  {layers} }}", 17)
     rng = np.random.default_rng(0)
-    stored = {"k": gain, "table": rng.normal(0, 1, (32, 64))} | {
+    stored = {"k": 3, "table": rng.normal(0, 1, (32, 64))} | {
         f"w{at}": rng.normal(0, 1 / 8, (64, 64)) for at in range(20)
     }
     for name, array in stored.items():
@@ -34,7 +34,7 @@ SAMPLES = [{"ids": ids} for ids in np.arange(32).reshape(8, 4)]
 
 
 def test_rounding_that_adds_up_with_depth_is_no_alarm():
-    report = qpasses.quantize(deep_network(3), inputs=SAMPLES, min_snr=5).report
+    report = qpasses.quantize(deep_network(), inputs=SAMPLES, min_snr=5).report
     assert report["rules"]["widen_float16"] > 12
     assert report["validation"]["status"] == "close"
 
@@ -42,11 +42,11 @@ def test_rounding_that_adds_up_with_depth_is_no_alarm():
 def test_a_constant_that_is_widened_wrongly_is_found(monkeypatch):
     monkeypatch.setitem(halves._MEANT, 3.0, 3.1)
     with pytest.raises(qpasses.MismatchError, match="widen_float16"):
-        qpasses.quantize(deep_network(3), inputs=SAMPLES, min_snr=5)
+        qpasses.quantize(deep_network(), inputs=SAMPLES, min_snr=5)
 
 
 def test_another_runtime_is_checked_layer_by_layer():
-    program, findings = Program.of(deep_network(3)), []
+    program, findings = Program.of(deep_network()), []
     with Runtime() as runtime:
         pair = Pair(program, program, cut_at_steps, runtime, runtime, Numbering())
         pair.check_on(SAMPLES[:1], findings)

@@ -92,6 +92,11 @@ def model(signature, body):
     return parse_model(f"g {signature} {{ {'x_minus = Neg(x)' * ('x_minus' in body)}  {body} }}")
 
 
+def status(signature, original, candidate):
+    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
+    return report["validation"]["status"]
+
+
 @pytest.mark.parametrize("name", PAIRS)
 def test_the_difference_is_found(name):
     signature, original, candidate = PAIRS[name]
@@ -109,8 +114,7 @@ def test_the_difference_is_found(name):
 )
 def test_another_spelling_is_no_alarm(original, candidate):
     signature = f"{ROWS} <float zero = {{0}}, float two = {{2}}>"
-    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
-    assert report["validation"]["status"] in ("exact", "close")
+    assert status(signature, original, candidate) in ("exact", "close")
 
 
 def test_values_that_match_only_in_a_batch_of_one_are_no_alarm():
@@ -123,8 +127,7 @@ def test_values_that_match_only_in_a_batch_of_one_are_no_alarm():
         "rows = Reshape(x, joined)  codes = QuantizeLinear(rows, s)"
         "  real = DequantizeLinear(codes, s)  y = Reshape(real, apart)"
     )
-    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
-    assert report["validation"]["status"] == "exact"
+    assert status(signature, original, candidate) == "exact"
 
 
 def test_an_empty_batch_that_onnx_forbids_is_no_alarm():
@@ -136,8 +139,7 @@ def test_an_empty_batch_that_onnx_forbids_is_no_alarm():
     target = "sizes = Shape<end = 2>(x)  target = Concat<axis = 0>(sizes, left, four)"
     original = f"{target}  y = Reshape<allowzero = 1>(x, target)"
     candidate = f"{target}  rows = Reshape(x, flat)  y = Reshape<allowzero = 1>(rows, target)"
-    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
-    assert report["validation"]["status"] == "exact"
+    assert status(signature, original, candidate) == "exact"
 
 
 def test_the_saved_region_has_the_sample_on_which_the_candidate_fails(tmp_path):
@@ -159,8 +161,7 @@ def test_the_rounding_noise_of_a_saturated_normalization_is_no_alarm():
         f"{first}  mean = ReduceMean(d, last)  centred = Sub(d, mean)"
         "  y = InstanceNormalization(centred, gain, bias)"
     )
-    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
-    assert report["validation"]["status"] == "close"
+    assert status(signature, original, candidate) == "close"
 
 
 def test_a_bias_that_overflows_int32_for_tiny_inputs_is_no_alarm():
@@ -177,5 +178,4 @@ def test_a_bias_that_overflows_int32_for_tiny_inputs_is_no_alarm():
         f"{first}  real = Cast<to = 1>(sums)  more = Cast<to = 1>(bias)"
         "  total = Add(real, more)  y = Mul(total, scale)"
     )
-    report = qpasses.verify(model(signature, original), model(signature, candidate)).report
-    assert report["validation"]["status"] in ("exact", "close")
+    assert status(signature, original, candidate) in ("exact", "close")

@@ -49,6 +49,6 @@ def quantize_skip(b: Builder) -> Value:
         return branch + coding.restored(coding.divided(skipped))
 
     b.state(result, x, y)
-    total = b.Add(y, b.Mul(coding.grid.dequantize(b, coding.read(b, x)), coding.factors))
+    total = b.Add(y, coding.write(b, coding.divide(b, x)))
     name_after(b, b.root)
     return total

@@ -67,8 +67,11 @@ class Coding:
         real = self.grid.rounded(divided)
         return real if self.factors is None else real * self.factors
 
+    def divide(self, b: Builder, x: Value) -> Value:
+        return x if self.factors is None else b.Mul(x, 1 / self.factors)
+
     def read(self, b: Builder, x: Value) -> Value:
-        return self.grid.quantize(b, x if self.factors is None else b.Mul(x, 1 / self.factors))
+        return self.grid.quantize(b, self.divide(b, x))
 
     def write(self, b: Builder, divided: Value) -> Value:
         real = self.grid.dequantize(b, self.grid.quantize(b, divided))

@@ -1,5 +1,7 @@
 """Reshape, Flatten, Squeeze and Unsqueeze: the same elements in the same order."""
 
+from collections.abc import Iterable
+
 from onnx_ir import Node, Value
 
 from qpasses.graph.constants import is_constant
@@ -8,7 +10,7 @@ from qpasses.graph.inference.shapes import requested_shape
 from qpasses.graph.inference.symbols import at_least
 from qpasses.graph.layout import RESHAPING, Reshaped, moves_only_ones
 from qpasses.graph.operators import attribute, operand, producer
-from qpasses.graph.sizes import dims
+from qpasses.graph.sizes import Dim, dims
 from qpasses.rewrite import EXACT, Builder, Const, any_of, known, require, rule
 from qpasses_rules.common.shapes import constant_target, reshape_to, spell_size
 
@@ -36,7 +38,7 @@ def _around_minus_one(reshape: Node) -> list[int] | None:
     if len(sizes) < len(asked) or -1 not in sizes:
         return None
     copies = not attribute(reshape, "allowzero")
-    if not copies and not all(size == -1 or at_least(size, 1) for size in sizes):
+    if not copies and not _has_no_zero(sizes):
         return None  # Under `allowzero`, onnxruntime solves a -1 even beside a size of 0.
     target = [
         0 if size == 0 and copies else spell_size(size, before[axis:])
@@ -61,9 +63,13 @@ def merge_reshapes(b: Builder, x: Reshaped) -> Value:
     return b.like_root(x.source, b.root.inputs[1])
 
 
+def _has_no_zero(target: Iterable[Dim]) -> bool:
+    return all(size == -1 or at_least(size, 1) for size in target)
+
+
 def _copies_nothing(reshape: Node) -> bool:
     asked = contents(operand(reshape, 1))
-    plain = asked is not None and all(size == -1 or at_least(size, 1) for size in asked)
+    plain = asked is not None and _has_no_zero(asked)
     return plain or bool(attribute(reshape, "allowzero"))
 
 

@@ -10,7 +10,6 @@ from qpasses.graph.quantization import DEQUANTIZE, QUANTIZE, QuantParams
 from qpasses.graph.sizes import rank
 from qpasses.rewrite import Const
 from qpasses_rules.lowering import in_qdq, preferring
-from qpasses_rules.simplify import CLEAN_UP
 from qpasses_rules.simplify.one_position import compute_one_position
 from qpasses_rules.targets.openvino import codes, post_ops, saturation
 from qpasses_rules.targets.openvino.channels import (
@@ -135,6 +134,7 @@ _LEGAL = runtime_target(
     "what OpenVINO loads and computes correctly",
     runtime="openvino",
     first=[
+        compute_one_position,
         concatenate_unsigned,
         state_conv_zero_points,
         state_matmul_zero_points,
@@ -234,6 +234,4 @@ _LEGAL = runtime_target(
         ),
     ],
 )
-OPENVINO = replace(
-    _LEGAL, stages=[(*CLEAN_UP, compute_one_position), *_LEGAL.stages, [matmuls_as_convolutions]]
-)
+OPENVINO = replace(_LEGAL, stages=[*_LEGAL.stages, [matmuls_as_convolutions]])
